@@ -1,0 +1,79 @@
+// What a model shows the outside: the compiler derives it, and the runtime feeds and stores by it.
+#pragma once
+
+#include "base/shape.h"
+
+typedef struct {
+    TensorSpec tensor;
+    bool batched;
+    const char *axis_dims[MAX_RANK]; // the dim that each axis names, if it is just a name
+} InputSpec;
+
+typedef enum { INIT_UNSPECIFIED, INIT_CONSTANT, INIT_NORMAL, INIT_UNIFORM } InitKind;
+
+typedef struct {
+    TensorSpec tensor;
+    InitKind init;
+    double init_value; // the constant, the standard deviation or the bound
+    bool trainable, decays;
+    int64_t offset; // in the store of weights
+} ParamSpec;
+
+typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAM, OPTIMIZER_ADAMW } Optimizer;
+typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } LrSchedule;
+
+extern const char *const optimizer_names[], *const schedule_names[];
+
+// These are data to a compiled step, so they change without recompiling.
+typedef struct {
+    double lr, weight_decay;
+    int64_t warmup;
+    LrSchedule schedule;
+} Rates;
+
+typedef struct {
+    Optimizer optimizer;
+    double momentum, betas[2], eps;
+    double clip_norm; // infinite for no clipping
+    Rates rates;
+} TrainSpec;
+
+// Optimizer state: one of the f32 tensors kept beside a parameter.
+typedef struct {
+    TensorSpec tensor;
+    int param;
+    int64_t offset; // in the store of state
+} StateSpec;
+
+typedef struct {
+    const char *name;
+    const char *batch_dim; // NULL when the model has none
+    int64_t batch_size;
+    VEC(InputSpec) inputs;
+    VEC(ParamSpec) params;
+    VEC(StateSpec) states; // those of one parameter are adjacent
+    int64_t weight_bytes, state_bytes;
+    TrainSpec train;
+} Signature;
+
+// The four-byte cells that the runtime fills before each step. One key for each dropout follows them.
+typedef enum {
+    SETTING_STEP, // from 1
+    SETTING_TOTAL_STEPS,
+    SETTING_WARMUP,
+    SETTING_SCHEDULE,
+    SETTING_LR,
+    SETTING_WEIGHT_DECAY,
+    SETTING_FIRST_RANDOM_KEY,
+} Setting;
+
+// The places of a training step's results. The model's metrics follow them.
+enum { STEP_LOSS, STEP_GRAD_NORM, STEP_LR, STEP_FIRST_METRIC };
+
+enum { TENSOR_ALIGNMENT = 256 };
+
+// Adds the optimizer's state, and gives it and the parameters their places.
+void signature_lay_out(Signature *signature, Arena *arena);
+int64_t signature_parameter_count(const Signature *signature);
+// The input's place, or -1.
+int signature_find_input(const Signature *signature, const char *name);
