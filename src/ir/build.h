@@ -1,0 +1,94 @@
+// Shorthands for building nodes. Pointwise ones broadcast their operands, but do not promote types.
+#pragma once
+
+#include "ir/builder.h"
+
+// A set of axes, with bit i for axis i.
+typedef uint32_t Axes;
+static inline Axes axis_bit(int axis) { return UINT32_C(1) << axis; }
+static inline Axes all_axes(const Node *x) { return axis_bit(x->shape.rank) - 1; }
+static inline Axes last_axis(const Node *x) { return axis_bit(x->shape.rank) >> 1; }
+Axes reduced_axes(const Node *reduction);
+
+// `op` is op_input, op_param, op_state or op_setting.
+Node *ir_stored(Builder *b, const Op *op, int index, TensorSpec spec);
+Node *ir_full_scalar(Builder *b, Shape shape, DType dtype, Scalar value);
+Node *ir_full(Builder *b, Shape shape, DType dtype, double value);
+static inline Node *ir_like(Builder *b, const Node *x, double value) {
+    return ir_full(b, x->shape, x->dtype, value);
+}
+Node *ir_constant(Builder *b, const double *values, int count);
+// Each element's position in row-major order, as i32 if that is enough.
+Node *ir_positions(Builder *b, Shape shape);
+// Each element's coordinate along `axis`.
+Node *ir_coordinates(Builder *b, Shape shape, int axis);
+
+Node *ir_unary(Builder *b, const Op *op, Node *x);
+Node *ir_binary(Builder *b, const Op *op, Node *x, Node *y);
+Node *ir_where(Builder *b, Node *condition, Node *x, Node *y);
+Node *ir_cast(Builder *b, Node *x, DType dtype);
+
+static inline Node *ir_neg(Builder *b, Node *x) { return ir_unary(b, &op_neg, x); }
+static inline Node *ir_exp(Builder *b, Node *x) { return ir_unary(b, &op_exp, x); }
+static inline Node *ir_log(Builder *b, Node *x) { return ir_unary(b, &op_log, x); }
+static inline Node *ir_sqrt(Builder *b, Node *x) { return ir_unary(b, &op_sqrt, x); }
+static inline Node *ir_detach(Builder *b, Node *x) { return ir_unary(b, &op_detach, x); }
+static inline Node *ir_add(Builder *b, Node *x, Node *y) { return ir_binary(b, &op_add, x, y); }
+static inline Node *ir_sub(Builder *b, Node *x, Node *y) { return ir_binary(b, &op_sub, x, y); }
+static inline Node *ir_mul(Builder *b, Node *x, Node *y) { return ir_binary(b, &op_mul, x, y); }
+static inline Node *ir_div(Builder *b, Node *x, Node *y) { return ir_binary(b, &op_div, x, y); }
+static inline Node *ir_square(Builder *b, Node *x) { return ir_mul(b, x, x); }
+// x OP constant
+static inline Node *ir_with(Builder *b, const Op *op, Node *x, double y) {
+    return ir_binary(b, op, x, ir_like(b, x, y));
+}
+// constant OP x
+static inline Node *ir_from(Builder *b, double x, const Op *op, Node *y) {
+    return ir_binary(b, op, ir_like(b, y, x), y);
+}
+static inline Node *ir_scale(Builder *b, Node *x, double factor) { return ir_with(b, &op_mul, x, factor); }
+static inline Node *ir_shift(Builder *b, Node *x, double offset) { return ir_with(b, &op_add, x, offset); }
+static inline Node *ir_keep_if(Builder *b, Node *condition, Node *x) {
+    return ir_where(b, condition, x, ir_like(b, x, 0));
+}
+static inline Node *ir_zero_if(Builder *b, Node *condition, Node *x) {
+    return ir_where(b, condition, ir_like(b, x, 0), x);
+}
+
+Node *ir_reshape(Builder *b, Node *x, Shape shape);
+Node *ir_broadcast(Builder *b, Node *x, Shape shape);
+Node *ir_permute(Builder *b, Node *x, const int64_t *order);
+Node *ir_transpose(Builder *b, Node *x, int axis0, int axis1);
+// Swaps the last two axes.
+static inline Node *ir_mt(Builder *b, Node *x) {
+    return ir_transpose(b, x, x->shape.rank - 2, x->shape.rank - 1);
+}
+Node *ir_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end);
+Node *ir_flip(Builder *b, Node *x, int axis);
+Node *ir_cat(Builder *b, Node *const *parts, int count, int axis);
+// Zeros before and after x along `axis`.
+Node *ir_pad(Builder *b, Node *x, int axis, int64_t before, int64_t after);
+
+// Reductions keep their axes, with size 1.
+Node *ir_reduce(Builder *b, const Op *op, Node *x, Axes axes);
+static inline Node *ir_sum(Builder *b, Node *x, Axes axes) { return ir_reduce(b, &op_sum, x, axes); }
+Node *ir_mean(Builder *b, Node *x, Axes axes);
+// The sum of every element, as a scalar.
+static inline Node *ir_total(Builder *b, Node *x) {
+    return ir_reshape(b, ir_sum(b, x, all_axes(x)), SCALAR_SHAPE);
+}
+// Reduces a matrix's rows in blocks: row i of the result joins rows [i * block, (i + 1) * block).
+Node *ir_reduce_blocks(Builder *b, const Op *op, Node *x, int64_t block);
+
+// log_softmax is shifted - log_total. A loss that needs one element of it can subtract after picking.
+typedef struct {
+    Node *shifted, *log_total;
+} LogSoftmax;
+LogSoftmax ir_log_softmax(Builder *b, Node *x, Axes axes);
+
+// out[i] = decay[i] * out[i - 1] + x[i] along `axis`.
+Node *ir_scan(Builder *b, Node *x, Node *decay, int axis);
+// The same ids as i32. One outside [0, bound) is an error when the step runs.
+Node *ir_check_index(Builder *b, Node *ids, int64_t bound);
+// The batch axes must be equal.
+Node *ir_matmul(Builder *b, Node *x, Node *y);

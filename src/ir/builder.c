@@ -1,0 +1,137 @@
+#include "ir/builder.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/hash.h"
+#include "ir/ops/rules.h"
+
+Builder builder_new(Arena *names, Error *error) {
+    return (Builder){
+        .graph = graph_new(names), .error = error, .placeholder = {.op = &op_full, .dtype = F32}};
+}
+
+Graph *builder_finish(Builder *b) {
+    if (!builder_failed(b)) return b->graph;
+    graph_free(b->graph);
+    return NULL;
+}
+
+Node *reject(Builder *b, const char *format, ...) {
+    char cause[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    error_set_at(b->error, b->origin.pos, "%s%s%s", b->origin.label ? b->origin.label : "",
+                 b->origin.label ? ": " : "", cause);
+    return &b->placeholder;
+}
+
+Attr int_attr(int64_t value) { return (Attr){.given = true, .whole = true, .i = value, .f = (double)value}; }
+
+Attr number_attr(double value) {
+    bool whole = fabs(value) < 0x1p63 && value == floor(value);
+    return (Attr){.given = true, .whole = whole, .i = whole ? (int64_t)value : 0, .f = value};
+}
+
+Attr ints_attr(const int64_t *values, int count) {
+    return (Attr){.given = true, .count = count, .ints = values};
+}
+Attr shape_attr(const Shape *shape) { return ints_attr(shape->dims, shape->rank); }
+
+// The bytes that decide whether two attributes are the same. Comparing bits keeps 0 and -0 apart.
+static Bytes attr_bytes(const Attr *attr, AttrKind kind) {
+    switch (kind) {
+    case ATTR_INTS: return (Bytes){(const char *)attr->ints, (size_t)attr->count * sizeof *attr->ints};
+    case ATTR_NUMBERS:
+        return (Bytes){(const char *)attr->numbers, (size_t)attr->count * sizeof *attr->numbers};
+    case ATTR_NUMBER: return (Bytes){(const char *)&attr->f, sizeof attr->f};
+    default: return (Bytes){(const char *)&attr->i, sizeof attr->i};
+    }
+}
+
+static uint64_t hash_node(const Node *node) {
+    uint64_t hash = hash_string(node->op->name);
+    for (int i = 0; i < node->count; i++) hash = hash_combine(hash, (uint64_t)node->in[i]->id);
+    Digest attrs = {0};
+    for (int i = 0; i < op_attr_count(node->op); i++)
+        digest_add(&attrs, attr_bytes(&node->attrs[i], node->op->attrs[i].kind));
+    return hash_combine(hash, attrs.low ^ attrs.high);
+}
+
+static bool same_node(const Node *a, const Node *b) {
+    if (a->op != b->op || a->count != b->count) return false;
+    for (int i = 0; i < a->count; i++)
+        if (a->in[i] != b->in[i]) return false;
+    for (int i = 0; i < op_attr_count(a->op); i++) {
+        Bytes x = attr_bytes(&a->attrs[i], a->op->attrs[i].kind),
+              y = attr_bytes(&b->attrs[i], a->op->attrs[i].kind);
+        if (x.length != y.length || a->attrs[i].i != b->attrs[i].i ||
+            (x.length && memcmp(x.data, y.data, x.length) != 0))
+            return false;
+    }
+    return true;
+}
+
+static Node **find_slot(const Builder *b, const Node *node) {
+    uint64_t mask = (uint64_t)b->table_capacity - 1;
+    for (uint64_t i = hash_node(node) & mask;; i = (i + 1) & mask)
+        if (!b->table[i] || same_node(b->table[i], node)) return &b->table[i];
+}
+
+static void grow_table(Builder *b) {
+    b->table_capacity = b->table_capacity ? 4 * b->table_capacity : 256;
+    b->table = NEW_ARRAY(&b->graph->arena, Node *, b->table_capacity);
+    for (int id = 0; id < b->graph->nodes.count; id++)
+        *find_slot(b, b->graph->nodes.items[id]) = b->graph->nodes.items[id];
+}
+
+static Node *append(Graph *graph, const Node *prototype) {
+    Arena *arena = &graph->arena;
+    Node *node = arena_copy(arena, prototype, sizeof *node);
+    node->in = arena_copy(arena, node->in, (size_t)node->count * sizeof(Node *));
+    for (Attr *attr = node->attrs; attr < node->attrs + MAX_ATTRS; attr++) {
+        if (attr->ints) attr->ints = arena_copy(arena, attr->ints, (size_t)attr->count * sizeof *attr->ints);
+        if (attr->numbers)
+            attr->numbers = arena_copy(arena, attr->numbers, (size_t)attr->count * sizeof *attr->numbers);
+    }
+    node->id = graph->nodes.count;
+    VEC_PUSH(arena, graph->nodes, node);
+    return node;
+}
+
+static Node *simpler(Builder *b, const Node *node) {
+    OpKind kind = node->op->kind;
+    if (kind == KIND_FULL || kind == KIND_STORED) return NULL;
+    if (!node_size(node)) return ir_full(b, node->shape, node->dtype, 0);
+    if (kind == KIND_VIEW && node->in[0]->op == &op_full)
+        return ir_full_scalar(b, node->shape, node->dtype, full_value(node->in[0]));
+    Node *folded = kind == KIND_POINTWISE ? fold_constants(b, node) : NULL;
+    return folded || !node->op->simplify ? folded : node->op->simplify(b, node);
+}
+
+Node *emit(Builder *b, Call call) {
+    if (builder_failed(b)) return &b->placeholder;
+    Node node = {.op = call.op, .count = call.count, .in = call.in, .origin = b->origin, .phase = b->phase};
+    memcpy(node.attrs, call.attrs, sizeof node.attrs);
+    if (!call.op->infer(b, &node)) return &b->placeholder;
+    if (!shape_is_valid(node.shape))
+        return reject(b, "a result of shape %s is too large", phrase_shape(node.shape).text);
+    Node *replacement = b->simplifies ? simpler(b, &node) : NULL;
+    if (replacement) return replacement;
+
+    if (2 * b->graph->nodes.count >= b->table_capacity) grow_table(b);
+    Node **slot = find_slot(b, &node);
+    // A copy exists to give a value one more place in memory, so two are never merged.
+    if (!*slot || node.op == &op_copy) *slot = append(b->graph, &node);
+    return *slot;
+}
+
+Node *emit_like(Builder *b, const Node *node, Node *const *in) {
+    Call call = {node->op, node->count, in};
+    memcpy(call.attrs, node->attrs, sizeof call.attrs);
+    return emit(b, call);
+}

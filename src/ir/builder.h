@@ -1,0 +1,61 @@
+// The only way to make nodes. It checks each one and merges duplicates.
+//
+// The first error sticks: from then on every call returns a harmless placeholder, so rules need no checks
+// between steps and can read like the maths.
+#pragma once
+
+#include "ir/op.h"
+
+struct Builder {
+    Graph *graph;
+    Error *error;
+    Origin origin; // of the nodes to come
+    Phase phase;
+    bool training;   // dropout is active
+    bool simplifies; // apply each op's simplify rule
+    Node **table;    // every node, by content
+    int table_capacity;
+    Node placeholder;
+};
+
+// Starts a new graph.
+Builder builder_new(Arena *names, Error *error);
+static inline bool builder_failed(const Builder *b) { return b->error->status != STATUS_OK; }
+// Returns the graph, or frees it and returns NULL after an error.
+Graph *builder_finish(Builder *b);
+
+// Reports an error at the current origin, and returns the placeholder.
+PRINTF_LIKE(2) __attribute__((returns_nonnull)) Node *reject(Builder *b, const char *format, ...);
+#define REJECT(b, ...) (reject(b, __VA_ARGS__), false)
+
+#define OPERANDS(...)                                                                                        \
+    .count = COUNT_OF(((Node *[]){__VA_ARGS__})), .in = (Node *[]) { __VA_ARGS__ }
+__attribute__((returns_nonnull)) Node *emit(Builder *b, Call call);
+// The same op and attributes as `node`, on other operands.
+Node *emit_like(Builder *b, const Node *node, Node *const *in);
+
+Attr int_attr(int64_t value);
+Attr number_attr(double value);
+Attr ints_attr(const int64_t *values, int count);
+Attr shape_attr(const Shape *shape);
+
+// A pass that makes one graph from another, node by node. Dead nodes are dropped.
+typedef struct Rewriter {
+    Builder b;
+    const Graph *from;
+    int *uses;  // by old id
+    Node **map; // the new node, by old id
+    Arena scratch;
+} Rewriter;
+
+// Given an old node and its operands in the new graph, returns its replacement.
+typedef Node *RewriteRule(Rewriter *r, const Node *old, Node **in);
+
+Rewriter rewriter_new(const Graph *from, Error *error);
+// Rewrites every live node, or copies it when `rule` is NULL.
+void rewrite_nodes(Rewriter *r, RewriteRule *rule);
+Root rewritten_root(const Rewriter *r, int index);
+void rewrite_roots(Rewriter *r);
+Graph *rewriter_finish(Rewriter *r);
+// Replaces every composite by primitives.
+Graph *graph_decompose(const Graph *graph, Error *error);

@@ -1,0 +1,133 @@
+// Reading and accumulating at computed positions.
+#include "ir/ops/rules.h"
+
+Node *ir_check_index(Builder *b, Node *ids, int64_t bound) {
+    if (bound < 1 || bound > INT32_MAX) return reject(b, "cannot index an axis of size %" PRId64, bound);
+    return emit(b, (Call){&op_check_index, OPERANDS(ir_cast(b, ir_positions(b, ids->shape), I32), ids),
+                          .attrs = {int_attr(bound)}});
+}
+
+static bool infer_check_index(Builder *b, Node *y) {
+    return require_integer(b, y->in[1], "an index") && set_type(y, I32, y->in[1]->shape);
+}
+
+static void evaluate_check_index(const Evaluation *e) {
+    for (int64_t i = 0; i < node_size(e->node); i++) {
+        e->out[i] = e->in[1][i];
+        if (e->out[i].i >= 0 && e->out[i].i < e->node->attrs[0].i) continue;
+        error_set_at(e->error, e->node->origin.pos, "index %" PRId64 " is out of range", e->out[i].i);
+        return;
+    }
+}
+
+// Its operands are each element's position, for the report, and the ids.
+const Op op_check_index = {
+    "check_index", KIND_POINTWISE, {{"bound"}}, .infer = infer_check_index, .evaluate = evaluate_check_index};
+
+// Whether `index` has the shape of `x`, except along `axis`.
+static bool check_indexes(Builder *b, const Node *x, const Node *index, int axis) {
+    return (index->dtype == I32 &&
+            shape_equal(shape_with(index->shape, axis, x->shape.dims[axis]), x->shape)) ||
+           REJECT(b, "the index does not fit the tensor");
+}
+
+// The element of `x` that element i of the index selects.
+static int64_t selected(const Node *x, const Node *index, const Scalar *ids, int axis, int64_t i) {
+    int64_t inner = shape_span(x->shape, axis + 1, x->shape.rank),
+            outer = i / inner / index->shape.dims[axis];
+    return (outer * x->shape.dims[axis] + ids[i].i) * inner + i % inner;
+}
+
+static Node *gather(Builder *b, Node *x, Node *index, int axis) {
+    return emit(b, (Call){&op_gather, OPERANDS(x, index), .attrs = {int_attr(axis)}});
+}
+
+static Node *lower_gather(Builder *b, const Call *call) {
+    Node *x = at_least_1d(b, call->in[0]), *index = at_least_1d(b, call->in[1]);
+    int axis;
+    if (!require_integer(b, index, "the index") || !resolve_axis(b, call->attrs[0].i, x->shape.rank, &axis))
+        return &b->placeholder;
+    if (index->shape.rank != x->shape.rank)
+        return reject(b, "the index must have as many axes as the tensor");
+    for (int i = 0; i < index->shape.rank; i++) {
+        if (i == axis || builder_failed(b)) continue;
+        if (index->shape.dims[i] > x->shape.dims[i])
+            return reject(b, "the index is larger than the tensor in dim %d", i);
+        x = ir_slice(b, x, i, 0, index->shape.dims[i]);
+    }
+    return ir_reshape(b, gather(b, x, ir_check_index(b, index, x->shape.dims[axis]), axis),
+                      call->in[1]->shape);
+}
+
+static bool infer_gather(Builder *b, Node *y) {
+    return check_indexes(b, y->in[0], y->in[1], node_axis(y)) &&
+           set_type(y, y->in[0]->dtype, y->in[1]->shape);
+}
+
+static Node *gather_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return emit(
+        b, (Call){&op_scatter_add, OPERANDS(ir_like(b, y->in[0], 0), y->in[1], g), .attrs = {y->attrs[0]}});
+}
+
+static void evaluate_gather(const Evaluation *e) {
+    const Node *y = e->node;
+    for (int64_t i = 0; i < node_size(y); i++)
+        e->out[i] = e->in[0][selected(y->in[0], y->in[1], e->in[1], node_axis(y), i)];
+}
+
+const Op op_gather = {"gather",
+                      KIND_GATHER,
+                      {{"dim", .required = true}},
+                      .operands = "x, index",
+                      .lower = lower_gather,
+                      .infer = infer_gather,
+                      .gradient = gather_gradient,
+                      .evaluate = evaluate_gather};
+
+static Node *lower_embedding(Builder *b, const Call *call) {
+    Node *ids = call->in[0], *table = call->in[1];
+    if (!require_integer(b, ids, "the ids, which come first,")) return &b->placeholder;
+    if (table->shape.rank != 2) return reject(b, "the table must have two axes");
+    int64_t count = node_size(ids), width = table->shape.dims[1];
+    Node *rows = ir_reshape(b, ir_check_index(b, ids, table->shape.dims[0]), SHAPE(count, 1));
+    return ir_reshape(b, gather(b, table, ir_broadcast(b, rows, SHAPE(count, width)), 0),
+                      shape_insert(ids->shape, ids->shape.rank, width));
+}
+
+static const Op op_embedding = {"embedding", .operands = "ids, table", .lower = lower_embedding};
+
+static bool infer_scatter_add(Builder *b, Node *y) {
+    const Node *base = y->in[0], *index = y->in[1], *values = y->in[2];
+    if (base->dtype != F32 || values->dtype != F32 || !shape_equal(values->shape, index->shape))
+        return REJECT(b, "scatter_add needs one f32 value for each index");
+    return check_indexes(b, base, index, node_axis(y)) && set_type(y, F32, base->shape);
+}
+
+static Node *simplify_scatter_add(Builder *b, const Node *y) { return node_size(y->in[1]) ? NULL : y->in[0]; }
+
+// A tied embedding's gradient then accumulates straight into the head's.
+Node *simplify_sum_with_scatter(Builder *b, Node *x, Node *y) {
+    for (int turn = 0; turn < 2; turn++) {
+        Node *scatter = turn ? x : y, *other = turn ? y : x;
+        if (scatter->op == &op_scatter_add && is_full_of(scatter->in[0], 0))
+            return emit_like(b, scatter, (Node *[]){other, scatter->in[1], scatter->in[2]});
+    }
+    return NULL;
+}
+
+static void evaluate_scatter_add(const Evaluation *e) {
+    const Node *y = e->node;
+    for (int64_t i = 0; i < node_size(y); i++) e->out[i] = e->in[0][i];
+    for (int64_t i = 0; i < node_size(y->in[1]); i++)
+        e->out[selected(y, y->in[1], e->in[1], node_axis(y), i)].f += e->in[2][i].f;
+}
+
+// Its operands are the tensor to add to, the index and the values.
+const Op op_scatter_add = {"scatter_add",
+                           KIND_SCATTER,
+                           {{"dim"}},
+                           .infer = infer_scatter_add,
+                           .simplify = simplify_scatter_add,
+                           .evaluate = evaluate_scatter_add};
+
+const Op *const index_ops[] = {&op_check_index, &op_gather, &op_embedding, &op_scatter_add, NULL};

@@ -1,0 +1,55 @@
+// Normalisation over the last axis.
+#include "ir/ops/rules.h"
+
+enum { NORM_EPS, NORM_CENTERED };
+
+static Node *deviation(Builder *b, const Node *y) {
+    Node *x = y->in[0];
+    return y->attrs[NORM_CENTERED].i ? ir_sub(b, x, ir_mean(b, x, last_axis(x))) : x;
+}
+
+static Node *inverse_spread(Builder *b, const Node *y) {
+    Node *variance = ir_mean(b, ir_square(b, deviation(b, y)), last_axis(y));
+    return ir_from(b, 1, &op_div, ir_sqrt(b, ir_shift(b, variance, y->attrs[NORM_EPS].f)));
+}
+
+static Node *decompose_normalize(Builder *b, const Node *y) {
+    return ir_mul(b, deviation(b, y), inverse_spread(b, y));
+}
+
+// The row statistics built here merge with the forward pass's, once that is decomposed.
+static Node *normalize_gradient(Builder *b, Node *y, Node *g, int operand) {
+    Node *along_y = ir_mul(b, y, ir_mean(b, ir_mul(b, g, y), last_axis(y)));
+    if (y->attrs[NORM_CENTERED].i) g = ir_sub(b, g, ir_mean(b, g, last_axis(y)));
+    return ir_mul(b, ir_sub(b, g, along_y), inverse_spread(b, y));
+}
+
+static const Op op_normalize = {"normalize", .attrs = {{"eps", ATTR_NUMBER}, {"centered", ATTR_BOOL}},
+                                .infer = infer_float, .gradient = normalize_gradient,
+                                .decompose = decompose_normalize};
+
+static Node *lower_norm(Builder *b, const Call *call, bool centered) {
+    Node *x = call->in[0];
+    if (!x->shape.rank) return reject(b, "cannot normalise a scalar");
+    if (!require_float(b, x, "the input")) return &b->placeholder;
+    if (call->attrs[NORM_EPS].f < 0) return reject(b, "eps must not be negative");
+    for (int i = 1; i < call->count; i++)
+        if (!shape_equal(call->in[i]->shape, SHAPE(shape_last(x->shape))))
+            return reject(b, "the %s must have the shape [%" PRId64 "]", i == 1 ? "weight" : "bias",
+                          shape_last(x->shape));
+    Node *y =
+        emit(b, (Call){&op_normalize, OPERANDS(x), .attrs = {call->attrs[NORM_EPS], int_attr(centered)}});
+    if (call->count > 1) y = ir_mul(b, y, call->in[1]);
+    return call->count > 2 ? ir_add(b, y, call->in[2]) : y;
+}
+
+static Node *lower_layer_norm(Builder *b, const Call *call) { return lower_norm(b, call, true); }
+static Node *lower_rms_norm(Builder *b, const Call *call) { return lower_norm(b, call, false); }
+
+static const Op op_layer_norm = {"layer_norm", .attrs = {{"eps", ATTR_NUMBER, 1e-5}},
+                                 .operands = "x, weight?, bias?", .promotion = PROMOTE,
+                                 .lower = lower_layer_norm};
+static const Op op_rms_norm = {"rms_norm", .attrs = {{"eps", ATTR_NUMBER, 1e-6}}, .operands = "x, weight?",
+                               .promotion = PROMOTE, .lower = lower_rms_norm};
+
+const Op *const norm_ops[] = {&op_normalize, &op_layer_norm, &op_rms_norm, NULL};

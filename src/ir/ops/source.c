@@ -1,0 +1,117 @@
+// Values that have no operands.
+#include <math.h>
+
+#include "ir/ops/rules.h"
+
+#define TYPE_ATTRS                                                                                           \
+    {"shape", ATTR_INTS, .required = true}, { "dtype", ATTR_WORD, F32, .words = dtype_names }
+
+static bool infer_source(Builder *b, Node *node) {
+    const Attr *shape = &node->attrs[SOURCE_SHAPE];
+    return set_type(node, (DType)node->attrs[SOURCE_DTYPE].i, shape_from(shape->ints, shape->count));
+}
+
+static Node *emit_source(Builder *b, const Op *op, Shape shape, DType dtype, Attr value) {
+    return emit(b, (Call){op, .attrs = {shape_attr(&shape), int_attr(dtype), value}});
+}
+
+const Op op_input = {"input", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
+const Op op_param = {"param", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
+const Op op_state = {"state", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
+const Op op_setting = {"setting", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
+
+Node *ir_stored(Builder *b, const Op *op, int index, TensorSpec spec) {
+    return node_name(emit_source(b, op, spec.shape, spec.dtype, int_attr(index)), spec.name);
+}
+
+static void evaluate_constant(const Evaluation *e) {
+    for (int64_t i = 0; i < node_size(e->node); i++) e->out[i].f = e->node->attrs[SOURCE_VALUE].numbers[i];
+}
+
+const Op op_constant = {"constant",
+                        KIND_STORED,
+                        {TYPE_ATTRS, {"values", ATTR_NUMBERS}},
+                        .infer = infer_source,
+                        .evaluate = evaluate_constant};
+
+Node *ir_constant(Builder *b, const double *values, int count) {
+    return emit_source(b, &op_constant, SHAPE(count), F32,
+                       (Attr){.given = true, .count = count, .numbers = values});
+}
+
+Scalar full_value(const Node *node) {
+    const Attr *value = &node->attrs[SOURCE_VALUE];
+    return dtype_is_float(node->dtype) ? (Scalar){.f = value->f} : (Scalar){.i = value->i};
+}
+
+bool is_full_of(const Node *node, double value) {
+    return node->op == &op_full && node->attrs[SOURCE_VALUE].f == value;
+}
+
+Node *ir_full_scalar(Builder *b, Shape shape, DType dtype, Scalar value) {
+    return emit_source(b, &op_full, shape, dtype,
+                       dtype_is_float(dtype) ? number_attr(value.f) : int_attr(value.i));
+}
+
+Node *ir_full(Builder *b, Shape shape, DType dtype, double value) {
+    return ir_full_scalar(b, shape, dtype, scalar_cast((Scalar){.f = value}, F32, dtype));
+}
+
+static Node *lower_full(Builder *b, const Call *call) {
+    Shape shape;
+    if (!resolve_shape(b, &call->attrs[SOURCE_SHAPE], &shape)) return &b->placeholder;
+    if (!shape_is_valid(shape))
+        return reject(b, "the shape %s has a negative size or is too large", phrase_shape(shape).text);
+    return ir_full(b, shape, (DType)call->attrs[SOURCE_DTYPE].i, call->attrs[SOURCE_VALUE].f);
+}
+
+static void evaluate_full(const Evaluation *e) {
+    for (int64_t i = 0; i < node_size(e->node); i++) e->out[i] = full_value(e->node);
+}
+
+const Op op_full = {"full",
+                    KIND_FULL,
+                    {TYPE_ATTRS, {"value", ATTR_NUMBER, .required = true}},
+                    .operands = "",
+                    .lower = lower_full,
+                    .infer = infer_source,
+                    .evaluate = evaluate_full};
+
+static void evaluate_iota(const Evaluation *e) {
+    for (int64_t i = 0; i < node_size(e->node); i++) e->out[i].i = i;
+}
+
+const Op op_iota = {"iota", KIND_IOTA, {TYPE_ATTRS}, .infer = infer_source, .evaluate = evaluate_iota};
+
+Node *ir_positions(Builder *b, Shape shape) {
+    return emit_source(b, &op_iota, shape, shape_size(shape) <= INT32_MAX ? I32 : I64, (Attr){0});
+}
+
+Node *ir_coordinates(Builder *b, Shape shape, int axis) {
+    Shape line = shape;
+    for (int i = 0; i < line.rank; i++)
+        if (i != axis) line.dims[i] = 1;
+    return ir_broadcast(b, ir_positions(b, line), shape);
+}
+
+static Node *lower_arange(Builder *b, const Call *call) {
+    const Attr *start = &call->attrs[0], *end = &call->attrs[1], *step = &call->attrs[2];
+    DType dtype = (DType)call->attrs[3].i;
+    double count = ceil((end->f - start->f) / step->f);
+    if (!(count >= 0 && count <= (double)MAX_ELEMENTS))
+        return reject(b, "cannot count from %g to %g in steps of %g", start->f, end->f, step->f);
+    bool small = dtype != I64 && fmax(fabs(start->f), fabs(end->f)) < 0x1p30;
+    DType working = !start->whole || !step->whole ? F32 : small ? I32 : I64;
+    Node *values = ir_cast(b, ir_positions(b, SHAPE((int64_t)count)), working);
+    return ir_cast(b, ir_shift(b, ir_scale(b, values, step->f), start->f), dtype);
+}
+
+static const Op op_arange = {"arange",
+                             .attrs = {{"start", ATTR_NUMBER},
+                                       {"end", ATTR_NUMBER, .required = true},
+                                       {"step", ATTR_NUMBER, 1},
+                                       {"dtype", ATTR_WORD, I32, .words = dtype_names}},
+                             .operands = "", .lower = lower_arange};
+
+const Op *const source_ops[] = {&op_input, &op_param, &op_state,  &op_setting, &op_constant,
+                                &op_full,  &op_iota,  &op_arange, NULL};

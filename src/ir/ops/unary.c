@@ -1,0 +1,139 @@
+// Scalar functions of one operand.
+#include <math.h>
+
+#include "ir/ops/rules.h"
+
+#define REAL_FUNCTION(op_name, function, derivative)                                                         \
+    {                                                                                                        \
+        op_name, KIND_POINTWISE, .operands = "x", .promotion = PROMOTE_TO_FLOAT, .lower = lower_pointwise,   \
+                                 .infer = infer_float, .gradient = (derivative), .real = (function)          \
+    }
+
+static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
+static Node *exp_gradient(Builder *b, Node *y, Node *g, int operand) { return ir_mul(b, g, y); }
+static Node *log_gradient(Builder *b, Node *y, Node *g, int operand) { return ir_div(b, g, y->in[0]); }
+static Node *log1p_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_div(b, g, ir_shift(b, y->in[0], 1));
+}
+static Node *sqrt_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_div(b, g, ir_scale(b, y, 2));
+}
+static Node *sin_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_mul(b, g, ir_unary(b, &op_cos, y->in[0]));
+}
+static Node *cos_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_neg(b, ir_mul(b, g, ir_unary(b, &op_sin, y->in[0])));
+}
+static Node *tanh_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_mul(b, g, ir_from(b, 1, &op_sub, ir_square(b, y)));
+}
+static Node *sigmoid_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_mul(b, g, ir_mul(b, y, ir_from(b, 1, &op_sub, y)));
+}
+
+static Node *erf_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_mul(b, g, ir_scale(b, ir_exp(b, ir_neg(b, ir_square(b, y->in[0]))), M_2_SQRTPI));
+}
+
+const Op op_exp = REAL_FUNCTION("exp", exp, exp_gradient);
+const Op op_log = REAL_FUNCTION("log", log, log_gradient);
+const Op op_log1p = REAL_FUNCTION("log1p", log1p, log1p_gradient);
+const Op op_sqrt = REAL_FUNCTION("sqrt", sqrt, sqrt_gradient);
+const Op op_sin = REAL_FUNCTION("sin", sin, sin_gradient);
+const Op op_cos = REAL_FUNCTION("cos", cos, cos_gradient);
+const Op op_tanh = REAL_FUNCTION("tanh", tanh, tanh_gradient);
+const Op op_sigmoid = REAL_FUNCTION("sigmoid", sigmoid, sigmoid_gradient);
+const Op op_erf = REAL_FUNCTION("erf", erf, erf_gradient);
+
+static Node *decompose_rsqrt(Builder *b, const Node *y) {
+    return ir_from(b, 1, &op_div, ir_sqrt(b, y->in[0]));
+}
+
+static Node *rsqrt_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_mul(b, ir_scale(b, g, -0.5), ir_mul(b, y, ir_square(b, y)));
+}
+
+static const Op op_rsqrt = {"rsqrt",
+                            .operands = "x",
+                            .promotion = PROMOTE_TO_FLOAT,
+                            .lower = lower_pointwise,
+                            .infer = infer_float,
+                            .gradient = rsqrt_gradient,
+                            .decompose = decompose_rsqrt};
+
+static Scalar negate(const Scalar *x, DType dtype) {
+    return dtype == F32 ? (Scalar){.f = -x->f} : (Scalar){.i = (int64_t) - (uint64_t)x->i};
+}
+static Node *neg_gradient(Builder *b, Node *y, Node *g, int operand) { return ir_neg(b, g); }
+static Node *simplify_neg(Builder *b, const Node *y) {
+    return y->in[0]->op == &op_neg ? y->in[0]->in[0] : NULL;
+}
+
+const Op op_neg = {"neg",
+                   KIND_POINTWISE,
+                   .operands = "x",
+                   .lower = lower_pointwise,
+                   .infer = infer_number,
+                   .gradient = neg_gradient,
+                   .simplify = simplify_neg,
+                   .scalar = negate};
+
+static Scalar absolute(const Scalar *x, DType dtype) {
+    if (dtype == F32) return (Scalar){.f = fabs(x->f)};
+    return x->i < 0 ? negate(x, dtype) : *x;
+}
+
+static Node *abs_gradient(Builder *b, Node *y, Node *g, int operand) {
+    Node *x = y->in[0];
+    return ir_where(b, ir_with(b, &op_lt, x, 0), ir_neg(b, g), ir_keep_if(b, ir_from(b, 0, &op_lt, x), g));
+}
+
+const Op op_abs = {"abs",
+                   KIND_POINTWISE,
+                   .operands = "x",
+                   .lower = lower_pointwise,
+                   .infer = infer_number,
+                   .gradient = abs_gradient,
+                   .scalar = absolute};
+
+Node *ir_cast(Builder *b, Node *x, DType dtype) {
+    return x->dtype == dtype ? x : emit(b, (Call){&op_cast, OPERANDS(x), .attrs = {int_attr(dtype)}});
+}
+
+static Node *lower_cast(Builder *b, const Call *call) {
+    return ir_cast(b, call->in[0], (DType)call->attrs[0].i);
+}
+static bool infer_cast(Builder *b, Node *y) { return set_type(y, (DType)y->attrs[0].i, y->in[0]->shape); }
+
+// The optimizer works in f32, so a low-precision parameter's gradient is not rounded on the way there.
+static Node *cast_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_cast(b, g, y->in[0]->op == &op_param ? F32 : y->in[0]->dtype);
+}
+
+const Op op_cast = {"cast",
+                    KIND_POINTWISE,
+                    {{"dtype", ATTR_WORD, .required = true, .words = dtype_names}},
+                    .operands = "x",
+                    .lower = lower_cast,
+                    .infer = infer_cast,
+                    .gradient = cast_gradient};
+
+static bool infer_same(Builder *b, Node *y) { return set_type(y, y->in[0]->dtype, y->in[0]->shape); }
+static Scalar same(const Scalar *x, DType dtype) { return *x; }
+static Node *its_operand(Builder *b, const Node *y) { return y->in[0]; }
+
+static Node *simplify_copy(Builder *b, const Node *y) {
+    const Node *base = y->in[0];
+    while (base->op->kind == KIND_VIEW) base = base->in[0];
+    return base->op->kind == KIND_STORED ? NULL : y->in[0];
+}
+
+// Puts a value in memory of its own.
+const Op op_copy = {"copy", KIND_POINTWISE, .infer = infer_same, .simplify = simplify_copy, .scalar = same};
+const Op op_detach = {"detach", .operands = "x", .lower = lower_pointwise, .infer = infer_same,
+                      .decompose = its_operand};
+
+const Op *const unary_ops[] = {&op_neg,   &op_abs,  &op_exp,    &op_log,  &op_log1p,   &op_sqrt,
+                               &op_rsqrt, &op_sin,  &op_cos,    &op_tanh, &op_sigmoid, &op_erf,
+                               &op_cast,  &op_copy, &op_detach, NULL};
