@@ -1,0 +1,150 @@
+#include <stdlib.h>
+
+#include "frontend/lowering.h"
+#include "ir/build.h"
+
+bool check_format_version(const Json *file, Error *error) {
+    if (!json_expect(file, JSON_OBJECT, "a model file", error)) return false;
+    const Json *version = json_get(file, "tpcc");
+    if (!version && json_get(file, "model_type"))
+        return FAIL_AT(error, file->pos,
+                       "this is a Hugging Face config; `tpcc import` turns its folder into a model file");
+    if (!version)
+        return FAIL_AT(error, file->pos, "a model file needs the key \"tpcc\": %d, its format version",
+                       MODEL_FORMAT_VERSION);
+    if (!json_expect(version, JSON_NUMBER, "the format version", error)) return false;
+    return version->number == MODEL_FORMAT_VERSION ||
+           FAIL_AT(error, version->pos, "the file has format version %g, but this tpcc reads version %d",
+                   version->number, MODEL_FORMAT_VERSION);
+}
+
+static bool apply_setting(Lowering *l, const DimSetting *setting) {
+    DimScope *scope = &l->model->dims;
+    if (!map_get(&scope->dims, setting->name)) {
+        Suggestion near = {.wanted = setting->name};
+        suggest_keys(&near, &scope->dims);
+        return FAIL(l->error, "-D %s: the model has no such dim%s", setting->name, did_you_mean(&near).text);
+    }
+    Json definition = {JSON_STRING, .string = arena_string(l->arena, setting->value)};
+    dims_define(scope, arena_string(l->arena, setting->name),
+                arena_copy(l->arena, &definition, sizeof definition));
+    return true;
+}
+
+static bool declare_dims(Lowering *l, const Json *dims, const DimSettings *settings) {
+    DimScope *scope = &l->model->dims;
+    if (dims && !json_expect(dims, JSON_OBJECT, "'dims'", l->error)) return false;
+    for (int i = 0; dims && i < dims->count; i++) dims_define(scope, dims->items[i].key, &dims->items[i]);
+    for (int i = 0; i < settings->count; i++)
+        if (!apply_setting(l, &settings->items[i])) return false;
+    double unused;
+    for (int i = 0; dims && i < dims->count; i++)
+        if (!dims_get(scope, dims->items[i].key, &unused)) return false;
+    return true;
+}
+
+static bool declare_batch(Lowering *l, const Json *batch) {
+    if (!batch) return true;
+    Signature *signature = &l->model->signature;
+    if (!json_expect(batch, JSON_STRING, "'batch'", l->error)) return false;
+    if (!is_dim_name(batch->string))
+        return FAIL_AT(l->error, batch->pos, "'batch' must be the name of a dim");
+    signature->batch_dim = batch->string;
+    return eval_integer(&l->model->dims, batch, "the batch size", &signature->batch_size) &&
+           (signature->batch_size >= 1 ||
+            FAIL_AT(l->error, batch->pos, "the batch size '%s' must be at least 1", batch->string));
+}
+
+// `scalar_role` is set for values that must be scalars.
+static bool check_result(Lowering *l, const Scope *top, const Json *name, const char *scalar_role) {
+    const Value *value = find_value(l, top, name);
+    if (!value) return false;
+    return !scalar_role || node_size(value->node) == 1 ||
+           FAIL_AT(l->error, name->pos, "%s must be a scalar, but '%s' has the shape %s", scalar_role,
+                   name->string, phrase_shape(value->node->shape).text);
+}
+
+static bool list_results(Lowering *l, const Scope *top, const Json *list, const char *scalar_role,
+                         Strings *names) {
+    if (list && !json_expect(list, JSON_ARRAY, arena_format(l->arena, "'%s'", list->key), l->error))
+        return false;
+    for (int i = 0; list && i < list->count; i++) {
+        if (!check_result(l, top, &list->items[i], scalar_role)) return false;
+        if (strings_find(names, list->items[i].string) < 0) VEC_PUSH(l->arena, *names, list->items[i].string);
+    }
+    return true;
+}
+
+static bool declare_loss(Lowering *l, const Scope *top, const Json *loss) {
+    if (!loss) return true;
+    if (!check_result(l, top, loss, "the loss")) return false;
+    l->model->loss = loss->string;
+    DType dtype = find_value(l, top, loss)->dtype;
+    return dtype_is_float(dtype) ||
+           FAIL_AT(l->error, loss->pos, "the loss '%s' must be floating point, not %s", loss->string,
+                   dtype_names[dtype]);
+}
+
+static void publish(Model *model, const Map *values) {
+    for (int i = 0; i < values->capacity; i++)
+        if (values->slots[i].key)
+            map_put(&model->arena, &model->values, values->slots[i].key, values->slots[i].value);
+}
+
+static bool lower_file(Lowering *l, const Json *file, const DimSettings *settings) {
+    static const char *const keys[] = {"tpcc",   "name",  "include", "modules", "dims",    "batch", "inputs",
+                                       "params", "nodes", "outputs", "loss",    "metrics", "train", NULL};
+    if (!check_format_version(file, l->error) || !json_expect_keys(file, keys, "a model", l->error))
+        return false;
+    Model *model = l->model;
+    const Json *name = json_get(file, "name");
+    if (name && !json_expect(name, JSON_STRING, "'name'", l->error)) return false;
+    model->signature.name = name ? name->string : file->pos.file;
+
+    Scope top = {.prefix = "", .dims = &model->dims};
+    bool ok =
+        collect_modules(l, file) && declare_dims(l, json_get(file, "dims"), settings) &&
+        declare_batch(l, json_get(file, "batch")) && declare_inputs(l, &top, json_get(file, "inputs")) &&
+        declare_params(l, &top, json_get(file, "params")) && lower_nodes(l, &top, json_get(file, "nodes")) &&
+        list_results(l, &top, json_get(file, "outputs"), NULL, &model->outputs) &&
+        declare_loss(l, &top, json_get(file, "loss")) &&
+        list_results(l, &top, json_get(file, "metrics"), "a metric", &model->metrics) &&
+        declare_training(l, json_get(file, "train"));
+    publish(model, &l->inner);
+    publish(model, &l->params);
+    publish(model, &top.values);
+    return ok;
+}
+
+Model *model_lower(Sources *sources, const DimSettings *settings, bool training, Error *error) {
+    const Json *file = sources_main(sources, error);
+    if (!file) return NULL;
+    Model *model = must_realloc(NULL, sizeof *model);
+    *model = (Model){.builder = builder_new(&model->arena, error), .dims = {&model->arena, error}};
+    model->builder.training = training;
+    Lowering l = {model, &model->arena, &model->builder, error, sources};
+    if (lower_file(&l, file, settings)) return model;
+    model_free(model);
+    return NULL;
+}
+
+void model_free(Model *model) {
+    if (!model) return;
+    graph_free(model->builder.graph);
+    arena_free(&model->arena);
+    free(model);
+}
+
+bool model_add_result(Model *model, const char *name, bool as_f32) {
+    Builder *b = &model->builder;
+    const Value *value = map_get(&model->values, name);
+    if (!value) {
+        Suggestion near = {.wanted = name};
+        suggest_keys(&near, &model->values);
+        return FAIL(b->error, "the model has no value named '%s'%s", name, did_you_mean(&near).text);
+    }
+    b->origin = value->node->origin;
+    graph_add_root(b->graph, (Root){ROOT_RESULT, arena_string(&model->arena, name),
+                                    ir_cast(b, value->node, as_f32 ? F32 : value->dtype)});
+    return true;
+}

@@ -1,0 +1,33 @@
+// The front end: from JSON to a forward graph.
+#pragma once
+
+#include "base/signature.h"
+#include "frontend/dims.h"
+#include "frontend/sources.h"
+#include "ir/builder.h"
+
+enum { MODEL_FORMAT_VERSION = 1 };
+
+// A dim's value from outside the file, as an expression.
+typedef struct {
+    const char *name, *value;
+} DimSetting;
+
+typedef VEC(DimSetting) DimSettings;
+
+typedef struct {
+    Arena arena;
+    Signature signature;
+    Builder builder; // its graph has no roots until results are chosen
+    DimScope dims;
+    Map values;   // every value that the model names
+    Nodes params; // in the signature's order
+    Strings outputs, metrics;
+    const char *loss; // may be NULL
+} Model;
+
+// A later setting of a dim wins. `error` must outlive calls to model_add_result.
+Model *model_lower(Sources *sources, const DimSettings *settings, bool training, Error *error);
+void model_free(Model *model);
+// Makes the named value a root of the graph, in its own type or as f32.
+MUST_USE bool model_add_result(Model *model, const char *name, bool as_f32);

@@ -1,0 +1,139 @@
+// The `nodes` list: names in, an op or a module, names out.
+#include "frontend/lowering.h"
+#include "ir/build.h"
+
+enum { MOST_NODES = 1000000 };
+
+void bind_value(Lowering *l, Scope *scope, const char *name, Value value) {
+    Value *kept = arena_copy(l->arena, &value, sizeof value);
+    kept->literal = false;
+    map_put(l->arena, &scope->values, name, kept);
+    if (!scope->prefix) return;
+    const char *full_name = scope->depth ? arena_format(l->arena, "%s%s", scope->prefix, name) : name;
+    if (scope->depth) map_put(l->arena, &l->inner, full_name, kept);
+    node_name(value.node, full_name);
+}
+
+const Value *find_value(Lowering *l, const Scope *scope, const Json *name) {
+    if (!json_expect(name, JSON_STRING, "a value's name", l->error)) return NULL;
+    // A module sees its own values and every parameter. Only the top level looks into modules.
+    const Map *visible[] = {&scope->values, &l->params, &l->inner};
+    int count = scope->depth ? 2 : 3;
+    for (int i = 0; i < count; i++) {
+        const Value *value = map_get(visible[i], name->string);
+        if (value) return value;
+    }
+    Suggestion near = {.wanted = name->string};
+    for (int i = 0; i < count; i++) suggest_keys(&near, visible[i]);
+    error_set_at(l->error, name->pos, "unknown value '%s'%s", name->string, did_you_mean(&near).text);
+    if (map_get(&scope->dims->dims, name->string))
+        error_append(l->error, "\n  to use the dim as a number, write {\"expr\": \"%s\"}", name->string);
+    return NULL;
+}
+
+bool eval_condition(const Scope *scope, const Json *object, bool *wanted) {
+    const Json *condition = json_get(object, "if");
+    *wanted = true;
+    return !condition || eval_flag(scope->dims, condition, "'if'", wanted);
+}
+
+static bool read_operand(Lowering *l, const Scope *scope, const Json *json, Value *value) {
+    static const char *const keys[] = {"expr", NULL};
+    if (json->kind == JSON_STRING) {
+        const Value *found = find_value(l, scope, json);
+        if (found) *value = *found;
+        return found;
+    }
+    if (json->kind == JSON_OBJECT) {
+        if (!json_expect_keys(json, keys, "an operand", l->error)) return false;
+        json = json_require(json, "expr", "an operand", l->error);
+    }
+    double number;
+    if (!json || !eval_number(scope->dims, json, "an operand that is not a name", &number)) return false;
+    DType dtype = number_attr(number).whole ? I64 : F32;
+    *value = (Value){ir_full(l->b, SCALAR_SHAPE, dtype, number), dtype, .literal = true};
+    return true;
+}
+
+static bool read_operands(Lowering *l, const Scope *scope, const Json *in, Values *operands) {
+    if (in && !json_expect(in, JSON_ARRAY, "'in'", l->error)) return false;
+    for (int i = 0; in && i < in->count; i++) {
+        Value value;
+        if (!read_operand(l, scope, &in->items[i], &value)) return false;
+        VEC_PUSH(l->arena, *operands, value);
+    }
+    return true;
+}
+
+static bool read_result_names(Lowering *l, const Json *out, Strings *names) {
+    bool several = out->kind == JSON_ARRAY;
+    if (several && !out->count) return FAIL_AT(l->error, out->pos, "'out' needs at least one name");
+    for (int i = 0; i < (several ? out->count : 1); i++) {
+        const Json *name = several ? &out->items[i] : out;
+        if (!json_expect(name, JSON_STRING, "'out'", l->error)) return false;
+        VEC_PUSH(l->arena, *names, name->string);
+    }
+    return true;
+}
+
+static bool reject_unknown_op(Lowering *l, const Json *name) {
+    Suggestion near = {.wanted = name->string};
+    for (int i = 0; op_at(i); i++)
+        if (op_at(i)->lower) suggest(&near, op_at(i)->name);
+    suggest_keys(&near, &l->modules);
+    return FAIL_AT(l->error, name->pos, "unknown op '%s'%s", name->string, did_you_mean(&near).text);
+}
+
+static void describe_operands(Error *error, const Json *in, Values operands) {
+    for (int i = 0; i < operands.count; i++) {
+        const Value *value = &operands.items[i];
+        if (!value->literal)
+            error_append(error, "\n  %s: %s%s", in->items[i].string, dtype_names[value->dtype],
+                         phrase_shape(value->node->shape).text);
+    }
+}
+
+static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
+    const Json *op_name = json_require(node, "op", "a node", l->error),
+               *out = json_require(node, "out", "a node", l->error);
+    Strings names = {0};
+    if (!op_name || !out || !json_expect(op_name, JSON_STRING, "'op'", l->error) ||
+        !read_result_names(l, out, &names))
+        return false;
+    const Json *module = map_get(&l->modules, op_name->string), *in = json_get(node, "in");
+    const Op *op = op_find(op_name->string);
+    if (!op && !module) return reject_unknown_op(l, op_name);
+
+    const char *label = arena_format(l->arena, "node '%s%s' (%s)", scope->prefix ? scope->prefix : "",
+                                     names.items[0], op_name->string);
+    l->b->origin = (Origin){node->pos, label};
+    Values operands = {0}, results = {0};
+    if (!read_operands(l, scope, in, &operands)) return false;
+    if (!(op ? apply_op(l, scope, op, node, operands, names.count, &results)
+             : call_module(l, scope, module, node, operands, &results))) {
+        if (!op)
+            error_append(l->error, "\n%s:%d:%d: note: in %s", node->pos.file, node->pos.line,
+                         node->pos.column, label);
+        describe_operands(l->error, in, operands);
+        return false;
+    }
+    if (results.count != names.count)
+        return FAIL_AT(l->error, out->pos, "%s gives %d result%s, but 'out' names %d", label, results.count,
+                       plural(results.count), names.count);
+    for (int i = 0; i < names.count; i++) bind_value(l, scope, names.items[i], results.items[i]);
+    return true;
+}
+
+bool lower_nodes(Lowering *l, Scope *scope, const Json *nodes) {
+    if (nodes && !json_expect(nodes, JSON_ARRAY, "'nodes'", l->error)) return false;
+    for (int i = 0; nodes && i < nodes->count; i++) {
+        const Json *node = &nodes->items[i];
+        if (++l->nodes_lowered > MOST_NODES)
+            return FAIL_AT(l->error, node->pos, "the model expands to more than %d nodes", MOST_NODES);
+        bool wanted;
+        if (!json_expect(node, JSON_OBJECT, "a node", l->error) || !eval_condition(scope, node, &wanted))
+            return false;
+        if (wanted && !lower_node(l, scope, node)) return false;
+    }
+    return true;
+}
