@@ -1,0 +1,72 @@
+// Reverse-mode differentiation: appends the backward pass, and a root for each parameter's gradient.
+#include "ir/build.h"
+#include "passes/pipeline.h"
+
+static const ParamSpec *spec_of(const Node *param, const Signature *signature) {
+    return &signature->params.items[param->attrs[SOURCE_VALUE].i];
+}
+
+// By id: whether the value moves with a trainable parameter. Nothing else needs a gradient.
+static bool *find_varying(const Graph *graph, const Signature *signature, Arena *arena) {
+    bool *varies = NEW_ARRAY(arena, bool, graph->nodes.count);
+    for (int id = 0; id < graph->nodes.count; id++) {
+        const Node *node = graph->nodes.items[id];
+        varies[id] = node->op == &op_param && spec_of(node, signature)->trainable;
+        for (int i = 0; i < node->count && node->op->gradient && dtype_is_float(node->dtype); i++)
+            varies[id] |= varies[node->in[i]->id];
+    }
+    return varies;
+}
+
+static const char *gradient_name(const Builder *b, const char *name) {
+    return name ? arena_format(b->graph->names, "grad.%s", name) : NULL;
+}
+
+// By id: the gradient of the loss, or NULL where none flows.
+static Node **backpropagate(Builder *b, Node *loss, const bool *varies, Arena *arena) {
+    int count = b->graph->nodes.count;
+    Node **gradients = NEW_ARRAY(arena, Node *, count);
+    if (varies[loss->id]) gradients[loss->id] = ir_like(b, loss, 1);
+    for (int id = count - 1; id >= 0; id--) {
+        Node *node = b->graph->nodes.items[id], *g = gradients[id];
+        if (!g) continue;
+        b->origin = node->origin;
+        if (g->op != &op_full) node_name(g, gradient_name(b, node->name));
+        for (int i = 0; i < node->count; i++) {
+            Node *part = varies[node->in[i]->id] ? node->op->gradient(b, node, g, i) : NULL;
+            Node **total = &gradients[node->in[i]->id];
+            if (part) *total = *total ? ir_add(b, *total, part) : part;
+        }
+    }
+    return gradients;
+}
+
+Graph *autodiff(const Graph *graph, const PassContext *context) {
+    const Signature *signature = context->signature;
+    Rewriter r = rewriter_new(graph, context->error);
+    Builder *b = &r.b;
+    rewrite_nodes(&r, NULL);
+    rewrite_roots(&r);
+    Node **params = NEW_ARRAY(&r.scratch, Node *, signature->params.count);
+    for (int i = 0; i < signature->params.count; i++)
+        params[i] = ir_stored(b, &op_param, i, signature->params.items[i].tensor);
+
+    b->phase = PHASE_BACKWARD;
+    Node *loss = b->graph->roots.items[context->loss_root].value;
+    Node **gradients = backpropagate(b, loss, find_varying(b->graph, signature, &r.scratch), &r.scratch);
+    for (int i = 0; i < signature->params.count; i++) {
+        const ParamSpec *param = &signature->params.items[i];
+        if (!param->trainable) continue;
+        Node *gradient = gradients[params[i]->id];
+        if (!gradient)
+            sink_printf(context->warnings,
+                        "the loss does not depend on the parameter '%s', so its gradient is zero and it will "
+                        "not train",
+                        param->tensor.name);
+        if (!gradient && context->goal == GOAL_TRAIN) continue;
+        graph_add_root(b->graph,
+                       (Root){ROOT_GRADIENT, gradient_name(b, param->tensor.name),
+                              gradient ? gradient : ir_full(b, param->tensor.shape, F32, 0), params[i]});
+    }
+    return rewriter_finish(&r);
+}

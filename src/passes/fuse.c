@@ -1,0 +1,227 @@
+// Groups the placed nodes. In graph order, each joins the group of something that it reads, or of a node
+// that reads the same tensor, if it fits that group's loop; otherwise it starts a group.
+#include <stdlib.h>
+
+#include "passes/fusion.h"
+
+enum {
+    MOST_MEMBERS = 32,
+    MOST_READS = 32,
+    RECENT_GROUPS = 48,   // older groups take no new members, which keeps fusion local and linear
+    RECENT_SIBLINGS = 8,  // sharing a load is worth less, and can keep more tensors alive
+    LONGEST_SEARCH = 512, // for a cycle; past it, assume that there is one
+};
+
+typedef struct {
+    Fusion *f;
+    Group **last_reader; // by node id
+    int searches;
+} Fuser;
+
+static void add_read(Arena *arena, Reads *reads, Read read) {
+    for (int i = 0; i < reads->count; i++) {
+        const Read *known = &reads->items[i];
+        if (known->view->base == read.view->base && known->aligned == read.aligned &&
+            layout_equal(&known->view->layout, &read.view->layout))
+            return;
+    }
+    VEC_PUSH(arena, *reads, read);
+}
+
+// Looks through floating nodes.
+static void collect_reads(Fusion *f, const Node *node, Reads *reads) {
+    for (int i = 0; i < node->count; i++) {
+        const View *view = view_of(&f->views, node->in[i]);
+        Read read = {view, operand_is_inline(node, i)};
+        if (node->op->kind == KIND_CAT)
+            VEC_PUSH(&f->arena, *reads, read); // distinct, and perhaps very many
+        else if (f->of[view->base->id].placed || view->base->op->kind == KIND_STORED)
+            add_read(&f->arena, reads, read);
+        else
+            collect_reads(f, view->base, reads);
+    }
+}
+
+static int64_t domain_of(const Node *node) {
+    if (node->op->kind == KIND_REDUCE) return node_size(node->in[0]);
+    return node_size(node->op->kind == KIND_SCATTER ? node->in[1] : node);
+}
+
+static bool is_joinable(const Node *node) {
+    OpKind kind = node->op->kind;
+    return kind == KIND_POINTWISE || kind == KIND_GATHER || kind == KIND_REDUCE;
+}
+
+static bool fits_loop(const Group *group, const Node *node) {
+    const Node *anchor = group_anchor(group);
+    bool product = anchor->op->kind == KIND_MATMUL;
+    if ((!product && !is_joinable(anchor)) ||
+        (anchor->phase == PHASE_UPDATE) != (node->phase == PHASE_UPDATE))
+        return false;
+    if (node->op->kind != KIND_REDUCE)
+        return node_size(node) == group->size ||
+               (group->reduces_rows && node_size(node) == group->size / group->columns);
+    if (domain_of(node) != group->size || (group->columns && group->columns != node->in[0]->shape.dims[1]))
+        return false;
+    // A matmul hands its epilogue tiles, never whole rows.
+    if (reduces_a_row(node)) return !product;
+    return (!group->block || group->block == node->attrs[REDUCE_BLOCK].i) &&
+           (!product || anchor->shape.rank == 2);
+}
+
+// Whether a member's value is at hand at the point of the loop where `node` wants it.
+static bool at_hand(const Fusion *f, const Group *group, const Node *node, Read read) {
+    const Node *member = read.view->base;
+    if (!read.aligned || reduces_columns(member)) return false;
+    if (!f->of[member->id].per_row || domain_of(node) != group->size) return view_is_whole(read.view);
+    Layout along_rows = layout_repeated(layout_dense(node_size(member)), group->columns);
+    return layout_equal(&read.view->layout, &along_rows);
+}
+
+static bool may_need(Fuser *u, Group *from, const Group *wanted) {
+    Group *stack[LONGEST_SEARCH] = {from};
+    int count = 1, pushed = 1, search = ++u->searches;
+    while (count) {
+        const Group *group = stack[--count];
+        if (group == wanted) return true;
+        for (int i = 0; group->depth > wanted->depth && i < group->needs.count; i++) {
+            Group *next = group->needs.items[i];
+            if (next->visited == search) continue;
+            if (++pushed > LONGEST_SEARCH) return true;
+            next->visited = search;
+            stack[count++] = next;
+        }
+    }
+    return false;
+}
+
+static bool can_join(Fuser *u, const Group *group, const Node *node, Reads reads) {
+    if (group->members.count >= MOST_MEMBERS || group->reads.count >= MOST_READS || !fits_loop(group, node))
+        return false;
+    for (int i = 0; i < reads.count; i++) {
+        Group *source = u->f->of[reads.items[i].view->base->id].group;
+        if (source == group ? !at_hand(u->f, group, node, reads.items[i])
+                            : source && may_need(u, source, group))
+            return false;
+    }
+    return true;
+}
+
+// The latest producer's group that will do, or failing that the latest sibling's.
+static Group *choose_group(Fuser *u, const Node *node, Reads reads) {
+    Group *best = NULL;
+    for (int siblings = 0; siblings < 2 && !best; siblings++) {
+        int oldest = u->f->groups.count - (siblings ? RECENT_SIBLINGS : RECENT_GROUPS);
+        for (int i = 0; i < reads.count; i++) {
+            const Node *base = reads.items[i].view->base;
+            Group *group = siblings ? u->last_reader[base->id] : u->f->of[base->id].group;
+            if (!group || group->index < oldest || (best && group->index <= best->index)) continue;
+            if (siblings && (node_size(base) < domain_of(node) || !is_joinable(group_anchor(group))))
+                continue;
+            if (can_join(u, group, node, reads)) best = group;
+        }
+    }
+    return best;
+}
+
+static Group *new_group(Fusion *f, const Node *node) {
+    Group *group = NEW(&f->arena, Group);
+    *group = (Group){.index = f->groups.count, .size = domain_of(node)};
+    if (node->op->kind == KIND_MATMUL) group->columns = shape_last(node->shape);
+    if (node->op->kind == KIND_SCAN || node->op->kind == KIND_SCATTER) {
+        group->columns = shape_span(node->shape, node_axis(node) + 1, node->shape.rank);
+        group->block = node->in[1]->shape.dims[node_axis(node)];
+    }
+    VEC_PUSH(&f->arena, f->groups, group);
+    return group;
+}
+
+static void deepen(Group *group, int depth) {
+    if (group->depth >= depth) return;
+    group->depth = depth;
+    for (int i = 0; i < group->users.count; i++) deepen(group->users.items[i], depth + 1);
+}
+
+static void add_outside_read(Fuser *u, Group *group, Read read) {
+    Fusion *f = u->f;
+    Placement *source = &f->of[read.view->base->id];
+    if (group_anchor(group)->op->kind == KIND_CAT)
+        VEC_PUSH(&f->arena, group->reads, read);
+    else
+        add_read(&f->arena, &group->reads, read);
+    u->last_reader[read.view->base->id] = group;
+    if (!source->group) return;
+    source->stored = true;
+    VEC_PUSH(&f->arena, group->needs, source->group);
+    VEC_PUSH(&f->arena, source->group->users, group);
+    deepen(group, source->group->depth + 1);
+}
+
+static void join(Fuser *u, Group *group, Node *node, Reads reads) {
+    Placement *own = &u->f->of[node->id];
+    own->group = group;
+    own->per_row = reduces_a_row(node) || (is_joinable(node) && domain_of(node) != group->size);
+    own->stored |= !is_joinable(node) && node->op->kind != KIND_MATMUL;
+    VEC_PUSH(&u->f->arena, group->members, node);
+    for (int i = 0; i < reads.count; i++) {
+        const Placement *source = &u->f->of[reads.items[i].view->base->id];
+        if (source->group == group)
+            own->stage = (int)max64(own->stage, source->stage);
+        else
+            add_outside_read(u, group, reads.items[i]);
+    }
+    if (domain_of(node) == group->size) group->last_stage = (int)max64(group->last_stage, own->stage);
+    if (node->op->kind == KIND_REDUCE) group->columns = node->in[0]->shape.dims[1];
+    if (reduces_columns(node)) group->block = node->attrs[REDUCE_BLOCK].i;
+    group->reduces_rows |= reduces_a_row(node);
+    own->stage += reduces_a_row(node);
+}
+
+Fusion *fuse(Graph *graph) {
+    Fusion *f = must_realloc(NULL, sizeof *f);
+    *f = (Fusion){.graph = graph, .views = {graph, &f->arena}};
+    f->uses = graph_count_uses(graph, &f->arena);
+    f->of = NEW_ARRAY(&f->arena, Placement, graph->nodes.count);
+    place_nodes(f);
+
+    Fuser u = {f, NEW_ARRAY(&f->arena, Group *, graph->nodes.count)};
+    for (int id = 0; id < graph->nodes.count; id++) {
+        Node *node = graph->nodes.items[id];
+        if (!f->of[id].placed) continue;
+        Reads reads = {0};
+        collect_reads(f, node, &reads);
+        Group *group = node->op == &op_result ? f->of[node->in[0]->id].group
+                       : is_joinable(node)    ? choose_group(&u, node, reads)
+                                              : NULL;
+        join(&u, group ? group : new_group(f, node), node, reads);
+    }
+    return f;
+}
+
+void fusion_free(Fusion *fusion) {
+    if (!fusion) return;
+    graph_free(fusion->graph);
+    arena_free(&fusion->arena);
+    free(fusion);
+}
+
+void fusion_print(const Fusion *fusion, Text *out) {
+    for (int i = 0; i < fusion->groups.count; i++) {
+        const Group *group = fusion->groups.items[i];
+        text_printf(out, "group %d: %" PRId64 " elements", group->index, group->size);
+        if (group->columns) text_printf(out, " in rows of %" PRId64, group->columns);
+        text_put(out, "\n  reads");
+        for (int r = 0; r < group->reads.count; r++) {
+            text_put(out, " ");
+            node_print_name(group->reads.items[r].view->base, out);
+        }
+        text_put(out, "\n  stores");
+        for (int m = 0; m < group->members.count; m++) {
+            if (!fusion->of[group->members.items[m]->id].stored) continue;
+            text_put(out, " ");
+            node_print_name(group->members.items[m], out);
+        }
+        text_put(out, "\n");
+        for (int m = 0; m < group->members.count; m++) node_print(group->members.items[m], out);
+    }
+}

@@ -1,0 +1,78 @@
+// A legal graph divided into groups, each of which becomes one kernel; then their order and their memory.
+//
+// A node is either *placed* in exactly one group, or it *floats*: it is recomputed inside every group that
+// needs it. A placed node is *stored* only if something outside its group reads it.
+#pragma once
+
+#include "passes/layout.h"
+
+// Memory for one or more values.
+typedef struct {
+    const Node *owner; // a stored source, or the value that the buffer was made for
+    bool in_arena;
+    int64_t bytes, offset;
+    int first, last; // the groups between which it is live, by place in the schedule
+} Buffer;
+
+// A placed node or stored source that a group's code refers to.
+typedef struct {
+    const View *view;
+    bool aligned; // read element by element along the reader's own loop
+} Read;
+
+typedef VEC(Read) Reads;
+typedef VEC(struct Group *) Groups;
+
+typedef struct Group {
+    Nodes members; // in graph order; the first one's kind says what sort of kernel this is
+    Reads reads;   // from outside
+    Groups needs, users;
+    int index;       // in order of creation
+    int depth;       // greater than that of every group it needs
+    int64_t size;    // of the loop's domain
+    int64_t columns; // the length of a row; 0 while any would do
+    int64_t block;   // rows that one worker must visit in order; 0 for no such need
+    bool reduces_rows;
+    int last_stage; // a row is swept once for each reduction that the next sweep needs
+    int visited;    // scratch, for searches
+} Group;
+
+typedef struct {
+    bool placed, stored;
+    bool per_row; // one value for each row of its group
+    int stage;    // row reductions that must finish before it
+    Group *group;
+    Buffer *buffer;
+    Layout home; // within the buffer
+} Placement;
+
+typedef struct {
+    Arena arena;
+    Graph *graph;
+    Views views;
+    const int *uses;
+    Placement *of; // by node id
+    Groups groups; // in order of execution, once scheduled
+    VEC(Buffer *) buffers;
+    int64_t arena_bytes;
+} Fusion;
+
+// Takes ownership of the graph.
+Fusion *fuse(Graph *graph);
+void fusion_free(Fusion *fusion);
+// Decides which nodes are placed.
+void place_nodes(Fusion *fusion);
+void schedule(Fusion *fusion);
+void plan_memory(Fusion *fusion);
+void fusion_print(const Fusion *fusion, Text *out);
+void memory_print(const Fusion *fusion, Text *out);
+
+static inline const Node *group_anchor(const Group *group) { return group->members.items[0]; }
+static inline bool reduces_a_row(const Node *node) {
+    return node->op->kind == KIND_REDUCE && !node->attrs[REDUCE_BLOCK].i;
+}
+static inline bool reduces_columns(const Node *node) {
+    return node->op->kind == KIND_REDUCE && node->attrs[REDUCE_BLOCK].i;
+}
+// Whether the node reads that operand element by element, so that it can be computed on the spot.
+bool operand_is_inline(const Node *node, int operand);

@@ -1,0 +1,163 @@
+// Gives every stored value a home, and every temporary buffer an offset in the one arena.
+#include <limits.h>
+#include <stdlib.h>
+
+#include "base/signature.h"
+#include "passes/fusion.h"
+
+static Placement *placement_under(Fusion *f, const Node *node) {
+    return &f->of[view_of(&f->views, node)->base->id];
+}
+
+// Inputs stay for the whole step, so that a step can be repeated on them.
+static void give_own_buffer(Fusion *f, const Node *node) {
+    Buffer *buffer = NEW(&f->arena, Buffer);
+    *buffer = (Buffer){node, node->op->kind != KIND_STORED || node->op == &op_input, node_bytes(node),
+                       .first = INT_MAX};
+    if (node->op == &op_input) {
+        buffer->first = 0;
+        buffer->last = INT_MAX;
+    }
+    f->of[node->id].buffer = buffer;
+    f->of[node->id].home = layout_dense(node_size(node));
+    VEC_PUSH(&f->arena, f->buffers, buffer);
+}
+
+static void house_parts(Fusion *f, const Node *cat) {
+    const Placement *whole = &f->of[cat->id];
+    int64_t strides[MAX_RANK], offset = whole->home.offset;
+    bool strided = layout_strides(&whole->home, cat->shape, strides);
+    INVARIANT(strided); // legalize saw to it
+    for (int i = 0; i < cat->count; i++) {
+        Placement *part = placement_under(f, cat->in[i]);
+        part->buffer = whole->buffer;
+        part->home = layout_strided(cat->in[i]->shape, strides, offset);
+        offset += cat->in[i]->shape.dims[node_axis(cat)] * strides[node_axis(cat)];
+    }
+}
+
+static void share_home(Placement *guest, const Placement *host) {
+    guest->buffer = host->buffer;
+    guest->home = host->home;
+}
+
+// Last node first, so that a cat has its home before its parts ask for theirs.
+static void assign_homes(Fusion *f) {
+    const Graph *graph = f->graph;
+    for (int id = 0; id < graph->nodes.count; id++)
+        if (f->uses[id] && graph->nodes.items[id]->op->kind == KIND_STORED)
+            give_own_buffer(f, graph->nodes.items[id]);
+    for (int i = 0; i < graph->roots.count; i++) {
+        const Root *root = &graph->roots.items[i];
+        if (root->kind == ROOT_UPDATE) share_home(&f->of[root->value->id], &f->of[root->target->id]);
+    }
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = graph->nodes.items[id];
+        if (!f->of[id].stored) continue;
+        if (!f->of[id].buffer) give_own_buffer(f, node);
+        if (node->op->kind == KIND_CAT) house_parts(f, node);
+        if (node->op->kind == KIND_SCATTER) share_home(placement_under(f, node->in[0]), &f->of[id]);
+    }
+}
+
+static void touch(Buffer *buffer, int time) {
+    if (!buffer) return;
+    buffer->first = (int)min64(buffer->first, time);
+    buffer->last = (int)max64(buffer->last, time);
+}
+
+static void find_lifetimes(Fusion *f) {
+    for (int time = 0; time < f->groups.count; time++) {
+        const Group *group = f->groups.items[time];
+        for (int i = 0; i < group->members.count; i++) touch(f->of[group->members.items[i]->id].buffer, time);
+        for (int i = 0; i < group->reads.count; i++)
+            touch(f->of[group->reads.items[i].view->base->id].buffer, time);
+    }
+    for (int i = 0; i < f->graph->roots.count; i++)
+        touch(placement_under(f, f->graph->roots.items[i].value)->buffer, INT_MAX);
+}
+
+// Whether the group is the last to need `value`, and reads each element only where it would overwrite it.
+static bool can_overwrite(const Fusion *f, int time, const Node *value, const Node *with) {
+    const Group *group = f->groups.items[time];
+    const Buffer *buffer = f->of[value->id].buffer;
+    if (!buffer->in_arena || buffer->last != time || buffer->bytes != node_bytes(with) ||
+        node_size(value) != node_size(with))
+        return false;
+    for (int i = 0; i < group->reads.count; i++) {
+        Read read = group->reads.items[i];
+        if (read.view->base == value && !(read.aligned && view_is_whole(read.view))) return false;
+    }
+    return true;
+}
+
+static void reuse_in_place(Fusion *f, int time) {
+    const Group *group = f->groups.items[time];
+    for (int m = 0; m < group->members.count; m++) {
+        const Node *member = group->members.items[m];
+        Placement *own = &f->of[member->id];
+        if (!own->stored || own->buffer->owner != member || member->op->kind != KIND_POINTWISE ||
+            own->per_row || own->stage < group->last_stage)
+            continue;
+        for (int i = 0; i < group->reads.count; i++) {
+            const Node *value = group->reads.items[i].view->base;
+            if (!can_overwrite(f, time, value, member)) continue;
+            own->buffer->in_arena = false;
+            touch(f->of[value->id].buffer, own->buffer->last);
+            own->buffer = f->of[value->id].buffer;
+            break;
+        }
+    }
+}
+
+static int by_size(const void *left, const void *right) {
+    const Buffer *a = *(Buffer *const *)left, *b = *(Buffer *const *)right;
+    if (a->bytes != b->bytes) return a->bytes > b->bytes ? -1 : 1;
+    return a->first != b->first ? a->first - b->first : a->owner->id - b->owner->id;
+}
+
+// The lowest offset that is free for the buffer's whole life. `placed` is sorted by offset.
+static int64_t lowest_gap(Buffer *const *placed, int count, const Buffer *buffer) {
+    int64_t offset = 0;
+    for (int i = 0; i < count && placed[i]->offset < offset + buffer->bytes; i++)
+        if (placed[i]->first <= buffer->last && buffer->first <= placed[i]->last)
+            offset = max64(offset, round_up(placed[i]->offset + placed[i]->bytes, TENSOR_ALIGNMENT));
+    return offset;
+}
+
+// Largest first, since small buffers then fill the gaps. Leaves the arena's buffers, by offset.
+static void assign_offsets(Fusion *f) {
+    Buffer **buffers = f->buffers.items;
+    int count = 0;
+    for (int i = 0; i < f->buffers.count; i++)
+        if (buffers[i]->in_arena) buffers[count++] = buffers[i];
+    f->buffers.count = count;
+    if (count) qsort(buffers, (size_t)count, sizeof(Buffer *), by_size);
+    for (int i = 0; i < count; i++) {
+        Buffer *buffer = buffers[i];
+        buffer->offset = lowest_gap(buffers, i, buffer);
+        f->arena_bytes = max64(f->arena_bytes, round_up(buffer->offset + buffer->bytes, TENSOR_ALIGNMENT));
+        int at = i;
+        for (; at && buffers[at - 1]->offset > buffer->offset; at--) buffers[at] = buffers[at - 1];
+        buffers[at] = buffer;
+    }
+}
+
+void plan_memory(Fusion *f) {
+    assign_homes(f);
+    find_lifetimes(f);
+    for (int time = 0; time < f->groups.count; time++) reuse_in_place(f, time);
+    assign_offsets(f);
+}
+
+void memory_print(const Fusion *fusion, Text *out) {
+    text_printf(out, "arena: %" PRId64 " bytes\n%14s %14s  %-14s first value\n", fusion->arena_bytes,
+                "offset", "bytes", "live");
+    for (int i = 0; i < fusion->buffers.count; i++) {
+        const Buffer *buffer = fusion->buffers.items[i];
+        text_printf(out, "%14" PRId64 " %14" PRId64 "  %6d..%-6d ", buffer->offset, buffer->bytes,
+                    buffer->first, (int)min64(buffer->last, fusion->groups.count));
+        node_print_name(buffer->owner, out);
+        text_put(out, "\n");
+    }
+}

@@ -1,0 +1,33 @@
+// The passes, and the order that they run in.
+#pragma once
+
+#include "base/signature.h"
+#include "passes/fusion.h"
+
+typedef enum { GOAL_FORWARD, GOAL_GRADIENTS, GOAL_TRAIN } Goal;
+
+typedef struct {
+    const Signature *signature;
+    Goal goal;
+    int loss_root;    // which root autodiff starts from
+    const char *dump; // the name of a pass, "all" or NULL
+    Sink dumps, warnings;
+    Error *error;
+} PassContext;
+
+// Each makes a new graph, or returns NULL after an error.
+Graph *autodiff(const Graph *graph, const PassContext *context);
+Graph *add_optimizer(const Graph *graph, const PassContext *context);
+Graph *simplify(const Graph *graph, const PassContext *context);
+Graph *legalize(const Graph *graph, const PassContext *context);
+
+// Every name that can be dumped, NULL-terminated.
+extern const char *const pass_names[];
+
+// Takes a forward graph to kernels, in order, with their memory.
+Fusion *run_pipeline(const Graph *lowered, const PassContext *context);
+// The least goal whose pipeline has that pass.
+Goal first_goal_with_pass(const char *pass);
+bool wants_dump(const PassContext *context, const char *pass);
+// Sends `body` under a heading, and frees it.
+void send_dump(const PassContext *context, const char *pass, Text *body);

@@ -1,0 +1,91 @@
+// Chooses between keeping a pointwise value and recomputing it. Arithmetic is cheap and memory traffic is
+// not, so a value with several readers floats as long as recomputing it reads no more than loading it would.
+#include "passes/fusion.h"
+
+enum { MOST_FLOATING_OPS = 96, MOST_FLOATING_LOADS = 6 };
+
+// What recomputing a floating node takes. Broadcasts of small tensors are free.
+typedef struct {
+    int ops, load_count;
+    const Node *loads[MOST_FLOATING_LOADS + 1];
+} Cost;
+
+bool operand_is_inline(const Node *node, int operand) {
+    OpKind kind = node->op->kind;
+    if (kind == KIND_GATHER || kind == KIND_SCATTER) return operand > 0;
+    return kind == KIND_POINTWISE || kind == KIND_REDUCE || kind == KIND_SCAN;
+}
+
+static bool can_float(const Node *node) {
+    return node->op->kind == KIND_POINTWISE || node->op->kind == KIND_GATHER;
+}
+static bool is_computed(const Node *node) { return node->count && node->op->kind != KIND_VIEW; }
+
+static void add_load(Cost *cost, const Node *load) {
+    for (int i = 0; i < cost->load_count; i++)
+        if (cost->loads[i] == load) return;
+    if (cost->load_count <= MOST_FLOATING_LOADS) cost->loads[cost->load_count++] = load;
+}
+
+static Cost recomputation_cost(Fusion *f, const Cost *costs, const Node *node) {
+    Cost cost = {.ops = 1};
+    if (node->op->kind == KIND_GATHER) add_load(&cost, node); // scattered reads count double
+    for (int i = 0; i < node->count; i++) {
+        const View *view = view_of(&f->views, node->in[i]);
+        const Node *base = view->base;
+        if (can_float(base) && !f->of[base->id].placed) {
+            cost.ops += costs[base->id].ops;
+            for (int k = 0; k < costs[base->id].load_count; k++) add_load(&cost, costs[base->id].loads[k]);
+        } else if ((base->count || base->op->kind == KIND_STORED) &&
+                   (4 * node_size(base) > node_size(node) || !operand_is_inline(node, i))) {
+            add_load(&cost, view_is_whole(view) ? base : node->in[i]);
+        }
+    }
+    return cost;
+}
+
+static bool worth_keeping(const Node *node, const Cost *cost, int readers) {
+    int64_t loaded = 0;
+    for (int i = 0; i < cost->load_count; i++) loaded += dtype_bytes(cost->loads[i]->dtype);
+    return cost->ops > MOST_FLOATING_OPS || cost->load_count > MOST_FLOATING_LOADS ||
+           (readers > 1 && loaded > dtype_bytes(node->dtype));
+}
+
+// Places what must be in memory, and counts each node's readers.
+static void place_required(Fusion *f, int *readers) {
+    const Graph *graph = f->graph;
+    for (int i = 0; i < graph->roots.count; i++) {
+        const Root *root = &graph->roots.items[i];
+        Node *base = view_of(&f->views, root->value)->base;
+        f->of[base->id].placed = f->of[base->id].stored = is_computed(base);
+        // The new value must not be recomputed later from the old one, which it overwrites.
+        if (root->kind == ROOT_UPDATE) f->of[base->in[0]->id].placed = is_computed(base->in[0]);
+    }
+    for (int id = 0; id < graph->nodes.count; id++) {
+        const Node *node = graph->nodes.items[id];
+        if (!f->uses[id] || !is_computed(node)) continue;
+        f->of[id].placed |= !can_float(node);
+        for (int i = 0; i < node->count; i++) {
+            const View *view = view_of(&f->views, node->in[i]);
+            readers[view->base->id] += !i || node->in[i] != node->in[i - 1];
+            // An update must not recompute a gradient from parameters that are being overwritten.
+            bool across_update = node->phase == PHASE_UPDATE && view->base->phase != PHASE_UPDATE;
+            if (!operand_is_inline(node, i) || !view_is_whole(view) || across_update)
+                f->of[view->base->id].placed = is_computed(view->base);
+        }
+    }
+}
+
+void place_nodes(Fusion *f) {
+    Arena scratch = {0};
+    int *readers = NEW_ARRAY(&scratch, int, f->graph->nodes.count);
+    Cost *costs = NEW_ARRAY(&scratch, Cost, f->graph->nodes.count);
+    place_required(f, readers);
+    for (int id = 0; id < f->graph->nodes.count; id++) {
+        const Node *node = f->graph->nodes.items[id];
+        if (!f->uses[id] || !can_float(node) || f->of[id].placed) continue;
+        costs[id] = recomputation_cost(f, costs, node);
+        f->of[id].placed = worth_keeping(node, &costs[id], readers[id]);
+    }
+    arena_free(&scratch);
+}

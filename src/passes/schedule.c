@@ -1,0 +1,66 @@
+// Orders the groups. They keep the graph's order, with two exceptions: a group that frees more memory than
+// it takes runs as soon as it can, and updates come last, after everything that reads the old values.
+#include "passes/fusion.h"
+
+typedef struct {
+    Group **groups;
+    int count;
+    const int64_t *rank; // by group index; lowest first
+} Heap;
+
+static bool before(const Heap *heap, const Group *a, const Group *b) {
+    return heap->rank[a->index] < heap->rank[b->index];
+}
+
+static void heap_push(Heap *heap, Group *group) {
+    int at = heap->count++;
+    for (; at && before(heap, group, heap->groups[(at - 1) / 2]); at = (at - 1) / 2)
+        heap->groups[at] = heap->groups[(at - 1) / 2];
+    heap->groups[at] = group;
+}
+
+static Group *heap_pop(Heap *heap) {
+    Group *top = heap->groups[0], *last = heap->groups[--heap->count];
+    int at = 0;
+    for (int child; (child = 2 * at + 1) < heap->count; at = child) {
+        child += child + 1 < heap->count && before(heap, heap->groups[child + 1], heap->groups[child]);
+        if (!before(heap, heap->groups[child], last)) break;
+        heap->groups[at] = heap->groups[child];
+    }
+    heap->groups[at] = last;
+    return top;
+}
+
+// Counts what the group reads, not only what it reads last: shrinking a tensor while it is in cache pays too.
+static bool shrinks(const Fusion *f, const Group *group) {
+    int64_t balance = 0;
+    if (group_anchor(group)->op->kind == KIND_MATMUL || group_anchor(group)->op->kind == KIND_LIBRARY)
+        return false;
+    for (int i = 0; i < group->reads.count; i++) {
+        const Node *base = group->reads.items[i].view->base;
+        if (f->of[base->id].placed) balance = max64(balance, node_bytes(base));
+    }
+    for (int i = 0; i < group->members.count; i++)
+        if (f->of[group->members.items[i]->id].stored) balance -= 2 * node_bytes(group->members.items[i]);
+    return balance > 0;
+}
+
+void schedule(Fusion *f) {
+    int count = f->groups.count;
+    int64_t *rank = NEW_ARRAY(&f->arena, int64_t, count);
+    int *waiting = NEW_ARRAY(&f->arena, int, count);
+    Heap ready = {NEW_ARRAY(&f->arena, Group *, count), 0, rank};
+    for (int i = 0; i < count; i++) {
+        Group *group = f->groups.items[i];
+        int64_t tier = group_anchor(group)->phase == PHASE_UPDATE ? 2 : !shrinks(f, group);
+        rank[i] = tier * count + i;
+        waiting[i] = group->needs.count;
+        if (!waiting[i]) heap_push(&ready, group);
+    }
+    for (int i = 0; i < count; i++) {
+        INVARIANT(ready.count > 0); // fusion makes no cycles
+        Group *group = f->groups.items[i] = heap_pop(&ready);
+        for (int u = 0; u < group->users.count; u++)
+            if (!--waiting[group->users.items[u]->index]) heap_push(&ready, group->users.items[u]);
+    }
+}
