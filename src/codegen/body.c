@@ -1,0 +1,224 @@
+#include "codegen/body.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+void print_line(Printer *p, const char *format, ...) {
+    char line[4096];
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    INVARIANT(length < (int)sizeof line);
+    p->indent -= line[0] == '}';
+    text_printf(p->out, "%*s%s\n", 4 * p->indent, "", line);
+    p->indent += ends_with(line, "{");
+}
+
+const char *arg_type(const KernelArg *arg) {
+    static const char *const types[] = {"mem_bool", "mem_i32", "mem_i64", "mem_f16", "mem_bf16", "mem_f32"};
+    return arg->fault ? "Fault" : types[arg->node ? arg->node->dtype : F32];
+}
+
+const char *layout_expression(const Layout *layout, const char *index, Arena *arena) {
+    Text text = {0};
+    if (layout->offset) text_printf(&text, "%" PRId64, layout->offset);
+    int64_t below = 1;
+    for (int i = layout->count - 1; i >= 0; below *= layout->digits[i--].extent) {
+        Digit digit = layout->digits[i];
+        if (!digit.stride) continue;
+        text_printf(&text, "%s(i64)(%s", text.length ? " + " : "", index);
+        if (below > 1) text_printf(&text, " / %" PRId64, below);
+        if (i) text_printf(&text, " %% %" PRId64, digit.extent);
+        text_put(&text, ")");
+        if (digit.stride != 1) text_printf(&text, " * %" PRId64, digit.stride);
+    }
+    return text.length ? text_finish(&text, arena).data : "0";
+}
+
+// The offset of the first lane. The part that depends on `run` is hoisted out of the inner loop.
+static const char *offset_of(const Kernel *k, const Instr *instr, Arena *arena) {
+    Layout by_run = instr->layout;
+    Digit inner = layout_innermost(&by_run);
+    if (by_run.count) by_run.digits[by_run.count - 1] = (Digit){inner.extent / k->run, inner.stride * k->run};
+    if (by_run.count && inner.extent == k->run) by_run.count--;
+    const char *start = layout_expression(&by_run, "run", arena);
+    if (!inner.stride || !instr->varies) return start;
+    return inner.stride == 1 ? arena_format(arena, "%s + at", start)
+                             : arena_format(arena, "%s + at * %" PRId64, start, inner.stride);
+}
+
+static const char *constant_of(Scalar value, DType dtype, Arena *arena) {
+    if (!dtype_is_float(dtype))
+        return value.i == INT64_MIN ? "-9223372036854775807 - 1" : arena_format(arena, "%" PRId64, value.i);
+    float number = (float)value.f;
+    if (!isfinite(number)) return isnan(number) ? "NOT_A_NUMBER" : number > 0 ? "INFINITE" : "-INFINITE";
+    return arena_format(arena, "%#.9gf", (double)number);
+}
+
+static const char *register_type(DType dtype) { return dtype_names[dtype_widened(dtype)]; }
+
+static const char *apply_expression(const Kernel *k, const Instr *instr, Arena *arena) {
+    const char *from = register_type(k->body.items[instr->in[instr->count - 1]].dtype),
+               *to = register_type(instr->dtype);
+    if (instr->op == &op_cast) {
+        const char *value = from == to ? arena_format(arena, "v%d", instr->in[0])
+                                       : arena_format(arena, "%s_from_%s(v%d)", to, from, instr->in[0]);
+        return dtype_is_half(instr->dtype)
+                   ? arena_format(arena, "round_%s(%s)", dtype_names[instr->dtype], value)
+                   : value;
+    }
+    const char *call = arena_format(arena, "%s_%s(v%d", instr->op->name, from, instr->in[0]);
+    for (int i = 1; i < instr->count; i++) call = arena_format(arena, "%s, v%d", call, instr->in[i]);
+    return arena_format(arena, "%s)", call);
+}
+
+// The address, stride and lane count that every memory function starts with.
+static const char *access_of(const Kernel *k, const Instr *instr, const char *more_offset, Arena *arena) {
+    return arena_format(arena, "a%d + (%s)%s, %" PRId64 ", %s", instr->arg, offset_of(k, instr, arena),
+                        more_offset, layout_innermost(&instr->layout).stride,
+                        instr->varies ? "lanes" : "ONCE");
+}
+
+// An index that is the same along the row just moves the address, and the access stays contiguous.
+static const char *row_index_offset(const Kernel *k, const Instr *instr, Arena *arena) {
+    return k->body.items[instr->in[0]].varies
+               ? NULL
+               : arena_format(arena, " + (i64)first_lane(v%d) * %" PRId64, instr->in[0], instr->extent);
+}
+
+static const char *value_expression(const Kernel *k, const Instr *instr, Arena *arena) {
+    const char *type = dtype_names[instr->dtype];
+    switch (instr->kind) {
+    case INSTR_CONSTANT:
+        return arena_format(arena, "splat_%s(%s)", register_type(instr->dtype),
+                            constant_of(instr->value, instr->dtype, arena));
+    case INSTR_INDEX:
+        return arena_format(arena, "index_%s(%s, %" PRId64 ")", type, offset_of(k, instr, arena),
+                            layout_innermost(&instr->layout).stride);
+    case INSTR_LOAD: return arena_format(arena, "load_%s(%s)", type, access_of(k, instr, "", arena));
+    case INSTR_GATHER: {
+        const char *moved = row_index_offset(k, instr, arena);
+        if (moved) return arena_format(arena, "load_%s(%s)", type, access_of(k, instr, moved, arena));
+        return arena_format(arena, "gather_%s(%s, v%d, %" PRId64 ")", type, access_of(k, instr, "", arena),
+                            instr->in[0], instr->extent);
+    }
+    case INSTR_PRODUCT: return "product";
+    case INSTR_CHECK:
+        return arena_format(arena, "check_index_%s(a%d, v%d, v%d, %" PRId64 ", %s)",
+                            register_type(k->body.items[instr->in[1]].dtype), instr->arg, instr->in[0],
+                            instr->in[1], instr->extent, instr->varies ? "lanes" : "ONCE");
+    default: return apply_expression(k, instr, arena);
+    }
+}
+
+static void print_effect(Printer *p, const Instr *instr, Arena *arena) {
+    const Kernel *k = p->kernel;
+    const char *type = dtype_names[instr->dtype];
+    int x = instr->in[0], y = instr->in[1];
+    if (instr->kind == INSTR_STORE) {
+        print_line(p, "store_%s(%s, v%d);", type, access_of(k, instr, "", arena), x);
+    } else if (instr->kind == INSTR_SCATTER) {
+        const char *moved = row_index_offset(k, instr, arena),
+                   *access = access_of(k, instr, moved ? moved : "", arena);
+        if (moved)
+            print_line(p, "store_f32(%s, add_f32(load_f32(%s), v%d));", access, access, y);
+        else
+            print_line(p, "scatter_add_f32(%s, v%d, %" PRId64 ", v%d);", access, x, instr->extent, y);
+    } else {
+        int64_t rows_joined = instr->kind == INSTR_SCAN ? 1 : k->block;
+        const char *here = arena_format(arena, "a%d + row / %" PRId64 " * %" PRId64 " + column", instr->arg,
+                                        rows_joined, k->columns);
+        const char *joined =
+            instr->kind == INSTR_SCAN
+                ? arena_format(arena, "add_%s(mul_%s(v%d, load_%s(%s - %" PRId64 ", 1, lanes)), v%d)", type,
+                               type, y, type, here, k->columns, x)
+                : arena_format(arena, "%s_%s(load_%s(%s, 1, lanes), v%d)", instr->op->combine->name, type,
+                               type, here, x);
+        print_line(p, "store_%s(%s, 1, lanes, row %% %" PRId64 " ? %s : v%d);", type, here, k->block, joined,
+                   x);
+    }
+}
+
+static void print_instr(Printer *p, int i, Arena *arena) {
+    const Instr *instr = &p->kernel->body.items[i];
+    if (instr_is_effect(instr))
+        print_effect(p, instr, arena);
+    else
+        print_line(p, "const v%s v%d = %s;", register_type(instr->dtype), i,
+                   value_expression(p->kernel, instr, arena));
+}
+
+static bool accumulates_in(const Instr *instr, int stage) {
+    return instr->kind == INSTR_REDUCE_ROW && instr->stage == stage + 1;
+}
+
+static bool is_purpose_of(const Instr *instr, int stage) {
+    return accumulates_in(instr, stage) || (instr_is_effect(instr) && instr->varies && instr->stage == stage);
+}
+
+// A sweep recomputes the values that it needs. Effects come last, so a store may overwrite what was loaded.
+void print_sweep_body(Printer *p, int stage) {
+    const Kernel *k = p->kernel;
+    Arena arena = {0};
+    bool *needed = NEW_ARRAY(&arena, bool, k->body.count);
+    for (int i = k->body.count - 1; i >= 0; i--) {
+        const Instr *instr = &k->body.items[i];
+        for (int j = 0; j < instr->count && (needed[i] || is_purpose_of(instr, stage)); j++)
+            needed[instr->in[j]] = k->body.items[instr->in[j]].varies;
+    }
+    for (int i = 0; i < k->body.count; i++)
+        if (needed[i]) print_instr(p, i, &arena);
+    for (int i = 0; i < k->body.count; i++) {
+        const Instr *instr = &k->body.items[i];
+        if (accumulates_in(instr, stage))
+            print_line(p, "v%d = ACCUMULATE(%s, %s, v%d, v%d, lanes);", i, instr->op->combine->name,
+                       register_type(instr->dtype), i, instr->in[0]);
+        else if (is_purpose_of(instr, stage))
+            print_instr(p, i, &arena);
+    }
+    arena_free(&arena);
+}
+
+void print_row(Printer *p, void (*sweep)(Printer *, int stage)) {
+    const Kernel *k = p->kernel;
+    Arena arena = {0};
+    for (int stage = 0; stage < k->stages; stage++) {
+        bool sweeps = false;
+        for (int i = 0; i < k->body.count; i++) {
+            const Instr *instr = &k->body.items[i];
+            const char *type = register_type(instr->dtype);
+            sweeps |= is_purpose_of(instr, stage);
+            if (accumulates_in(instr, stage))
+                print_line(p, "v%s v%d = splat_%s(%s);", type, i, type,
+                           constant_of(reduction_neutral(instr->op, instr->dtype), instr->dtype, &arena));
+            else if (instr->stage != stage || instr->varies)
+                continue;
+            else if (instr->kind == INSTR_REDUCE_ROW)
+                print_line(p, "v%d = across_%s_%s(v%d);", i, instr->op->combine->name, type, i);
+            else
+                print_instr(p, i, &arena);
+        }
+        if (sweeps) sweep(p, stage);
+    }
+    arena_free(&arena);
+}
+
+void print_attention_shape(Printer *p) {
+    const Attention *a = &p->kernel->attention;
+    Arena arena = {0};
+    print_line(p,
+               "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
+               ", %d, %s, %s,",
+               a->batch, a->heads, a->key_heads, a->queries, a->keys, a->size, a->value_size, a->causal,
+               constant_of((Scalar){.f = a->scale}, F32, &arena),
+               constant_of((Scalar){.f = a->dropout}, F32, &arena));
+    print_line(p, "{");
+    for (int i = 0; i < ATTENTION_ARGS; i++) {
+        const int64_t *s = a->strides[i];
+        print_line(p, "{%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "},", s[0], s[1], s[2], s[3]);
+    }
+    print_line(p, "},");
+    arena_free(&arena);
+}

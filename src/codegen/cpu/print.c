@@ -1,0 +1,121 @@
+// The CPU's loop skeletons. A kernel's body handles a rectangle of the domain, a vector of columns at a time.
+#include "codegen/body.h"
+#include "codegen/cpu/cpu.h"
+#include "codegen/cpu/templates/blocking.h"
+
+static void print_vector_step(Printer *p, int stage) {
+    if (p->kernel->kind == KERNEL_MATMUL)
+        print_line(
+            p, "const vf32 product = load_f32(tile + (row - top) * tile_stride + column - left, 1, LANES);");
+    print_sweep_body(p, stage);
+    print_line(p, "}");
+}
+
+static void print_sweep(Printer *p, int stage) {
+    const Kernel *k = p->kernel;
+    bool one_run = k->run == k->columns;
+    if (one_run) {
+        print_line(p, "{");
+        print_line(p, "const i64 start = 0, end = right;");
+        print_line(p, "i64 at = left;");
+    } else {
+        print_line(p, "for (i64 start = left - left %% %" PRId64 "; start < right; start += %" PRId64 ") {",
+                   k->run, k->run);
+        print_line(p, "const u64 run = row * %" PRId64 " + (u64)start / %" PRId64 ";", k->columns / k->run,
+                   k->run);
+        print_line(p, "const i64 end = smaller(right - start, %" PRId64 ");", k->run);
+        print_line(p, "i64 at = larger(left - start, 0);");
+    }
+    print_line(p, "for (; at + LANES <= end; at += LANES) {");
+    print_line(p, "const i64 column = start + at, lanes = LANES;");
+    print_vector_step(p, stage);
+    // Rectangles start and end on whole vectors, so only the end of a run can leave some lanes over.
+    if (k->run % WIDEST_LANES) {
+        print_line(p, "if (%" PRId64 " %% LANES && at < end) {", k->run);
+        if (one_run)
+            print_line(p, "const i64 column = start + at, lanes = %" PRId64 " %% LANES;", k->run);
+        else
+            print_line(p, "const i64 column = start + at, lanes = end - at;");
+        print_vector_step(p, stage);
+    }
+    print_line(p, "}");
+}
+
+static void print_body(Printer *p) {
+    const Kernel *k = p->kernel;
+    print_line(p, "static void " SYMBOL_MARK "_body(void *const *args, i64 top, i64 bottom, i64 left, i64 "
+                                             "right, const float *tile, i64 tile_stride) {");
+    for (int i = 0; i < k->args.count; i++)
+        print_line(p, "%s *const a%d = args[%d];", arg_type(&k->args.items[i]), i, i);
+    if (k->reduces_rows) print_line(p, "left = 0, right = %" PRId64 ";", k->columns);
+    print_line(p, "for (u64 row = top; row < bottom; row++) {");
+    print_line(p, "const u64 run = row * %" PRId64 ";", k->columns / k->run);
+    print_row(p, print_sweep);
+    print_line(p, "}");
+    print_line(p, "}");
+}
+
+static void print_entry(Printer *p, const char *library_function) {
+    print_line(p, "KERNEL " SYMBOL_MARK "(void *const *args, int part, int parts, float *scratch) {");
+    print_line(p, "%s(&" SYMBOL_MARK "_shape, args, part, parts, scratch);", library_function);
+    print_line(p, "}");
+}
+
+static void print_loop(Printer *p, KernelInfo *info) {
+    const Kernel *k = p->kernel;
+    int64_t strips = k->reduces_rows ? 1 : ceil_div(k->columns, STRIP_COLUMNS);
+    info->pieces = ceil_div(k->rows, k->block) * strips;
+    print_body(p);
+    print_line(p,
+               "static const LoopShape " SYMBOL_MARK "_shape = {%" PRId64 ", %" PRId64 ", %" PRId64
+               ", %" PRId64 ", " SYMBOL_MARK "_body};",
+               k->rows, k->columns, k->block, strips);
+    print_entry(p, "run_loop");
+}
+
+static void print_matmul(Printer *p, KernelInfo *info) {
+    const Product *m = &p->kernel->product;
+    info->pieces =
+        m->batch * ceil_div(m->rows, max64(p->kernel->block, TILE_ROWS)) * ceil_div(m->columns, WIDEST_TILE);
+    info->scratch_bytes = matmul_scratch(m->rows, m->columns, m->depth).end * (int64_t)sizeof(float);
+    Arena arena = {0};
+    print_body(p);
+    print_line(p, "static void " SYMBOL_MARK
+                  "_operands(void *const *args, u64 batch, const float **a, const float **b) {");
+    print_line(p, "*a = (const float *)args[%d] + (%s);", m->a.arg,
+               layout_expression(&m->a.batch, "batch", &arena));
+    print_line(p, "*b = (const float *)args[%d] + (%s);", m->b.arg,
+               layout_expression(&m->b.batch, "batch", &arena));
+    print_line(p, "}");
+    print_line(p, "static const MatmulShape " SYMBOL_MARK "_shape = {");
+    print_line(p, "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ",", m->batch, m->rows,
+               m->columns, m->depth, p->kernel->block);
+    print_line(p, "{%" PRId64 ", %" PRId64 "}, {%" PRId64 ", %" PRId64 "},", m->a.row_stride,
+               m->a.column_stride, m->b.row_stride, m->b.column_stride);
+    print_line(p, SYMBOL_MARK "_operands, " SYMBOL_MARK "_body,");
+    print_line(p, "};");
+    print_entry(p, "run_matmul");
+    arena_free(&arena);
+}
+
+static void print_attention(Printer *p, KernelInfo *info) {
+    const Attention *a = &p->kernel->attention;
+    info->pieces = a->batch * a->heads * (a->backward ? 1 : ceil_div(a->queries, WIDEST_TILE));
+    info->scratch_bytes =
+        attention_scratch(a->keys, a->size, a->value_size, a->backward).end * (int64_t)sizeof(float);
+    print_line(p, "static const AttentionShape " SYMBOL_MARK "_shape = {");
+    print_attention_shape(p);
+    print_line(p, "};");
+    print_entry(p, a->backward ? "run_attention_backward" : "run_attention");
+}
+
+void cpu_print(const Kernel *kernel, KernelInfo *info, Text *out) {
+    Printer p = {kernel, out};
+    (kernel->kind == KERNEL_LOOP     ? print_loop
+     : kernel->kind == KERNEL_MATMUL ? print_matmul
+                                     : print_attention)(&p, info);
+    enum { BYTES_PER_NANOSECOND = 40, LOOP_FLOPS_PER_NANOSECOND = 20, TILE_FLOPS_PER_NANOSECOND = 80 };
+    info->nanoseconds =
+        kernel->bytes / BYTES_PER_NANOSECOND +
+        kernel->flops / (kernel->kind == KERNEL_LOOP ? LOOP_FLOPS_PER_NANOSECOND : TILE_FLOPS_PER_NANOSECOND);
+}

@@ -1,0 +1,112 @@
+// Loads and stores. Each takes an address, a stride and the lanes in use; strides are constants, so the
+// compiler keeps one branch. No lane outside the count is touched.
+#pragma once
+
+#include "vector.h"
+
+typedef mem_bool vbyte __attribute__((vector_size(LANES)));
+typedef mem_f16 vhalf __attribute__((vector_size(2 * LANES)));
+
+#if NATIVE_X86 && LANES == 8
+#define PARTIAL_LOAD(x, from, lanes)                                                                         \
+    if (sizeof(x) == sizeof(vf32)) {                                                                         \
+        vf32 part = __builtin_ia32_maskloadps256((const vf32 *)(from), lanes_in_use(lanes));                 \
+        __builtin_memcpy(&(x), &part, sizeof(x) < sizeof part ? sizeof(x) : sizeof part);                    \
+        return x;                                                                                            \
+    }
+#else
+#define PARTIAL_LOAD(x, from, lanes)
+#endif
+
+#define RAW_ACCESS(vector, element)                                                                          \
+    INLINE vector read_##vector(const element *from, i64 stride, i64 lanes) {                                \
+        vector x = {0};                                                                                      \
+        if (!stride || lanes == ONCE) return (vector){EACH_LANE(SAME, *from)};                               \
+        if (stride == 1 && lanes == LANES) {                                                                 \
+            __builtin_memcpy(&x, from, sizeof x);                                                            \
+            return x;                                                                                        \
+        }                                                                                                    \
+        if (stride == 1) {                                                                                   \
+            PARTIAL_LOAD(x, from, lanes)                                                                     \
+        }                                                                                                    \
+        _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) if (i < lanes) x[i] = from[i * stride];     \
+        return x;                                                                                            \
+    }                                                                                                        \
+    INLINE vector pick_##vector(const element *from, i64 stride, i64 lanes, vi32 index, i64 index_stride) {  \
+        vector x = {0};                                                                                      \
+        for (int i = 0; i < lanes; i++) x[i] = from[i * stride + index[i] * index_stride];                   \
+        return x;                                                                                            \
+    }                                                                                                        \
+    INLINE void write_##vector(element *to, i64 stride, i64 lanes, vector x) {                               \
+        if (lanes == ONCE)                                                                                   \
+            *to = x[0];                                                                                      \
+        else if (stride == 1 && __builtin_constant_p(lanes))                                                 \
+            __builtin_memcpy(to, &x, lanes * sizeof *to);                                                    \
+        else                                                                                                 \
+            for (int i = 0; i < lanes; i++) to[i * stride] = x[i];                                           \
+    }
+
+RAW_ACCESS(vf32, mem_f32)
+RAW_ACCESS(vi32, mem_i32)
+RAW_ACCESS(vi64, mem_i64)
+RAW_ACCESS(vbyte, mem_bool)
+RAW_ACCESS(vhalf, mem_f16)
+
+INLINE vbool widen_bool(vbyte x) { return __builtin_convertvector(x, vi32) != 0; }
+INLINE vbyte narrow_bool(vbool x) { return __builtin_convertvector(x & 1, vbyte); }
+
+INLINE vf32 widen_bf16(vhalf x) { return (vf32)(__builtin_convertvector(x, vu32) << 16); }
+
+INLINE vf32 round_bf16(vf32 x) {
+    vu32 bits = (vu32)x;
+    return where_f32(x != x, splat_f32(NOT_A_NUMBER),
+                     (vf32)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
+}
+
+INLINE vhalf narrow_bf16(vf32 x) { return __builtin_convertvector((vu32)round_bf16(x) >> 16, vhalf); }
+
+// An f16's bits, moved into place, are an f32 that is 2^112 times too small, subnormals included.
+INLINE vf32 widen_f16(vhalf x) {
+    vu32 bits = __builtin_convertvector(x, vu32), size = (bits & 0x7fff) << 13;
+    vf32 wide = where_f32((vi32)size >= 0x0f800000, (vf32)(size | 0x7f800000), (vf32)size * 0x1p112f);
+    return (vf32)((vu32)wide | (bits & 0x8000) << 16);
+}
+
+// Adding 2^13 times the leading bit leaves room for only eleven bits, so the addition does the rounding.
+INLINE vf32 round_f16(vf32 x) {
+    vf32 size = (vf32)((vu32)x & 0x7fffffff);
+    vf32 lever = max_or_second((vf32)((vu32)size & 0x7f800000), splat_f32(0x1p-14f)) * 0x1p13f;
+    vf32 rounded = where_f32(size >= 65520.0f, splat_f32(INFINITE), size + lever - lever);
+    return (vf32)((vu32)rounded | ((vu32)x & 0x80000000));
+}
+
+INLINE vhalf narrow_f16(vf32 x) {
+    vu32 bits = (vu32)(round_f16(x) * 0x1p-112f);
+    return __builtin_convertvector((bits >> 13 & 0x7fff) | (bits >> 16 & 0x8000), vhalf);
+}
+
+#define TYPED_ACCESS(name, value, raw, widen, narrow)                                                        \
+    INLINE value load_##name(const mem_##name *from, i64 stride, i64 lanes) {                                \
+        return widen(read_##raw(from, stride, lanes));                                                       \
+    }                                                                                                        \
+    INLINE value gather_##name(const mem_##name *from, i64 stride, i64 lanes, vi32 index,                    \
+                               i64 index_stride) {                                                           \
+        return widen(pick_##raw(from, stride, lanes, index, index_stride));                                  \
+    }                                                                                                        \
+    INLINE void store_##name(mem_##name *to, i64 stride, i64 lanes, value x) {                               \
+        write_##raw(to, stride, lanes, narrow(x));                                                           \
+    }
+
+TYPED_ACCESS(f32, vf32, vf32, , )
+TYPED_ACCESS(i32, vi32, vi32, , )
+TYPED_ACCESS(i64, vi64, vi64, , )
+TYPED_ACCESS(bool, vbool, vbyte, widen_bool, narrow_bool)
+TYPED_ACCESS(bf16, vf32, vhalf, widen_bf16, narrow_bf16)
+TYPED_ACCESS(f16, vf32, vhalf, widen_f16, narrow_f16)
+
+INLINE void scatter_add_f32(float *to, i64 stride, i64 lanes, vi32 index, i64 index_stride, vf32 x) {
+    for (int i = 0; i < lanes; i++) to[i * stride + index[i] * index_stride] += x[i];
+}
+
+INLINE vf32 load_vector(const float *from) { return load_f32(from, 1, LANES); }
+INLINE void store_vector(float *to, vf32 x) { store_f32(to, 1, LANES, x); }

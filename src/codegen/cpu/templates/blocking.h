@@ -1,0 +1,66 @@
+// Block sizes, and the scratch memory that they take. The compiler reads this file too, to plan that memory.
+#pragma once
+
+enum {
+    WIDEST_LANES = 16,
+    WIDEST_TILE = 64, // columns of a register tile, on any instruction set
+    TILE_ROWS = 6,
+    STRIP_COLUMNS = 64, // the unit in which threads share a loop's columns
+
+    // A packed block of B stays in L2 while strips of A pass through L1.
+    BLOCK_DEPTH = 384,
+    PACKED_B_FLOATS = 48 << 10,
+    WIDEST_PACKED_B = 512,
+    // Packed A and the running sums for this much of the result live in L3.
+    BLOCK_ROWS = 768,
+    BLOCK_COLUMNS = 768,
+    PANEL_SLACK = 16,
+
+    KEY_BLOCK = 96,
+};
+
+static inline long long smaller(long long a, long long b) { return a < b ? a : b; }
+static inline long long larger(long long a, long long b) { return a > b ? a : b; }
+static inline long long units_in(long long count, long long unit) { return (count + unit - 1) / unit; }
+static inline long long padded(long long count, long long unit) { return units_in(count, unit) * unit; }
+
+// Offsets in floats.
+typedef struct {
+    long long packed_b, packed_a, sums, end;
+} MatmulScratch;
+
+static inline MatmulScratch matmul_scratch(long long rows, long long columns, long long depth) {
+    long long strips = units_in(smaller(rows, BLOCK_ROWS), TILE_ROWS), deep = smaller(depth, BLOCK_DEPTH);
+    long long wide = padded(columns, WIDEST_TILE);
+    MatmulScratch at = {0};
+    at.packed_a = smaller(PACKED_B_FLOATS, deep * wide);
+    at.sums = padded(at.packed_a + strips * (TILE_ROWS * deep + PANEL_SLACK), WIDEST_LANES);
+    at.end =
+        at.sums + TILE_ROWS * (depth > BLOCK_DEPTH ? strips * smaller(wide, BLOCK_COLUMNS) : WIDEST_PACKED_B);
+    return at;
+}
+
+// Offsets in floats. Names that end in _t hold a block of queries as columns.
+typedef struct {
+    long long k, v, q_t, sums_t, weights_t;                      // both directions
+    long long k_grad, v_grad, q, out_grad, out_grad_t, slopes_t; // backward only
+    long long end;
+} AttentionScratch;
+
+static inline AttentionScratch attention_scratch(long long keys, long long size, long long value_size,
+                                                 int backward) {
+    long long wide = padded(size, WIDEST_LANES), value_wide = padded(value_size, WIDEST_LANES);
+    AttentionScratch at = {0};
+    at.v = keys * wide;
+    at.q_t = at.v + keys * value_wide;
+    at.sums_t = at.q_t + wide * WIDEST_TILE;
+    at.weights_t = at.sums_t + larger(wide, value_wide) * WIDEST_TILE;
+    at.k_grad = at.weights_t + (long long)KEY_BLOCK * WIDEST_TILE;
+    at.v_grad = at.k_grad + keys * wide;
+    at.q = at.v_grad + keys * value_wide;
+    at.out_grad = at.q + wide * WIDEST_TILE;
+    at.out_grad_t = at.out_grad + value_wide * WIDEST_TILE;
+    at.slopes_t = at.out_grad_t + value_wide * WIDEST_TILE;
+    at.end = backward ? at.slopes_t + (long long)KEY_BLOCK * WIDEST_TILE : at.k_grad;
+    return at;
+}

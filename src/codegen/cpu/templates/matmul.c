@@ -1,0 +1,159 @@
+// Matrix products. Each part owns a rectangle of the result and packs for itself, so threads never wait for
+// each other. Sums build up in scratch memory; the epilogue takes each finished strip while it is in L1.
+#include "tile.h"
+
+enum { LINE_FLOATS = 16, SMALL_OPERAND_FLOATS = 4096 };
+
+typedef struct {
+    const MatmulShape *shape;
+    void *const *args;
+    const float *a, *b;
+    i64 first_row; // of this batch element, as the epilogue counts rows
+    float *packed_a, *packed_b, *sums;
+    i64 deep, wide; // of a packed block of B
+    int packs_a;
+} Task;
+
+// Where strips of A, or panels of B, are found, packed or not.
+typedef struct {
+    const float *first;
+    i64 next, row, step;
+} Panels;
+
+static i64 length(Range range) { return range.end - range.first; }
+static Range next_block(i64 first, i64 size, i64 end) { return (Range){first, smaller(first + size, end)}; }
+
+// The size that cuts `count` into the fewest blocks of at most `limit`, evenly.
+static i64 even_block(i64 count, i64 limit, i64 unit) {
+    return count <= limit ? padded(count, unit) : padded(units_in(count, units_in(count, limit)), unit);
+}
+
+// Rows that are contiguous along the depth are read where they lie. Others become strips of
+// [depth][TILE_ROWS].
+static Panels prepare_a(const Task *t, Range rows, Range depth) {
+    const Strides strides = t->shape->a;
+    const float *from = t->a + rows.first * strides.row + depth.first * strides.column;
+    if (!t->packs_a) return (Panels){from, TILE_ROWS * strides.row, strides.row, strides.column};
+
+    const i64 count = length(rows), deep = length(depth), next = TILE_ROWS * deep + PANEL_SLACK;
+    // Eight floats are copied for six, and the next copy or the slack takes the excess.
+    const i64 fast = strides.row == 1 && count >= 8 ? (count - 2) / TILE_ROWS * TILE_ROWS : 0;
+    for (i64 first = 0; first < deep; first += 8)
+        for (i64 i = 0; i < fast; i += TILE_ROWS) {
+            float *to = t->packed_a + i / TILE_ROWS * next;
+            for (i64 k = first; k < smaller(first + 8, deep); k++)
+                __builtin_memcpy(to + k * TILE_ROWS, from + k * strides.column + i, 8 * sizeof(float));
+        }
+    for (i64 i = fast; i < count; i++) {
+        float *to = t->packed_a + i / TILE_ROWS * next + i % TILE_ROWS;
+        for (i64 k = 0; k < deep; k++) to[k * TILE_ROWS] = from[i * strides.row + k * strides.column];
+    }
+    return (Panels){t->packed_a, next, 1, TILE_ROWS};
+}
+
+// Panels of [depth][TILE_COLUMNS], unless B is small or hardly reused.
+static Panels prepare_b(const Task *t, i64 rows, Range columns, Range depth) {
+    const Strides strides = t->shape->b;
+    const i64 count = length(columns), deep = length(depth);
+    const float *from = t->b + depth.first * strides.row + columns.first * strides.column;
+    if (strides.column == 1 && count % LANES == 0 &&
+        (rows <= TILE_ROWS || deep * strides.row <= 2 * (i64)SMALL_OPERAND_FLOATS))
+        return (Panels){from, TILE_COLUMNS, 0, strides.row};
+
+    // Contiguous rows are taken a few at a time, so that memory is read in order.
+    const i64 band = strides.column == 1 ? 8 : deep;
+    for (i64 k = 0; k < deep; k += band)
+        for (i64 j = 0; j < count; j += TILE_COLUMNS) {
+            i64 taken = smaller(count - j, TILE_COLUMNS);
+            pack(t->packed_b + j * deep + k * TILE_COLUMNS, TILE_COLUMNS, padded(taken, LANES),
+                 from + k * strides.row + j * strides.column, strides, smaller(band, deep - k), taken);
+        }
+    return (Panels){t->packed_b, TILE_COLUMNS * deep, 0, TILE_COLUMNS};
+}
+
+// All strips of A against one packed block of B. `sums` is the block's own place in the running sums.
+static void multiply_block(const Task *t, Panels a, Range rows, Range columns, Range depth, float *sums) {
+    const Panels b = prepare_b(t, length(rows), columns, depth);
+    const i64 width = padded(length(columns), LANES), deep = length(depth);
+    const int whole_depth = deep == t->shape->depth;
+    Product tile = {.a = a.first,
+                    .a_row = a.row,
+                    .a_step = a.step,
+                    .b_step = b.step,
+                    .c_row = width,
+                    .depth = deep,
+                    .accumulate = depth.first > 0};
+    for (i64 top = rows.first; top < rows.end; top += TILE_ROWS, tile.a += a.next) {
+        const i64 height = smaller(rows.end - top, TILE_ROWS);
+        tile.b = b.first;
+        tile.c = sums;
+        for (i64 j = 0; j < width; j += TILE_COLUMNS, tile.b += b.next, tile.c += TILE_COLUMNS)
+            tile_functions[height - 1][smaller(width - j, TILE_COLUMNS) / LANES - 1](&tile);
+        if (depth.end == t->shape->depth)
+            t->shape->epilogue(t->args, t->first_row + top, t->first_row + top + height, columns.first,
+                               columns.end, sums, width);
+        if (!whole_depth) sums += TILE_ROWS * width;
+    }
+}
+
+static void multiply_rectangle(const Task *t, Range rows, Range columns) {
+    const i64 total_depth = t->shape->depth, wide = even_block(length(columns), t->wide, TILE_COLUMNS);
+    for (i64 k = 0; k < total_depth; k += t->deep) {
+        const Range depth = next_block(k, t->deep, total_depth);
+        const Panels a = prepare_a(t, rows, depth);
+        for (i64 j = columns.first; j < columns.end; j += wide) {
+            float *sums = t->sums + (t->deep < total_depth ? (j - columns.first) * length(rows) : 0);
+            multiply_block(t, a, rows, next_block(j, wide, columns.end), depth, sums);
+        }
+    }
+}
+
+typedef struct {
+    i64 batch, down, across;
+} Grid;
+
+static i64 row_unit(const MatmulShape *shape) { return shape->block > 1 ? shape->block : 2; }
+
+// The grid whose largest cell is quickest, counting what each cell must fetch and pack.
+static Grid choose_grid(const MatmulShape *shape, int parts, int packs_a) {
+    Grid best = {1, 1, parts};
+    i64 best_cost = -1;
+    for (int batch = 1; batch <= smaller(parts, shape->batch) && parts > 1; batch++)
+        for (int down = 1; down <= parts / batch && parts % batch == 0; down++) {
+            if (parts / batch % down) continue;
+            Grid grid = {batch, down, parts / batch / down};
+            i64 rows = padded(units_in(shape->rows, down), row_unit(shape)),
+                columns = padded(units_in(shape->columns, grid.across), TILE_COLUMNS);
+            i64 cost =
+                units_in(shape->batch, batch) * (rows * columns + 16 * columns + (packs_a ? 16 : 4) * rows);
+            if (best_cost >= 0 && cost >= best_cost) continue;
+            best = grid;
+            best_cost = cost;
+        }
+    return best;
+}
+
+void run_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch) {
+    const MatmulScratch at = matmul_scratch(shape->rows, shape->columns, shape->depth);
+    Task t = {shape, args, .packed_a = scratch + at.packed_a, .packed_b = scratch + at.packed_b,
+              .sums = scratch + at.sums};
+    t.deep = even_block(shape->depth, BLOCK_DEPTH, 4);
+    t.wide = smaller(PACKED_B_FLOATS / t.deep, WIDEST_PACKED_B) / TILE_COLUMNS * TILE_COLUMNS;
+    t.packs_a = shape->a.column != 1 && t.deep * __builtin_llabs(shape->a.column) > SMALL_OPERAND_FLOATS;
+
+    const Grid grid = choose_grid(shape, parts, t.packs_a);
+    const Range batches = share(shape->batch, 1, part / (grid.down * grid.across), grid.batch);
+    const Range rows = share(shape->rows, row_unit(shape), part / grid.across % grid.down, grid.down);
+    const Range columns = share(shape->columns, TILE_COLUMNS, part % grid.across, grid.across);
+    if (!length(rows) || !length(columns)) return;
+    const i64 tall = even_block(length(rows), BLOCK_ROWS, TILE_ROWS);
+    const i64 wide =
+        t.deep < shape->depth ? even_block(length(columns), BLOCK_COLUMNS, TILE_COLUMNS) : length(columns);
+    for (i64 batch = batches.first; batch < batches.end; batch++) {
+        shape->operands(args, batch, &t.a, &t.b);
+        t.first_row = batch * shape->rows;
+        for (i64 i = rows.first; i < rows.end; i += tall)
+            for (i64 j = columns.first; j < columns.end; j += wide)
+                multiply_rectangle(&t, next_block(i, tall, rows.end), next_block(j, wide, columns.end));
+    }
+}

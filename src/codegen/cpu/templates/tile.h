@@ -1,0 +1,27 @@
+// Register tiles and packing, which matmul and attention are both made of.
+#pragma once
+
+#include "kernel.h"
+
+// Six rows of accumulators, the row of B and one broadcast must fit the registers.
+enum { TILE_VECTORS = LANES == 16 ? 4 : 2, TILE_COLUMNS = TILE_VECTORS * LANES };
+
+// c = a b, or c += a b, where rows of b and c are contiguous.
+typedef struct {
+    const float *a, *b;
+    float *c;
+    i64 a_row, a_step, b_step, c_row; // strides; a step is along the depth
+    i64 depth;
+    int accumulate;
+} Product;
+
+typedef void TileFunction(const Product *product);
+
+// By rows - 1 and vectors - 1.
+extern TileFunction *const tile_functions[TILE_ROWS][TILE_VECTORS];
+
+// Any number of rows, and whole vectors of columns.
+void multiply(Product product, i64 rows, i64 columns);
+// Copies a matrix into rows of stride `to_row`, and fills them up to `width`, a whole number of vectors, with
+// 0.
+void pack(float *to, i64 to_row, i64 width, const float *from, Strides strides, i64 rows, i64 columns);

@@ -1,0 +1,159 @@
+// The functions that kernel bodies call, for one thread's scalar. cpu/templates has the same for vectors.
+#pragma once
+
+#include "geometry.h"
+#include "types.h"
+
+#define INLINE static __device__ __forceinline__
+#define INFINITE __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fc00000)
+#define first_lane(x) (x)
+#define ACCUMULATE(op, t, total, x, lanes) op##_##t(total, x)
+
+typedef float vf32;
+typedef int vi32;
+typedef i64 vi64;
+typedef bool vbool;
+
+enum { lanes = 1 };
+
+#define ANY_TYPE_OPS(t)                                                                                      \
+    INLINE v##t splat_##t(v##t x) { return x; }                                                              \
+    INLINE v##t where_##t(bool c, v##t x, v##t y) { return c ? x : y; }                                      \
+    INLINE vf32 f32_from_##t(v##t x) { return (vf32)x; }                                                     \
+    INLINE vi32 i32_from_##t(v##t x) { return (vi32)x; }                                                     \
+    INLINE vi64 i64_from_##t(v##t x) { return (vi64)x; }                                                     \
+    INLINE bool bool_from_##t(v##t x) { return x != 0; }
+
+// Every thread of the block must call it, and every thread gets the result.
+#define ACROSS(op, t)                                                                                        \
+    INLINE v##t across_##op##_##t(v##t x) {                                                                  \
+        __shared__ v##t by_warp[BLOCK_THREADS / WARP];                                                       \
+        for (int distance = WARP / 2; distance; distance /= 2)                                               \
+            x = op##_##t(x, __shfl_xor_sync(~0U, x, distance));                                              \
+        __syncthreads(); /* the last call's results have been read */                                        \
+        if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = x;                                        \
+        __syncthreads();                                                                                     \
+        x = by_warp[0];                                                                                      \
+        for (u32 warp = 1; warp < blockDim.x / WARP; warp++) x = op##_##t(x, by_warp[warp]);                 \
+        return x;                                                                                            \
+    }
+
+// `wide` is unsigned for integers, so that they wrap.
+#define NUMBER_OPS(t, wide)                                                                                  \
+    ANY_TYPE_OPS(t)                                                                                          \
+    INLINE v##t add_##t(v##t x, v##t y) { return (wide)x + (wide)y; }                                        \
+    INLINE v##t sub_##t(v##t x, v##t y) { return (wide)x - (wide)y; }                                        \
+    INLINE v##t mul_##t(v##t x, v##t y) { return (wide)x * (wide)y; }                                        \
+    INLINE v##t neg_##t(v##t x) { return -(wide)x; }                                                         \
+    INLINE v##t maximum_##t(v##t x, v##t y) { return y > x || y != y ? y : x; }                              \
+    INLINE v##t minimum_##t(v##t x, v##t y) { return y < x || y != y ? y : x; }                              \
+    INLINE bool eq_##t(v##t x, v##t y) { return x == y; }                                                    \
+    INLINE bool ne_##t(v##t x, v##t y) { return x != y; }                                                    \
+    INLINE bool lt_##t(v##t x, v##t y) { return x < y; }                                                     \
+    INLINE bool le_##t(v##t x, v##t y) { return x <= y; }                                                    \
+    ACROSS(add, t) ACROSS(maximum, t) ACROSS(minimum, t)
+
+ANY_TYPE_OPS(bool)
+NUMBER_OPS(f32, float)
+NUMBER_OPS(i32, u32)
+NUMBER_OPS(i64, u64)
+
+INLINE bool logical_and_bool(bool x, bool y) { return x && y; }
+INLINE bool logical_or_bool(bool x, bool y) { return x || y; }
+INLINE bool logical_not_bool(bool x) { return !x; }
+
+INLINE float div_f32(float x, float y) { return x / y; }
+INLINE float abs_f32(float x) { return fabsf(x); }
+INLINE float sqrt_f32(float x) { return sqrtf(x); }
+INLINE float exp_f32(float x) { return expf(x); }
+INLINE float log_f32(float x) { return logf(x); }
+INLINE float log1p_f32(float x) { return log1pf(x); }
+INLINE float sin_f32(float x) { return sinf(x); }
+INLINE float cos_f32(float x) { return cosf(x); }
+INLINE float tanh_f32(float x) { return tanhf(x); }
+INLINE float erf_f32(float x) { return erff(x); }
+INLINE float sigmoid_f32(float x) { return 1 / (1 + expf(-x)); }
+INLINE float pow_f32(float x, float y) { return powf(x, y); }
+
+INLINE u32 mix32(u32 x) {
+    x = (x ^ (x >> 16)) * 0x85ebca6bU;
+    x = (x ^ (x >> 13)) * 0xc2b2ae35U;
+    return x ^ (x >> 16);
+}
+
+// As in ir/ops/dropout.c.
+INLINE float random_uniform(u32 key, i64 position) {
+    return (float)(mix32(mix32((u32)position + key) ^ (key + (u32)(position >> 32) * 0x9e3779b9U)) >> 8) *
+           0x1p-24f;
+}
+
+#define INTEGER_OPS(t)                                                                                       \
+    INLINE v##t index_##t(i64 offset, i64 stride) { return (v##t)offset; }                                   \
+    INLINE v##t abs_##t(v##t x) { return x < 0 ? neg_##t(x) : x; }                                           \
+    INLINE float random_##t(int key, v##t position) { return random_uniform(key, position); }                \
+    INLINE v##t pow_##t(v##t base, v##t exponent) {                                                          \
+        if (exponent < 0 && base != 1 && base != -1) return 0;                                               \
+        v##t result = 1;                                                                                     \
+        for (u64 bits = exponent; bits; bits >>= 1, base = mul_##t(base, base))                              \
+            if (bits & 1) result = mul_##t(result, base);                                                    \
+        return result;                                                                                       \
+    }                                                                                                        \
+    INLINE int check_index_##t(Fault *fault, int position, v##t id, int bound, int) {                        \
+        if (id >= 0 && id < bound) return (int)id;                                                           \
+        if (!atomicExch(&fault->raised, 1)) {                                                                \
+            fault->position = position;                                                                      \
+            fault->value = id;                                                                               \
+        }                                                                                                    \
+        return 0;                                                                                            \
+    }
+
+INTEGER_OPS(i32)
+INTEGER_OPS(i64)
+
+INLINE float widen_bf16(mem_bf16 x) { return __int_as_float((int)((u32)x << 16)); }
+
+INLINE mem_bf16 narrow_bf16(float x) {
+    mem_bf16 half;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+}
+
+INLINE float widen_f16(mem_f16 x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+    return wide;
+}
+
+INLINE mem_f16 narrow_f16(float x) {
+    mem_f16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+}
+
+INLINE float round_bf16(float x) { return widen_bf16(narrow_bf16(x)); }
+INLINE float round_f16(float x) { return widen_f16(narrow_f16(x)); }
+
+// A row's value is known to its whole thread block, and stored by the first thread.
+#define TYPED_ACCESS(name, value, widen, narrow)                                                             \
+    INLINE value load_##name(const mem_##name *from, i64, int) { return widen(*from); }                      \
+    INLINE value gather_##name(const mem_##name *from, i64, int, int index, i64 index_stride) {              \
+        return widen(from[index * index_stride]);                                                            \
+    }                                                                                                        \
+    INLINE void store_##name(mem_##name *to, i64, int count, value x) {                                      \
+        if (count != ONCE || threadIdx.x == 0) *to = narrow(x);                                              \
+    }
+
+TYPED_ACCESS(f32, vf32, , )
+TYPED_ACCESS(i32, vi32, , )
+TYPED_ACCESS(i64, vi64, , )
+TYPED_ACCESS(bool, vbool, , )
+TYPED_ACCESS(bf16, vf32, widen_bf16, narrow_bf16)
+TYPED_ACCESS(f16, vf32, widen_f16, narrow_f16)
+
+// One thread owns a column for a whole block of rows, so this needs no atomics.
+INLINE void scatter_add_f32(float *to, i64, int, int index, i64 index_stride, float x) {
+    to[index * index_stride] += x;
+}
+
+INLINE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }

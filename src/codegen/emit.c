@@ -1,0 +1,160 @@
+#include "codegen/emit.h"
+
+#include <string.h>
+
+#include "base/map.h"
+#include "codegen/backend.h"
+
+typedef struct {
+    Fusion *f;
+    const Signature *signature;
+    const Backend *backend;
+    Program *program;
+    Map kernels; // by text; the value is a pointer to the kernel's number
+    Strings sources;
+    Text constants;
+} Emitter;
+
+static void place_constants(Emitter *e) {
+    for (int id = 0; id < e->f->graph->nodes.count; id++) {
+        const Node *node = e->f->graph->nodes.items[id];
+        if (node->op != &op_constant || !e->f->uses[id]) continue;
+        e->f->of[id].buffer->offset = (int64_t)e->constants.length;
+        for (int64_t i = 0; i < node_size(node); i++)
+            text_append(&e->constants, &(float){(float)node->attrs[SOURCE_VALUE].numbers[i]}, sizeof(float));
+    }
+    e->program->constants = text_finish(&e->constants, &e->program->arena);
+}
+
+static Address address_of(const Emitter *e, const Node *node) {
+    const Buffer *buffer = e->f->of[node->id].buffer;
+    const Node *owner = buffer->owner;
+    int64_t index = owner->attrs[SOURCE_VALUE].i;
+    if (owner->op == &op_param) return (Address){SPACE_WEIGHTS, e->signature->params.items[index].offset};
+    if (owner->op == &op_state) return (Address){SPACE_STATE, e->signature->states.items[index].offset};
+    if (owner->op == &op_setting) return (Address){SPACE_SETTINGS, index * (int64_t)sizeof(int32_t)};
+    return (Address){owner->op == &op_constant ? SPACE_CONSTANTS : SPACE_ARENA, buffer->offset};
+}
+
+static Address resolve_arg(Emitter *e, const KernelArg *arg) {
+    Program *program = e->program;
+    if (!arg->node) return (Address){SPACE_NONE};
+    if (arg->fault) {
+        SourcePos pos = arg->node->origin.pos;
+        const char *where = arena_format(&program->arena, "%s:%d:%d: %s", pos.file, pos.line, pos.column,
+                                         arg->node->origin.label);
+        VEC_PUSH(&program->arena, program->checks,
+                 (IndexCheck){where, arg->node->attrs[0].i, arg->node->shape});
+        return (Address){SPACE_FAULTS, (program->checks.count - 1) * (int64_t)sizeof(Fault)};
+    }
+    Address address = address_of(e, arg->node);
+    address.offset += arg->offset * dtype_bytes(arg->node->dtype);
+    return address;
+}
+
+static const char *with_symbol(const char *source, const char *symbol, Arena *arena) {
+    Text text = {0};
+    for (const char *mark; (mark = strstr(source, SYMBOL_MARK)); source = mark + strlen(SYMBOL_MARK))
+        text_printf(&text, "%.*s%s", (int)(mark - source), source, symbol);
+    text_put(&text, source);
+    return text_finish(&text, arena).data;
+}
+
+static int64_t intern_kernel(Emitter *e, const Kernel *kernel) {
+    Program *program = e->program;
+    Arena *scratch = &e->f->arena;
+    KernelInfo info = {.flops = kernel->flops, .bytes = kernel->bytes};
+    Text text = {0};
+    e->backend->print(kernel, &info, &text);
+    int64_t *number = map_get(&e->kernels, text.data);
+    if (!number) {
+        number = NEW(scratch, int64_t);
+        *number = program->kernels.count;
+        info.symbol = arena_format(&program->arena, "kernel%" PRId64, *number);
+        info.summary = kernel_summary(kernel, &program->arena);
+        VEC_PUSH(&program->arena, program->kernels, info);
+        VEC_PUSH(
+            scratch, e->sources,
+            arena_format(scratch, "// %s\n%s\n", info.summary, with_symbol(text.data, info.symbol, scratch)));
+        map_put(scratch, &e->kernels, arena_string(scratch, text.data), number);
+    }
+    text_free(&text);
+    return *number;
+}
+
+static const char *group_label(const Group *group) {
+    for (int i = group->members.count - 1; i >= 0; i--)
+        if (group->members.items[i]->name) return group->members.items[i]->name;
+    return group_anchor(group)->origin.label ? group_anchor(group)->origin.label : "";
+}
+
+static void emit_launch(Emitter *e, const Group *group) {
+    Program *program = e->program;
+    Arena scratch = {0};
+    const Kernel *kernel = kernel_from_group(e->f, group, &scratch);
+    Launch launch = {intern_kernel(e, kernel), arena_string(&program->arena, group_label(group))};
+    for (int i = 0; i < kernel->args.count; i++)
+        VEC_PUSH(&program->arena, launch.args, resolve_arg(e, &kernel->args.items[i]));
+    launch.checks_end = program->checks.count;
+    VEC_PUSH(&program->arena, program->launches, launch);
+    arena_free(&scratch);
+}
+
+// By id: the smallest table that the value ends up indexing, or 0. Random data keeps below it.
+static int64_t *find_index_bounds(const Fusion *f, Arena *arena) {
+    int64_t *bounds = NEW_ARRAY(arena, int64_t, f->graph->nodes.count);
+    for (int id = f->graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = f->graph->nodes.items[id];
+        bool passes_on = node->op->kind == KIND_VIEW || node->op == &op_cat || node->op == &op_cast ||
+                         node->op == &op_copy || node->op == &op_where;
+        int64_t bound = node->op == &op_check_index ? node->attrs[0].i : passes_on ? bounds[id] : 0;
+        for (int i = 0; bound && i < node->count; i++) {
+            int64_t *known = &bounds[node->in[i]->id];
+            *known = *known ? min64(*known, bound) : bound;
+        }
+    }
+    return bounds;
+}
+
+static Port port_for(Emitter *e, const char *name, const Node *node) {
+    Port port = {{arena_string(&e->program->arena, name), node->dtype, node->shape}};
+    if (node_size(node)) port.offset = address_of(e, view_of(&e->f->views, node)->base).offset;
+    return port;
+}
+
+static void emit_ports(Emitter *e) {
+    Program *program = e->program;
+    const Graph *graph = e->f->graph;
+    const int64_t *bounds = find_index_bounds(e->f, &e->f->arena);
+    for (int id = 0; id < graph->nodes.count; id++) {
+        const Node *node = graph->nodes.items[id];
+        if (node->op != &op_input || !e->f->uses[id]) continue;
+        Port port = port_for(e, e->signature->inputs.items[node->attrs[SOURCE_VALUE].i].tensor.name, node);
+        port.index_bound = bounds[id];
+        VEC_PUSH(&program->arena, program->inputs, port);
+    }
+    for (const Root *root = graph->roots.items; root < graph->roots.items + graph->roots.count; root++)
+        if (root->kind != ROOT_UPDATE)
+            VEC_PUSH(&program->arena, program->results, port_for(e, root->name, root->value));
+}
+
+bool emit_program(Fusion *fusion, Target target, const PassContext *context, Program *program) {
+    Emitter e = {fusion, context->signature, target.cpu ? &cpu_backend : &cuda_backend, program};
+    program->target = arena_string(&program->arena, target_name(target).text);
+    program->arena_bytes = fusion->arena_bytes;
+    program->random_keys = fusion->graph->random_keys;
+    program->weight_bytes = context->signature->weight_bytes;
+    program->state_bytes = context->goal == GOAL_TRAIN ? context->signature->state_bytes : 0;
+    place_constants(&e);
+    emit_ports(&e);
+    // A cat's parts are computed straight into it, so it has no kernel.
+    for (int i = 0; i < fusion->groups.count; i++)
+        if (group_anchor(fusion->groups.items[i])->op != &op_cat) emit_launch(&e, fusion->groups.items[i]);
+
+    if (wants_dump(context, "emit")) {
+        Text text = {0};
+        for (int i = 0; i < e.sources.count; i++) text_put(&text, e.sources.items[i]);
+        send_dump(context, "emit", &text);
+    }
+    return e.backend->build(&e.sources, target, program, context->error);
+}

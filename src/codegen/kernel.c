@@ -1,0 +1,277 @@
+// From a fusion group to the kernel IR.
+#include "codegen/kernel.h"
+
+#include <string.h>
+
+typedef struct {
+    Fusion *f;
+    const Group *group;
+    Kernel *kernel;
+    Arena *arena;
+    VEC(int) members; // each member's instruction
+} Lowerer;
+
+static int add_arg(Lowerer *l, KernelArg arg) {
+    Kernel *k = l->kernel;
+    for (int i = 0; i < k->args.count && k->kind != KERNEL_ATTENTION; i++)
+        if (k->args.items[i].node == arg.node && k->args.items[i].offset == arg.offset &&
+            k->args.items[i].fault == arg.fault)
+            return i;
+    VEC_PUSH(l->arena, k->args, arg);
+    return k->args.count - 1;
+}
+
+// Moves the layout's offset into the argument, and counts the traffic.
+static int memory_arg(Lowerer *l, const Node *node, Layout *layout) {
+    int64_t touched = dtype_bytes(node->dtype);
+    for (int i = 0; i < layout->count; i++)
+        touched *= layout->digits[i].stride ? layout->digits[i].extent : 1;
+    int known = l->kernel->args.count, arg = add_arg(l, (KernelArg){node, layout->offset});
+    if (arg == known) l->kernel->bytes += touched;
+    layout->offset = 0;
+    return arg;
+}
+
+static bool same_instr(const Instr *a, const Instr *b) {
+    return a->kind == b->kind && a->dtype == b->dtype && a->op == b->op &&
+           !memcmp(a->in, b->in, sizeof a->in) && a->arg == b->arg && a->extent == b->extent &&
+           a->value.i == b->value.i && layout_equal(&a->layout, &b->layout);
+}
+
+static int add_instr(Lowerer *l, Instr instr) {
+    Kernel *k = l->kernel;
+    for (int i = 0; i < k->body.count; i++)
+        if (same_instr(&k->body.items[i], &instr)) return i;
+    VEC_PUSH(l->arena, k->body, instr);
+    return k->body.count - 1;
+}
+
+// A layout over the whole domain. A node that has one element for each row repeats it along the row.
+static Layout over_domain(const Lowerer *l, Layout layout, const Node *node) {
+    return layout_repeated(layout, l->group->size / node_size(node));
+}
+
+static int lower_value(Lowerer *l, const Node *node);
+
+static int lower_operand(Lowerer *l, const Node *operand) {
+    const View *view = view_of(&l->f->views, operand);
+    const Node *base = view->base;
+    Instr instr = {INSTR_LOAD, base->dtype, .layout = over_domain(l, view->layout, operand)};
+    if (base->op == &op_full)
+        return add_instr(l, (Instr){INSTR_CONSTANT, base->dtype, .value = full_value(base)});
+    if (base->op == &op_iota) {
+        instr.kind = INSTR_INDEX;
+        return add_instr(l, instr);
+    }
+    if (base->count && !l->f->of[base->id].placed) return lower_value(l, base);
+    for (int i = 0; i < l->members.count; i++)
+        if (l->group->members.items[i] == base) return l->members.items[i];
+    instr.arg = memory_arg(l, base, &instr.layout);
+    return add_instr(l, instr);
+}
+
+// The layout of `tensor` over the shape of `index`, leaving out the indexed axis, whose stride goes to
+// `extent`.
+static void address_indexed(Lowerer *l, Instr *instr, const Node *node, const Node *tensor, Layout layout) {
+    const Node *index = node->in[1];
+    int64_t strides[MAX_RANK];
+    bool strided = layout_strides(&layout, tensor->shape, strides);
+    INVARIANT(strided); // legalize saw to it
+    instr->extent = strides[node_axis(node)];
+    strides[node_axis(node)] = 0;
+    instr->layout = over_domain(l, layout_strided(index->shape, strides, layout.offset), index);
+    instr->arg = memory_arg(l, view_of(&l->f->views, tensor)->base, &instr->layout);
+    l->kernel->bytes += node_size(index) * dtype_bytes(node->dtype);
+}
+
+static int lower_value(Lowerer *l, const Node *node) {
+    Instr instr = {INSTR_APPLY, node->dtype, node->op};
+    for (int i = 0; i < node->count; i++)
+        if (operand_is_inline(node, i)) instr.in[instr.count++] = lower_operand(l, node->in[i]);
+    Layout home = l->f->of[node->id].home;
+    switch (node->op->kind) {
+    case KIND_MATMUL: instr.kind = INSTR_PRODUCT; break;
+    case KIND_GATHER:
+        instr.kind = INSTR_GATHER;
+        address_indexed(l, &instr, node, node->in[0], view_of(&l->f->views, node->in[0])->layout);
+        break;
+    case KIND_SCATTER:
+        instr.kind = INSTR_SCATTER;
+        address_indexed(l, &instr, node, node, home);
+        break;
+    case KIND_SCAN:
+        instr.kind = INSTR_SCAN;
+        instr.arg = memory_arg(l, node, &home);
+        break;
+    case KIND_REDUCE:
+        instr.kind = reduces_a_row(node) ? INSTR_REDUCE_ROW : INSTR_REDUCE_COLUMNS;
+        if (reduces_columns(node)) instr.arg = memory_arg(l, node, &home);
+        break;
+    default:
+        if (node->op == &op_copy) return instr.in[0];
+        if (node->op != &op_check_index) break;
+        instr.kind = INSTR_CHECK;
+        instr.extent = node->attrs[0].i;
+        instr.arg = add_arg(l, (KernelArg){node, .fault = true});
+    }
+    return add_instr(l, instr);
+}
+
+static void lower_members(Lowerer *l) {
+    for (int i = 0; i < l->group->members.count; i++) {
+        const Node *node = l->group->members.items[i];
+        const Placement *own = &l->f->of[node->id];
+        int value = lower_value(l, node);
+        VEC_PUSH(l->arena, l->members, value);
+        if (!own->stored || instr_is_effect(&l->kernel->body.items[value])) continue;
+        Instr store = {INSTR_STORE,
+                       node->dtype,
+                       .count = 1,
+                       .in = {value},
+                       .layout = over_domain(l, own->home, node),
+                       .varies = !own->per_row};
+        store.arg = memory_arg(l, node, &store.layout);
+        add_instr(l, store);
+    }
+}
+
+static int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
+
+static void choose_domain(Kernel *k, const Group *group) {
+    k->run = group->columns ? group->columns : group->size;
+    for (int i = 0; i < k->body.count; i++)
+        if (k->body.items[i].layout.count)
+            k->run = common_divisor(k->run, layout_innermost(&k->body.items[i].layout).extent);
+    k->columns = group->columns ? group->columns : k->run;
+    k->rows = group->size / k->columns;
+    k->block = max64(group->block, 1);
+    k->reduces_rows = group->reduces_rows;
+}
+
+static void assign_stages(Kernel *k) {
+    for (Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++) {
+        Digit inner = layout_innermost(&instr->layout);
+        if (instr->kind != INSTR_STORE)
+            instr->varies = instr->kind == INSTR_PRODUCT || instr_is_effect(instr) ||
+                            (instr->layout.count && (inner.stride || inner.extent % k->columns));
+        for (int i = 0; i < instr->count; i++) {
+            instr->varies |= k->body.items[instr->in[i]].varies;
+            instr->stage = (int)max64(instr->stage, k->body.items[instr->in[i]].stage);
+        }
+        if (instr->count && !instr_is_effect(instr)) k->flops += k->rows * (instr->varies ? k->columns : 1);
+        if (instr->kind == INSTR_REDUCE_ROW) {
+            instr->varies = false;
+            instr->stage++;
+        }
+        k->stages = (int)max64(k->stages, instr->stage + 1);
+    }
+}
+
+static MatrixOperand matrix_operand(Lowerer *l, const Node *operand) {
+    View view = *view_of(&l->f->views, operand);
+    MatrixOperand matrix = {.arg = memory_arg(l, view.base, &view.layout)};
+    Layout axes[MAX_RANK];
+    int batch_axes = operand->shape.rank - 2;
+    bool split = layout_split(&view.layout, operand->shape, axes);
+    INVARIANT(split); // legalize saw to it
+    for (int i = 0; i < batch_axes; i++)
+        for (int d = 0; d < axes[i].count; d++) layout_append(&matrix.batch, axes[i].digits[d]);
+    matrix.row_stride = layout_innermost(&axes[batch_axes]).stride;
+    matrix.column_stride = layout_innermost(&axes[batch_axes + 1]).stride;
+    return matrix;
+}
+
+static void lower_product(Lowerer *l, const Node *node) {
+    Shape a = node->in[0]->shape;
+    Product *p = &l->kernel->product;
+    *p = (Product){shape_span(a, 0, a.rank - 2), a.dims[a.rank - 2], shape_last(node->shape), shape_last(a)};
+    p->a = matrix_operand(l, node->in[0]);
+    p->b = matrix_operand(l, node->in[1]);
+    l->kernel->flops = 2 * node_size(node) * p->depth;
+}
+
+// A tensor that is absent, or a constant that stands for none, becomes a null argument.
+static void add_attention_arg(Lowerer *l, const Node *tensor, bool result) {
+    if (!tensor || tensor->op == &op_full) {
+        add_arg(l, (KernelArg){0});
+        return;
+    }
+    View view = result ? (View){(Node *)tensor, l->f->of[tensor->id].home} : *view_of(&l->f->views, tensor);
+    bool strided =
+        layout_strides(&view.layout, tensor->shape, l->kernel->attention.strides[l->kernel->args.count]);
+    INVARIANT(strided); // legalize saw to it
+    memory_arg(l, view.base, &view.layout);
+}
+
+static void lower_attention(Lowerer *l, const Node *node) {
+    const int64_t *q = node->in[FLASH_Q]->shape.dims, *v = node->in[FLASH_V]->shape.dims;
+    Attention *a = &l->kernel->attention;
+    *a = (Attention){node->op == &op_flash_attention_grad,
+                     node->attrs[FLASH_CAUSAL].i,
+                     node->attrs[FLASH_SCALE].f,
+                     node->attrs[FLASH_DROPOUT].f,
+                     .batch = q[0],
+                     .heads = q[2],
+                     .key_heads = v[2],
+                     .queries = q[1],
+                     .keys = v[1],
+                     .size = q[3],
+                     .value_size = v[3]};
+    const Node *results[ATTENTION_ARGS - ATTENTION_FIRST_RESULT] = {node};
+    for (int i = 1; i < l->group->members.count; i++)
+        results[l->group->members.items[i]->attrs[0].i] = l->group->members.items[i];
+    for (int i = 0; i < ATTENTION_FIRST_RESULT; i++)
+        add_attention_arg(l, i < node->count ? node->in[i] : NULL, false);
+    for (int i = 0; i < COUNT_OF(results); i++) add_attention_arg(l, results[i], true);
+
+    int64_t square = min64(a->queries, a->keys),
+            scores = a->queries * a->keys - (a->causal ? square * (square - 1) / 2 : 0);
+    l->kernel->flops = 2 * a->batch * a->heads * scores *
+                       (a->backward ? 3 * a->size + 2 * a->value_size : a->size + a->value_size);
+}
+
+Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena) {
+    const Node *anchor = group_anchor(group);
+    Kernel *k = NEW(arena, Kernel);
+    Lowerer l = {fusion, group, k, arena};
+    k->kind = anchor->op->kind == KIND_LIBRARY  ? KERNEL_ATTENTION
+              : anchor->op->kind == KIND_MATMUL ? KERNEL_MATMUL
+                                                : KERNEL_LOOP;
+    if (k->kind == KERNEL_ATTENTION) {
+        lower_attention(&l, anchor);
+        return k;
+    }
+    if (k->kind == KERNEL_MATMUL) lower_product(&l, anchor);
+    lower_members(&l);
+    choose_domain(k, group);
+    assign_stages(k);
+    return k;
+}
+
+const char *kernel_summary(const Kernel *k, Arena *arena) {
+    const Product *p = &k->product;
+    const Attention *a = &k->attention;
+    Text text = {0};
+    if (k->kind == KERNEL_ATTENTION)
+        text_printf(&text, "attention%s %s", a->backward ? " backward" : "",
+                    phrase_shape(SHAPE(a->batch, a->heads, a->queries, a->keys, a->size)).text);
+    else if (k->kind == KERNEL_MATMUL)
+        text_printf(&text, "matmul %s %c%c",
+                    phrase_shape(p->batch > 1 ? SHAPE(p->batch, p->rows, p->columns, p->depth)
+                                              : SHAPE(p->rows, p->columns, p->depth))
+                        .text,
+                    p->a.column_stride == 1 ? 'N' : 'T', p->b.column_stride == 1 ? 'N' : 'T');
+    else
+        text_printf(&text, "%s %s",
+                    k->reduces_rows ? "rows"
+                    : k->block > 1  ? "columns"
+                                    : "map",
+                    phrase_shape(SHAPE(k->rows, k->columns)).text);
+    Strings ops = {0};
+    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++) {
+        if (!instr->op || instr->kind == INSTR_PRODUCT || strings_find(&ops, instr->op->name) >= 0) continue;
+        text_printf(&text, "%s%s", ops.count ? " " : ": ", instr->op->name);
+        VEC_PUSH(arena, ops, instr->op->name);
+    }
+    return text_finish(&text, arena).data;
+}

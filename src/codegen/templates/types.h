@@ -1,0 +1,36 @@
+// What kernels on every target share. Generated code includes no system header: that keeps compiling fast.
+#pragma once
+
+typedef long long i64;
+typedef unsigned long long u64;
+typedef unsigned u32;
+
+// Elements in memory.
+typedef unsigned char mem_bool;
+typedef int mem_i32;
+typedef i64 mem_i64;
+typedef unsigned short mem_f16;
+typedef unsigned short mem_bf16;
+typedef float mem_f32;
+
+// The lane count of an access that happens once a row.
+#define ONCE (-1)
+
+// As in runtime/program.h.
+typedef struct {
+    int raised, position;
+    i64 value;
+} Fault;
+
+// Attention's arguments, in the order of codegen/kernel.h. Absent ones are null.
+enum { ARG_Q, ARG_K, ARG_V, ARG_BIAS, ARG_KEY, ARG_OUT, ARG_STATS, ARG_OUT_GRAD, ARG_RESULTS };
+enum { ARG_NEW_OUT = ARG_RESULTS, ARG_NEW_STATS };
+enum { ARG_Q_GRAD = ARG_RESULTS, ARG_K_GRAD, ARG_V_GRAD, ARG_BIAS_GRAD, ARG_COUNT };
+
+// Strides are over [batch, positions, heads, size]; a bias's are over [batch, heads, queries, keys].
+typedef struct {
+    i64 batch, heads, key_heads, queries, keys, size, value_size;
+    int causal;
+    float scale, dropout;
+    i64 strides[ARG_COUNT][4];
+} AttentionShape;
