@@ -1,0 +1,16 @@
+# Writes OUTPUT, a C file that holds each "name=path" of the |-separated FILES. See src/base/embedded.h.
+string(REPLACE "|" ";" files "${FILES}")
+set(arrays "")
+set(table "")
+set(number 0)
+foreach(entry IN LISTS files)
+  string(REGEX MATCH "^([^=]*)=(.*)$" matched "${entry}")
+  set(name "${CMAKE_MATCH_1}")
+  file(READ "${CMAKE_MATCH_2}" bytes HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
+  string(APPEND arrays "static const unsigned char file${number}[] = {${bytes}0};\n")
+  string(APPEND table "    {\"${name}\", {(const char *)file${number}, sizeof file${number} - 1}},\n")
+  math(EXPR number "${number} + 1")
+endforeach()
+file(WRITE "${OUTPUT}"
+  "#include \"base/embedded.h\"\n\n${arrays}\nconst EmbeddedFile embedded_files[] = {\n${table}    {0},\n};\n")

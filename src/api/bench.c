@@ -1,0 +1,95 @@
+#include "api/bench.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "runtime/random.h"
+#include "runtime/weights.h"
+
+enum { WARM_UP_STEPS = 2, FEWEST_STEPS = 5, MOST_DEFAULT_STEPS = 20000, DEFAULT_SECONDS = 3 };
+
+static void fill_input(const Port *port, void *data) {
+    const TensorSpec *tensor = &port->tensor;
+    uint64_t stream = random_stream(0, tensor->name),
+             bound = port->index_bound && tensor->dtype != BOOL ? (uint64_t)port->index_bound : 2;
+    if (dtype_is_float(tensor->dtype) && !port->index_bound) {
+        fill_normal(data, tensor->dtype, shape_size(tensor->shape), 1, stream);
+        return;
+    }
+    for (int64_t i = 0; i < shape_size(tensor->shape); i++)
+        scalar_store(tensor->dtype, data, i,
+                     scalar_cast((Scalar){.i = (int64_t)(hash_combine(stream, (uint64_t)i) % bound)}, I64,
+                                 tensor->dtype));
+}
+
+static void fill_randomly(Engine *engine, const Program *program) {
+    const Signature *signature = &engine->resident->signature;
+    for (int i = 0; i < signature->params.count; i++) {
+        ParamSpec param = signature->params.items[i];
+        if (param.init == INIT_UNSPECIFIED) {
+            param.init = INIT_NORMAL;
+            param.init_value = 0.02;
+        }
+        weights_initialize(&param, engine->device.weights.data, 0);
+    }
+    for (const Port *port = program->inputs.items; port < program->inputs.items + program->inputs.count;
+         port++)
+        fill_input(port, device_port(&engine->device, port));
+}
+
+static int by_value(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static double quantile(const double *sorted, int64_t count, double share) {
+    double place = share * (double)(count - 1);
+    return (sorted[(int64_t)floor(place)] + sorted[(int64_t)ceil(place)]) / 2;
+}
+
+static bool timed_step(Engine *engine, Executable *executable, StepSettings *settings, BenchResult *result,
+                       double *milliseconds, Error *error) {
+    settings->step++;
+    double start = seconds_now();
+    if (!engine_step(engine, executable, settings, NULL, 0, error)) return false;
+    *milliseconds = 1e3 * (seconds_now() - start);
+    if (result->trains)
+        result->last_loss =
+            scalar_load(F32, device_port(&engine->device, &result->program->results.items[STEP_LOSS]), 0).f;
+    if (settings->step == 1) result->first_loss = result->last_loss;
+    return true;
+}
+
+bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Error *error) {
+    Request request;
+    Executable *executable =
+        engine_main_request(engine, &request, error) ? engine_load(engine, &request, error) : NULL;
+    if (!executable) return false;
+    const Program *program = executable->program;
+    *result = (BenchResult){program, request.goal == GOAL_TRAIN};
+    fill_randomly(engine, program);
+
+    int64_t most = steps ? steps : MOST_DEFAULT_STEPS;
+    double *times = NEW_ARRAY(&executable->arena, double, most);
+    StepSettings settings = {.total_steps = most + WARM_UP_STEPS,
+                             .rates = engine->resident->signature.train.rates};
+    while (settings.step < WARM_UP_STEPS)
+        if (!timed_step(engine, executable, &settings, result, times, error)) return false;
+    if (profile)
+        executable->seconds = result->launch_seconds =
+            NEW_ARRAY(&executable->arena, double, program->launches.count);
+    double deadline = seconds_now() + DEFAULT_SECONDS;
+    while (result->steps < most && (steps || result->steps < FEWEST_STEPS || seconds_now() < deadline))
+        if (!timed_step(engine, executable, &settings, result, &times[result->steps++], error)) return false;
+
+    for (int i = 0; profile && i < program->launches.count; i++)
+        result->launch_seconds[i] /= (double)result->steps;
+    qsort(times, (size_t)result->steps, sizeof *times, by_value);
+    result->step_ms = quantile(times, result->steps, 0.5);
+    result->quartiles_ms[0] = quantile(times, result->steps, 0.25);
+    result->quartiles_ms[1] = quantile(times, result->steps, 0.75);
+    if (!isfinite(result->last_loss))
+        sink_printf(engine->warnings,
+                    "the loss on random data is not finite, so real steps may take a different time");
+    return true;
+}

@@ -1,0 +1,16 @@
+// Times whole steps on random weights and one random batch.
+#pragma once
+
+#include "api/engine.h"
+
+typedef struct {
+    const Program *program;
+    bool trains; // or else it timed forward passes
+    int64_t steps;
+    double step_ms, quartiles_ms[2];
+    double first_loss, last_loss;
+    double *launch_seconds; // with `profile`: each launch's mean time
+} BenchResult;
+
+// With `steps` 0 it runs for a few seconds. The result lives as long as the engine.
+MUST_USE bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Error *error);

@@ -1,0 +1,260 @@
+#include "api/engine.h"
+
+#include <string.h>
+
+#include "base/files.h"
+#include "base/process.h"
+#include "codegen/emit.h"
+
+static bool read_source(Engine *engine, const char *path, Error *error) {
+    Plan *plan = &engine->plan;
+    Bytes file;
+    if (path_is_folder(path))
+        return FAIL(
+            error, "%s is a folder, not a model or a plan; for a Hugging Face model, run `tpcc import` first",
+            path);
+    if (!read_file(&plan->arena, path, &file, error)) return false;
+    if (!is_plan(file))
+        sources_add(&engine->sources, arena_string(&plan->arena, path), file);
+    else if (!plan_read(plan, file, path, error))
+        return false;
+    for (int i = 0; i < plan->files.count; i++)
+        sources_add(&engine->sources, plan->files.items[i].name, plan->files.items[i].contents);
+    return true;
+}
+
+static bool runs_here(const char *target_text) {
+    Target target;
+    Error foreign = {0};
+    return target_parse(target_text, &target, &foreign) && target.cpu && target.cpu->supported();
+}
+
+static bool choose_target(Engine *engine, const EngineOptions *options, Error *error) {
+    Plan *plan = &engine->plan;
+    if (!options->target && plan->target && options->will_run && starts_with(plan->target, "cpu") &&
+        !runs_here(plan->target)) {
+        sink_printf(engine->warnings, "%s is for %s, which this processor lacks; rebuilding its kernels",
+                    options->path, plan->target);
+        plan->target = NULL;
+    }
+    if (options->target || !plan->target)
+        plan->target = arena_string(&plan->arena, options->target ? options->target : "cpu");
+    if (!target_parse(plan->target, &engine->target, error)) return false;
+    if (!options->will_run || runs_here(plan->target)) return true;
+    return engine->target.cpu
+               ? FAIL_ENVIRONMENT(error, "this processor cannot run code for %s", plan->target)
+               : FAIL_ENVIRONMENT(
+                     error, "this version of tpcc compiles for CUDA but cannot run on it; add --target cpu");
+}
+
+bool engine_open(Engine *engine, const EngineOptions *options, Error *error) {
+    *engine = (Engine){.dump = options->dump, .dumps = options->dumps, .warnings = options->warnings};
+    Plan *plan = &engine->plan;
+    engine->sources.arena = &plan->arena;
+    engine->device.threads =
+        options->threads ? options->threads : (int)min64(processor_count(), MOST_THREADS);
+    if (!read_source(engine, options->path, error)) return false;
+    plan->inference |= options->inference;
+    for (const DimSetting *dim = options->dims.items; dim < options->dims.items + options->dims.count; dim++)
+        VEC_PUSH(&plan->arena, plan->dims,
+                 (PlanEntry){arena_string(&plan->arena, dim->name),
+                             {arena_string(&plan->arena, dim->value), strlen(dim->value)}});
+    return choose_target(engine, options, error);
+}
+
+void engine_close(Engine *engine) {
+    device_close(&engine->device);
+    model_free(engine->resident);
+    plan_free(&engine->plan);
+}
+
+bool engine_fixes_dim(const Engine *engine, const char *name) {
+    for (int i = 0; i < engine->plan.dims.count; i++)
+        if (!strcmp(engine->plan.dims.items[i].name, name)) return true;
+    return false;
+}
+
+static bool is_summary(const Request *request) { return request->summary || request->goal == GOAL_TRAIN; }
+
+// The place of the loss among the roots, or -1.
+static int loss_root(const Model *model) {
+    const Graph *graph = model->builder.graph;
+    for (int i = 0; model->loss && i < graph->roots.count; i++)
+        if (!strcmp(graph->roots.items[i].name, model->loss)) return i;
+    return -1;
+}
+
+static bool add_results(Model *model, const Request *request, Error *error) {
+    bool summary = is_summary(request), needs_loss = summary || request->goal != GOAL_FORWARD;
+    if (needs_loss && !model->loss)
+        return FAIL(error, "the model has no \"loss\", so there is nothing to differentiate or train");
+    const Strings *names = summary                  ? &model->metrics
+                           : request->outputs.count ? &request->outputs
+                                                    : &model->outputs;
+    if (summary && !model_add_result(model, model->loss, true)) return false;
+    for (int i = 0; i < names->count; i++)
+        if (!(summary && !strcmp(names->items[i], model->loss)) &&
+            !model_add_result(model, names->items[i], summary))
+            return false;
+    return !model->loss || loss_root(model) >= 0 || (request->outputs.count && !needs_loss) ||
+           model_add_result(model, model->loss, false);
+}
+
+Model *engine_lower(Engine *engine, const Request *request, Error *error) {
+    Arena scratch = {0};
+    DimSettings dims = {0};
+    for (int i = 0; i < engine->plan.dims.count; i++)
+        VEC_PUSH(&scratch, dims,
+                 (DimSetting){engine->plan.dims.items[i].name, engine->plan.dims.items[i].contents.data});
+    for (int i = 0; i < request->bound.count; i++) VEC_PUSH(&scratch, dims, request->bound.items[i]);
+    const char *batch_dim =
+        request->batch ? json_get_string(sources_main(&engine->sources, error), "batch") : NULL;
+    if (batch_dim)
+        VEC_PUSH(&scratch, dims, (DimSetting){batch_dim, arena_format(&scratch, "%" PRId64, request->batch)});
+    Model *model = model_lower(&engine->sources, &dims, request->goal == GOAL_TRAIN, error);
+    arena_free(&scratch);
+    if (model && add_results(model, request, error)) return model;
+    model_free(model);
+    return NULL;
+}
+
+// Everything that can differ between two programs of one plan, except the target.
+static const char *program_key(Model *model, const Request *request) {
+    Text key = {0};
+    text_printf(&key, "goal %d%s;", request->goal, is_summary(request) ? " summary" : "");
+    for (int i = 0; i < model->dims.dims.capacity; i++) {
+        const char *name = model->dims.dims.slots[i].key;
+        double value;
+        if (name && dims_get(&model->dims, name, &value)) text_printf(&key, " %s=%.17g", name, value);
+    }
+    for (int i = 0; i < model->builder.graph->roots.count; i++)
+        text_json_string(&key, model->builder.graph->roots.items[i].name);
+    return text_finish(&key, &model->arena).data;
+}
+
+// A plan for "cpu" keeps any program that this processor can run.
+static Program **find_program(const Engine *engine, const char *key) {
+    const Plan *plan = &engine->plan;
+    for (Program **program = plan->programs.items; program < plan->programs.items + plan->programs.count;
+         program++) {
+        bool suits = strcmp(plan->target, "cpu")
+                         ? !strcmp((*program)->target, target_name(engine->target).text)
+                         : runs_here((*program)->target);
+        if (suits && !strcmp((*program)->key, key)) return program;
+    }
+    return NULL;
+}
+
+static void keep_warning(void *context, const char *text) {
+    Program *program = context;
+    VEC_PUSH(&program->arena, program->warnings, arena_string(&program->arena, text));
+}
+
+static Program *compile(Engine *engine, const Model *model, const Request *request, const char *key,
+                        Error *error) {
+    Program *program = program_new();
+    program->key = arena_string(&program->arena, key);
+    PassContext context = {
+        &model->signature,       request->goal, loss_root(model), engine->dump, engine->dumps,
+        {keep_warning, program}, error};
+    if (engine->dump && request->goal < first_goal_with_pass(engine->dump))
+        sink_printf(engine->warnings, "there is nothing to dump: this program has no %s pass", engine->dump);
+    engine->dump = NULL;
+    Fusion *fusion = run_pipeline(model->builder.graph, &context);
+    bool ok = fusion && emit_program(fusion, engine->target, &context, program);
+    fusion_free(fusion);
+    if (ok) return program;
+    program_free(program);
+    return NULL;
+}
+
+static const Program *program_for(Engine *engine, Model *model, const Request *request, Error *error) {
+    Plan *plan = &engine->plan;
+    if (plan->inference && request->goal != GOAL_FORWARD) {
+        error_set(error, STATUS_BAD_INPUT,
+                  "an --inference plan has no backward pass; compile the model without that flag");
+        return NULL;
+    }
+    const char *key = program_key(model, request);
+    Program **found = find_program(engine, key);
+    Program *program = found && !engine->dump ? *found : compile(engine, model, request, key, error);
+    if (!program) return NULL;
+    if (!found) {
+        VEC_PUSH(&plan->arena, plan->programs, program);
+    } else if (program != *found) { // compiled only for its dump
+        program_free(program);
+        program = *found;
+    }
+    for (int i = 0; i < program->warnings.count; i++) {
+        if (strings_find(&engine->warned, program->warnings.items[i]) >= 0) continue;
+        VEC_PUSH(&plan->arena, engine->warned, program->warnings.items[i]);
+        sink_printf(engine->warnings, "%s", program->warnings.items[i]);
+    }
+    return program;
+}
+
+const Program *engine_program(Engine *engine, const Request *request, Error *error) {
+    Model *model = engine_lower(engine, request, error);
+    const Program *program = model ? program_for(engine, model, request, error) : NULL;
+    model_free(model);
+    return program;
+}
+
+static bool shares_weights(const Signature *resident, const Signature *other, Error *error) {
+    if (resident->params.count != other->params.count)
+        return FAIL(error, "the number of parameters changes with the size of the batch or the data");
+    for (int i = 0; i < resident->params.count; i++) {
+        const TensorSpec *a = &resident->params.items[i].tensor, *b = &other->params.items[i].tensor;
+        if (!shape_equal(a->shape, b->shape))
+            return FAIL(
+                error,
+                "the parameter '%s' is %s, but a short last batch or the evaluation data would make it %s",
+                a->name, phrase_shape(a->shape).text, phrase_shape(b->shape).text);
+    }
+    return true;
+}
+
+Executable *engine_load(Engine *engine, const Request *request, Error *error) {
+    Model *model = engine_lower(engine, request, error);
+    if (!model) return NULL;
+    if (!engine->resident) engine->resident = model;
+    const Program *program = shares_weights(&engine->resident->signature, &model->signature, error)
+                                 ? program_for(engine, model, request, error)
+                                 : NULL;
+    if (model != engine->resident) model_free(model);
+    return program ? device_load(&engine->device, program, error) : NULL;
+}
+
+bool engine_main_request(Engine *engine, Request *request, Error *error) {
+    const Json *file = sources_main(&engine->sources, error);
+    *request = (Request){json_get(file, "loss") && !engine->plan.inference ? GOAL_TRAIN : GOAL_FORWARD};
+    return file;
+}
+
+bool engine_write_plan(Engine *engine, const char *path, Error *error) {
+    Plan *plan = &engine->plan;
+    Request step, forward = {GOAL_FORWARD};
+    if (!engine_main_request(engine, &step, error) || !engine_program(engine, &step, error) ||
+        !engine_program(engine, &forward, error))
+        return false;
+    plan->files.count = 0;
+    for (int i = 0; i < engine->sources.files.count; i++)
+        VEC_PUSH(&plan->arena, plan->files,
+                 (PlanEntry){engine->sources.files.items[i].name, engine->sources.files.items[i].text});
+    return plan_write(plan, path, error);
+}
+
+bool engine_step(Engine *engine, Executable *executable, const StepSettings *settings, const int64_t *rows,
+                 int64_t row_count, Error *error) {
+    int index;
+    if (device_run(&engine->device, executable, settings, &index)) return true;
+    const IndexCheck *check = &executable->program->checks.items[index];
+    const Fault *fault = &executable->faults[index];
+    error_set(error, STATUS_BAD_INPUT, "%s: index %" PRId64 " is out of range: it must be from 0 to %" PRId64,
+              check->where, fault->value, check->bound - 1);
+    error->located = true;
+    if (rows && check->shape.rank && check->shape.dims[0] == row_count && fault->position >= 0)
+        error_append(error, " (row %" PRId64 " of the data, counting from 0)",
+                     rows[fault->position / (shape_size(check->shape) / row_count)]);
+    return false;
+}

@@ -1,0 +1,59 @@
+// One model, from a JSON file or a plan, with the programs compiled for it and the device that they run on.
+#pragma once
+
+#include "base/target.h"
+#include "frontend/model.h"
+#include "passes/pipeline.h"
+#include "runtime/device.h"
+#include "runtime/plan.h"
+
+// These add to a plan's own flags, or override them.
+typedef struct {
+    const char *path;
+    DimSettings dims;
+    const char *target; // NULL for the plan's, or this machine
+    bool inference;
+    int threads;      // 0 for one on each processor
+    bool will_run;    // so the target must be one that this machine can run
+    const char *dump; // the pass to dump, for the first program
+    Sink dumps, warnings;
+} EngineOptions;
+
+typedef struct {
+    Plan plan;
+    Sources sources;
+    Target target;
+    const char *dump;
+    Sink dumps, warnings;
+    Strings warned;
+    Device device;
+    Model *resident; // whose parameters the device's stores hold; set by the first engine_load
+} Engine;
+
+// Which specialisation of the model is wanted.
+typedef struct {
+    Goal goal;
+    bool summary;      // only the loss and the metrics, as f32; training implies it
+    Strings outputs;   // none for the model's outputs and loss
+    DimSettings bound; // dims taken from a file's shapes
+    int64_t batch;     // 0 for the model's own batch size
+} Request;
+
+// Close it after a failure too.
+MUST_USE bool engine_open(Engine *engine, const EngineOptions *options, Error *error);
+void engine_close(Engine *engine);
+// The model at the request's dims, with its results as roots. The caller frees it.
+Model *engine_lower(Engine *engine, const Request *request, Error *error);
+// From the plan if it is there, and compiled into the plan if not.
+const Program *engine_program(Engine *engine, const Request *request, Error *error);
+Executable *engine_load(Engine *engine, const Request *request, Error *error);
+// A training step, or a forward pass for a model that has no loss or an inference plan.
+MUST_USE bool engine_main_request(Engine *engine, Request *request, Error *error);
+// Compiles the training step and the forward pass, as far as the model has them, and writes the plan.
+MUST_USE bool engine_write_plan(Engine *engine, const char *path, Error *error);
+// Runs, and turns an index out of range into a message. `rows` numbers the batch's rows in their file, or is
+// NULL.
+MUST_USE bool engine_step(Engine *engine, Executable *executable, const StepSettings *settings,
+                          const int64_t *rows, int64_t row_count, Error *error);
+// Whether -D, now or when the plan was compiled, set this dim.
+bool engine_fixes_dim(const Engine *engine, const char *name);

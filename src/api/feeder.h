@@ -1,0 +1,33 @@
+// Takes a data file through one kind of program, batch by batch.
+#pragma once
+
+#include "api/engine.h"
+#include "runtime/dataset.h"
+
+typedef struct {
+    Engine *engine;
+    Request request; // with the dims that the file binds
+    Model *model;    // at those dims
+    Dataset data;
+    int64_t batch; // rows in every batch but perhaps the last
+    Executable *full, *short_one;
+    int64_t short_count; // the rows that `short_one` takes
+    int64_t *rows;       // the caller puts the next batch's row numbers here
+} Feeder;
+
+// Loads the program for full batches. Close it after a failure too.
+MUST_USE bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request request, Error *error);
+void feeder_close(Feeder *feeder);
+static inline int64_t feeder_batches(const Feeder *feeder) {
+    return ceil_div(feeder->data.rows, feeder->batch);
+}
+static inline int64_t feeder_last_count(const Feeder *feeder) {
+    return (feeder->data.rows - 1) % feeder->batch + 1;
+}
+// The program for a batch of `count` rows, built if need be.
+Executable *feeder_program(Feeder *feeder, int64_t count, Error *error);
+// Runs the first `count` of `feeder->rows`. Returns the program, whose results stay until anything else runs
+// or loads.
+const Program *feeder_run(Feeder *feeder, int64_t count, const StepSettings *settings, Error *error);
+// Runs batch `index` of the file, in its own order.
+const Program *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error);

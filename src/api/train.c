@@ -1,0 +1,221 @@
+#include "api/train.h"
+
+#include <math.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "api/feeder.h"
+#include "api/train_log.h"
+#include "base/files.h"
+#include "runtime/checkpoint.h"
+#include "runtime/random.h"
+
+typedef struct {
+    Arena arena;
+    Engine *engine;
+    const TrainOptions *options;
+    Error *error;
+    Feeder batches, evaluation;
+    const char *checkpoint;
+    Progress progress;
+    StepSettings settings;
+    TrainLog log;
+    int64_t tokens_per_row;
+    double *values, *epoch_means, *eval_means; // one for each of progress.sum_names
+} Trainer;
+
+static const Signature *signature_of(const Trainer *t) { return &t->engine->resident->signature; }
+
+static double result(const Trainer *t, const Program *program, int index) {
+    return scalar_load(F32, device_port(&t->engine->device, &program->results.items[index]), 0).f;
+}
+
+static void name_values(Trainer *t) {
+    const Program *program = t->batches.full->program;
+    Strings *names = &t->progress.sum_names;
+    VEC_PUSH(&t->arena, *names, "loss");
+    for (int i = STEP_FIRST_METRIC; i < program->results.count; i++)
+        VEC_PUSH(&t->arena, *names, program->results.items[i].tensor.name);
+    double **lists[] = {&t->progress.sums, &t->values, &t->epoch_means, &t->eval_means};
+    for (int i = 0; i < COUNT_OF(lists); i++) *lists[i] = NEW_ARRAY(&t->arena, double, names->count);
+    int ids = signature_find_input(signature_of(t), "input_ids");
+    if (ids >= 0) t->tokens_per_row = t->batches.data.columns[ids].row_size;
+}
+
+static bool resume(Trainer *t) {
+    const TrainOptions *options = t->options;
+    const Progress *saved = &t->progress;
+    if (!checkpoint_load(t->checkpoint, signature_of(t), &t->engine->device, &t->progress, t->error))
+        return false;
+    if (saved->data_rows != t->batches.data.rows)
+        return FAIL(t->error, "cannot resume: the run's data had %" PRId64 " rows, but %s has %" PRId64,
+                    saved->data_rows, options->data, t->batches.data.rows);
+    if (options->seed >= 0 && options->seed != saved->seed)
+        return FAIL(t->error, "cannot resume: the run began with --seed %" PRId64 ", not %" PRId64,
+                    saved->seed, options->seed);
+    return !(options->no_shuffle && saved->shuffle) ||
+           FAIL(t->error, "cannot resume: the run began without --no-shuffle");
+}
+
+static bool start_afresh(Trainer *t) {
+    const TrainOptions *options = t->options;
+    t->progress.data_rows = t->batches.data.rows;
+    t->progress.seed = max64(options->seed, 0);
+    t->progress.shuffle = !options->no_shuffle;
+    WeightSource source = {options->weights, options->init_missing, (uint64_t)t->progress.seed};
+    return weights_load(signature_of(t), &source, t->engine->device.weights.data, t->engine->warnings,
+                        t->error);
+}
+
+static bool choose_settings(Trainer *t) {
+    const TrainOptions *options = t->options;
+    const Progress *at = &t->progress;
+    Rates rates = signature_of(t)->train.rates;
+    if (options->lr >= 0) rates.lr = options->lr;
+    if (options->weight_decay >= 0) rates.weight_decay = options->weight_decay;
+    if (options->warmup >= 0) rates.warmup = options->warmup;
+    if (options->schedule >= 0) rates.schedule = (LrSchedule)options->schedule;
+    // Counted from where the run stands, since the batch size may have changed on resuming.
+    int64_t epoch_end = at->step + ceil_div(at->data_rows - at->row, t->batches.batch);
+    if (options->epochs > INT32_MAX / feeder_batches(&t->batches))
+        return FAIL(t->error, "%" PRId64 " epochs would be more than 2^31 steps", options->epochs);
+    int64_t total = options->steps >= 0
+                        ? options->steps
+                        : epoch_end + (options->epochs - at->epoch - 1) * feeder_batches(&t->batches);
+    t->settings = (StepSettings){.total_steps = total, .seed = (uint64_t)at->seed, .rates = rates};
+    if (at->step && total <= at->step)
+        sink_printf(t->engine->warnings, "the run in %s has already done %" PRId64 " steps", options->folder,
+                    at->step);
+    return true;
+}
+
+// Everything that could fail is tried now, and not at the end of the first epoch.
+static bool load_remaining_programs(Trainer *t) {
+    const Progress *at = &t->progress;
+    int64_t rows_left = at->data_rows - at->row, batch = t->batches.batch;
+    bool ends_epoch = at->step + ceil_div(rows_left, batch) <= t->settings.total_steps;
+    if (ends_epoch && !feeder_program(&t->batches, (rows_left - 1) % batch + 1, t->error)) return false;
+    return !t->options->eval_data ||
+           (feeder_open(&t->evaluation, t->engine, t->options->eval_data,
+                        (Request){GOAL_FORWARD, .summary = true}, t->error) &&
+            feeder_program(&t->evaluation, feeder_last_count(&t->evaluation), t->error));
+}
+
+static bool prepare(Trainer *t) {
+    const TrainOptions *options = t->options;
+    t->checkpoint = path_join(&t->arena, options->folder, "checkpoint.safetensors");
+    bool has_checkpoint = path_exists(t->checkpoint),
+         has_weights = path_exists(path_join(&t->arena, options->folder, "model.safetensors"));
+    if (!options->overwrite && (has_checkpoint ? !options->resume : has_weights))
+        return FAIL(t->error, "%s already holds %s; add %s--overwrite to replace it", options->folder,
+                    has_checkpoint ? "a run" : "a model.safetensors, but no checkpoint",
+                    has_checkpoint ? "--resume to continue it, or " : "");
+    if (!feeder_open(&t->batches, t->engine, options->data, (Request){GOAL_TRAIN}, t->error)) return false;
+    name_values(t);
+    return (has_checkpoint && options->resume ? resume(t) : start_afresh(t)) && choose_settings(t) &&
+           load_remaining_programs(t) && make_folders(options->folder, 0777, t->error) &&
+           (!access(options->folder, W_OK) ||
+            FAIL_ENVIRONMENT(t->error, "cannot write to the folder %s", options->folder)) &&
+           train_log_open(&t->log, options->log, t->progress.step, t->error);
+}
+
+// The checkpoint goes first: it alone is enough to resume from.
+static bool save(Trainer *t) {
+    const TrainOptions *options = t->options;
+    Arena scratch = {0};
+    bool ok = checkpoint_save(t->checkpoint, signature_of(t), &t->engine->device, &t->progress, t->error) &&
+              weights_save(signature_of(t), t->engine->device.weights.data,
+                           path_join(&scratch, options->folder, "model.safetensors"), t->error) &&
+              (!options->weights || copy_hugging_face_files(options->weights, options->folder, t->error));
+    arena_free(&scratch);
+    return ok;
+}
+
+static bool evaluate(Trainer *t) {
+    int count = t->progress.sum_names.count;
+    memset(t->eval_means, 0, (size_t)count * sizeof(double));
+    for (int64_t batch = 0, rows; batch < feeder_batches(&t->evaluation); batch++) {
+        const Program *program = feeder_run_in_order(&t->evaluation, batch, &rows, t->error);
+        if (!program) return false;
+        for (int i = 0; i < count; i++)
+            t->eval_means[i] += result(t, program, i) * (double)rows / (double)t->evaluation.data.rows;
+    }
+    return true;
+}
+
+static bool take_step(Trainer *t, StepReport *report) {
+    const Progress *at = &t->progress;
+    double start = seconds_now();
+    int64_t count = min64(t->batches.batch, at->data_rows - at->row);
+    uint64_t order = hash_combine(random_stream(t->settings.seed, "shuffle"), (uint64_t)at->epoch);
+    for (int64_t i = 0; i < count; i++)
+        t->batches.rows[i] = at->shuffle ? shuffled_index(at->row + i, at->data_rows, order) : at->row + i;
+    t->settings.step = at->step + 1;
+    const Program *program = feeder_run(&t->batches, count, &t->settings, t->error);
+    if (!program) return false;
+
+    for (int i = 0; i < at->sum_names.count; i++)
+        t->values[i] = result(t, program, i ? STEP_FIRST_METRIC + i - 1 : STEP_LOSS);
+    *report = (StepReport){t->settings.step,
+                           t->settings.total_steps,
+                           at->epoch + 1,
+                           result(t, program, STEP_GRAD_NORM),
+                           result(t, program, STEP_LR),
+                           at->sum_names,
+                           t->values,
+                           .examples = count,
+                           .tokens = count * t->tokens_per_row,
+                           .seconds = seconds_now() - start};
+    if (isfinite(t->values[0]) && isfinite(report->grad_norm)) return true;
+    error_set(t->error, STATUS_DIVERGED,
+              "training diverged at step %" PRId64
+              ": the loss is %g and the gradient norm %g; nothing from this step was saved",
+              report->step, t->values[0], report->grad_norm);
+    return false;
+}
+
+static void advance(Trainer *t, StepReport *report) {
+    Progress *at = &t->progress;
+    at->step++;
+    at->row += report->examples;
+    for (int i = 0; i < at->sum_names.count; i++) at->sums[i] += t->values[i] * (double)report->examples;
+    if (at->row < at->data_rows) return;
+    for (int i = 0; i < at->sum_names.count; i++) {
+        t->epoch_means[i] = at->sums[i] / (double)at->data_rows;
+        at->sums[i] = 0;
+    }
+    report->epoch_means = t->epoch_means;
+    at->epoch++;
+    at->row = 0;
+}
+
+static bool run_steps(Trainer *t) {
+    const TrainOptions *options = t->options;
+    while (t->progress.step < t->settings.total_steps) {
+        StepReport report;
+        if (!take_step(t, &report)) return false;
+        advance(t, &report);
+        bool last = report.step == report.total_steps, due = options->eval_every > 0
+                                                                 ? report.step % options->eval_every == 0
+                                                                 : report.epoch_means != NULL;
+        if (options->eval_data && (last || due)) {
+            if (!evaluate(t)) return false;
+            report.eval_means = t->eval_means;
+        }
+        if (!train_log_write(&t->log, &report, t->error)) return false;
+        if (options->on_step) options->on_step(options->context, &report);
+        if (!last && options->save_every > 0 && report.step % options->save_every == 0 && !save(t))
+            return false;
+    }
+    return save(t);
+}
+
+bool train(Engine *engine, const TrainOptions *options, Error *error) {
+    Trainer t = {.engine = engine, .options = options, .error = error};
+    bool ok = prepare(&t) && run_steps(&t);
+    train_log_close(&t.log);
+    feeder_close(&t.batches);
+    feeder_close(&t.evaluation);
+    arena_free(&t.arena);
+    return ok;
+}

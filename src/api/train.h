@@ -1,0 +1,32 @@
+// The training loop: batches, evaluation, the log, and saving and resuming.
+#pragma once
+
+#include "api/engine.h"
+#include "runtime/weights.h"
+
+// What one step did. Each list of values has one entry for each of `names`.
+typedef struct {
+    int64_t step, total_steps, epoch; // from 1
+    double grad_norm, lr;
+    Strings names; // "loss", and then the metrics
+    const double *values;
+    const double *epoch_means; // weighted by examples; NULL unless the step ended an epoch
+    const double *eval_means;  // NULL unless the step ended with an evaluation
+    int64_t examples, tokens;  // tokens are 0 unless the model has input_ids
+    double seconds;            // without saving and evaluation
+} StepReport;
+
+// A negative number means that it was not given.
+typedef struct {
+    const char *data, *eval_data, *folder, *log;
+    const char *weights;
+    Strings init_missing;
+    int64_t steps, epochs, seed, save_every, eval_every;
+    bool no_shuffle, resume, overwrite;
+    double lr, weight_decay;
+    int64_t warmup, schedule;
+    void (*on_step)(void *context, const StepReport *report);
+    void *context;
+} TrainOptions;
+
+MUST_USE bool train(Engine *engine, const TrainOptions *options, Error *error);

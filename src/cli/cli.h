@@ -1,0 +1,47 @@
+// The tpcc command.
+#pragma once
+
+#include "api/bench.h"
+#include "api/train.h"
+
+typedef enum { COMPILE, RUN, TRAIN, BENCH, INSPECT, IMPORT, COMMAND_COUNT } CommandId;
+
+// Every flag of every command. A number that was not given is negative.
+typedef struct {
+    Arena arena;
+    CommandId command;
+    bool help;
+    const char *path, *output, *target, *dump, *inputs, *outputs;
+    Strings dims;
+    int64_t threads;
+    bool inference, gradients, json, profile, quiet;
+    TrainOptions train; // also holds the weights, the seed and the steps of other commands
+} Arguments;
+
+typedef struct {
+    const char *name, *usage, *summary, *details;
+    bool (*run)(Arguments *arguments, Error *error);
+} Command;
+
+extern const Command commands[COMMAND_COUNT];
+
+// `words` are those after the command's name.
+MUST_USE bool parse_arguments(CommandId command, char **words, Arguments *arguments, Error *error);
+void print_overview(Text *out);
+void print_help(CommandId command, Text *out);
+
+// What `inspect` and `bench` print.
+void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains, bool json,
+                 Text *out);
+void report_bench(const Engine *engine, const BenchResult *result, bool json, Text *out);
+
+// Shows training's progress on stderr: one line that updates on a terminal, or a line now and then.
+typedef struct {
+    bool terminal, line_open;
+    double last_shown, last_kept;
+    double seconds, work; // since the last line
+    int64_t steps;
+} ProgressMeter;
+
+void show_progress(void *meter, const StepReport *report);
+void end_progress(ProgressMeter *meter);

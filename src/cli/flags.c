@@ -1,0 +1,199 @@
+// The table of flags, which drives both parsing and --help.
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/cli.h"
+
+typedef enum { SWITCH, STRING, STRINGS, COUNT, POSITIVE, NUMBER, WORD, NOT_YET } FlagKind;
+
+typedef struct {
+    const char *name, *value_name;
+    FlagKind kind;
+    unsigned commands; // bit by CommandId
+    size_t offset;
+    const char *help; // for NOT_YET, the one value that asks for nothing
+    const char *const *words;
+} Flag;
+
+#define IN(command) (1U << (command))
+#define EXECUTING (IN(RUN) | IN(TRAIN) | IN(BENCH))
+#define COMPILING (EXECUTING | IN(COMPILE) | IN(INSPECT))
+#define AT(field) offsetof(Arguments, field)
+
+static const Flag flags[] = {
+    {"-o", "FILE", STRING, IN(COMPILE), AT(output),
+     "the plan to write (default: the model's file name with .plan, here)"},
+    {"-o", "FILE", STRING, IN(RUN), AT(output), "the safetensors file to write"},
+    {"-o", "DIR", STRING, IN(TRAIN), AT(output), "the folder for model.safetensors and the checkpoint"},
+    {"-o", "FILE", STRING, IN(IMPORT), AT(output), "the model file to write"},
+    {"--inputs", "FILE", STRING, IN(RUN), AT(inputs), "safetensors, .npz or .npy, with any number of rows"},
+    {"--outputs", "A,B", STRING, IN(RUN), AT(outputs),
+     "write these named values instead; only their inputs are needed"},
+    {"--grads", NULL, SWITCH, IN(RUN), AT(gradients), "add grad.NAME for each trainable parameter"},
+    {"--data", "FILE", STRING, IN(TRAIN), AT(train.data),
+     "safetensors or .npz of inputs; or a 1-D .npy of tokens, or text"},
+    {"--steps", "N", COUNT, IN(TRAIN), AT(train.steps),
+     "train until step N, counted from the start of the run"},
+    {"--epochs", "N", COUNT, IN(TRAIN), AT(train.epochs), "train for N passes over the data"},
+    {"--weights", "PATH", STRING, IN(RUN) | IN(TRAIN), AT(train.weights),
+     "safetensors, .npz or a Hugging Face folder (default: each \"init\")"},
+    {"--init-missing", "GLOB", STRINGS, IN(RUN) | IN(TRAIN), AT(train.init_missing),
+     "initialise matching parameters that --weights lacks; repeatable"},
+    {"--seed", "N", COUNT, IN(RUN) | IN(TRAIN), AT(train.seed),
+     "for initial weights, shuffling and dropout (default 0)"},
+    {"--no-shuffle", NULL, SWITCH, IN(TRAIN), AT(train.no_shuffle), "take the rows in the file's order"},
+    {"--lr", "X", NUMBER, IN(TRAIN), AT(train.lr),
+     "the peak learning rate (this and the next three need no recompiling)"},
+    {"--warmup", "N", COUNT, IN(TRAIN), AT(train.warmup), "raise the rate linearly over the first N steps"},
+    {"--schedule", "KIND", WORD, IN(TRAIN), AT(train.schedule),
+     "after warm-up: constant, or linear or cosine decay to zero", schedule_names},
+    {"--weight-decay", "X", NUMBER, IN(TRAIN), AT(train.weight_decay), "replaces the model's weight decay"},
+    {"--eval-data", "FILE", STRING, IN(TRAIN), AT(train.eval_data),
+     "evaluate on this after each epoch and at the end"},
+    {"--eval-every", "N", POSITIVE, IN(TRAIN), AT(train.eval_every),
+     "evaluate every N steps instead of after each epoch"},
+    {"--log", "FILE", STRING, IN(TRAIN), AT(train.log), "write one JSON line a step"},
+    {"--save-every", "N", POSITIVE, IN(TRAIN), AT(train.save_every),
+     "save every N steps, as well as at the end"},
+    {"--resume", NULL, SWITCH, IN(TRAIN), AT(train.resume),
+     "continue from the folder's checkpoint, if it has one"},
+    {"--overwrite", NULL, SWITCH, IN(TRAIN), AT(train.overwrite),
+     "replace a run that is in the folder already"},
+    {"--quiet", NULL, SWITCH, IN(TRAIN), AT(quiet), "show no progress"},
+    {"--steps", "N", POSITIVE, IN(BENCH), AT(train.steps),
+     "time N steps (default: at least 5, for about 3 seconds)"},
+    {"--profile", NULL, SWITCH, IN(BENCH), AT(profile), "add the time spent in each kernel"},
+    {"--json", NULL, SWITCH, IN(BENCH) | IN(INSPECT), AT(json), "print one JSON object"},
+    {"--threads", "N", POSITIVE, COMPILING, AT(threads),
+     "threads to run on (default: all processors); results do not depend on it"},
+    {"-D", "DIM=N", STRINGS, COMPILING, AT(dims), "set a dim; repeatable"},
+    {"--target", "T", STRING, COMPILING, AT(target),
+     "cpu (default), cpu:avx2 and the like, or cuda:sm_90 (compiles only)"},
+    {"--inference", NULL, SWITCH, COMPILING, AT(inference), "no backward pass or optimizer"},
+    {"--dump-ir", "PASS", STRING, COMPILING, AT(dump), "print the IR after a pass, or after all"},
+    {"--autocast", "", NOT_YET, COMPILING, 0, "none"},
+    {"--param-dtype", "", NOT_YET, COMPILING, 0, "f32"},
+    {"--fsdp", "", NOT_YET, COMPILING, 0, "1"},
+    {"--tp", "", NOT_YET, COMPILING, 0, "1"},
+    {"--dp", "", NOT_YET, COMPILING, 0, "1"},
+    {"--micro-batches", "", NOT_YET, COMPILING, 0, "1"},
+    {"--recompute", "", NOT_YET, COMPILING, 0, "none"},
+};
+
+static bool parse_count(const Flag *flag, const char *text, int64_t *count, Error *error) {
+    char *end;
+    errno = 0;
+    *count = strtoll(text, &end, 10);
+    int least = flag->kind == POSITIVE;
+    return (end != text && !*end && !errno && *count >= least) ||
+           FAIL(error, "%s takes a whole number from %d up, not '%s'", flag->name, least, text);
+}
+
+static bool parse_number(const Flag *flag, const char *text, double *number, Error *error) {
+    char *end;
+    *number = strtod(text, &end);
+    return (end != text && !*end && isfinite(*number) && *number >= 0) ||
+           FAIL(error, "%s takes a number from 0 up, not '%s'", flag->name, text);
+}
+
+static bool parse_word(const Flag *flag, const char *text, int64_t *index, Error *error) {
+    int found = 0;
+    bool ok = json_expect_word(&(Json){JSON_STRING, .string = text}, flag->words, flag->name, &found, error);
+    *index = found;
+    return ok;
+}
+
+static bool set_flag(const Flag *flag, const char *value, Arguments *arguments, Error *error) {
+    void *field = (char *)arguments + flag->offset;
+    switch (flag->kind) {
+    case SWITCH: *(bool *)field = true; return !value || FAIL(error, "%s takes no value", flag->name);
+    case STRING: *(const char **)field = value; return *value || FAIL(error, "%s needs a value", flag->name);
+    case STRINGS: VEC_PUSH(&arguments->arena, *(Strings *)field, value); return true;
+    case NUMBER: return parse_number(flag, value, field, error);
+    case WORD: return parse_word(flag, value, field, error);
+    case NOT_YET:
+        return !strcmp(value, flag->help) ||
+               FAIL(error, "this version of tpcc does not implement %s %s", flag->name, value);
+    default: return parse_count(flag, value, field, error);
+    }
+}
+
+// Takes "--name=value" and "-Dvalue" too, setting `value`.
+static const Flag *find_flag(CommandId command, const char *word, const char **value, Arena *arena,
+                             Error *error) {
+    bool is_long = starts_with(word, "--");
+    size_t length = is_long ? strcspn(word, "=") : 2;
+    *value = word[length] ? word + length + is_long : NULL;
+    Suggestion near = {.wanted = arena_substring(arena, word, length)};
+    for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+        if (!(flag->commands & IN(command))) continue;
+        if (!strcmp(flag->name, near.wanted)) return flag;
+        if (is_long) suggest(&near, flag->name);
+    }
+    error_set(error, STATUS_BAD_INPUT, "%s has no flag %s%s", commands[command].name, word,
+              near.best ? did_you_mean(&near).text : "; see --help");
+    return NULL;
+}
+
+bool parse_arguments(CommandId command, char **words, Arguments *arguments, Error *error) {
+    *arguments = (Arguments){.command = command, .threads = -1};
+    arguments->train = (TrainOptions){.steps = -1,
+                                      .epochs = -1,
+                                      .seed = -1,
+                                      .save_every = -1,
+                                      .eval_every = -1,
+                                      .lr = -1,
+                                      .weight_decay = -1,
+                                      .warmup = -1,
+                                      .schedule = -1};
+    for (; *words; words++) {
+        const char *word = *words, *value;
+        if (!strcmp(word, "--help") || !strcmp(word, "-h")) {
+            arguments->help = true;
+            return true;
+        }
+        if (word[0] != '-' || !word[1]) {
+            if (arguments->path)
+                return FAIL(error, "unexpected argument '%s'; usage: tpcc %s %s", word,
+                            commands[command].name, commands[command].usage);
+            arguments->path = word;
+            continue;
+        }
+        const Flag *flag = find_flag(command, word, &value, &arguments->arena, error);
+        if (!flag) return false;
+        if (flag->kind != SWITCH && !value && !(value = *++words))
+            return FAIL(error, "%s needs a value", flag->name);
+        if (!set_flag(flag, value, arguments, error)) return false;
+    }
+    return arguments->path ||
+           FAIL(error, "usage: tpcc %s %s", commands[command].name, commands[command].usage);
+}
+
+void print_overview(Text *out) {
+    text_put(out, "tpcc compiles a model, written as a JSON graph, into a fused native training "
+                  "step.\n\nusage: tpcc COMMAND [ARGUMENTS]\n\n");
+    for (int i = 0; i < COMMAND_COUNT; i++)
+        text_printf(out, "  %-9s %s\n", commands[i].name, commands[i].summary);
+    text_put(
+        out,
+        "\nRun `tpcc COMMAND --help` for its flags. To start:\n"
+        "  tpcc train models/gpt-mini.json --data notes.txt --steps 500 --lr 0.002 -o run\n\n"
+        "Kernels are cached in $TPCC_CACHE_DIR (default ~/.cache/tpcc), and compiled with $TPCC_CC (default "
+        "cc).\n"
+        "Exit status: 0 done, 1 training diverged, 2 bad model, data or usage, 3 the environment failed.\n");
+}
+
+void print_help(CommandId id, Text *out) {
+    enum { HELP_COLUMN = 22 };
+    const Command *command = &commands[id];
+    text_printf(out, "usage: tpcc %s %s\n\n%s\n\n", command->name, command->usage, command->details);
+    for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
+        if (flag->commands & IN(id) && flag->kind != NOT_YET)
+            text_printf(out, "  %s %-*s%s\n", flag->name, HELP_COLUMN - (int)strlen(flag->name),
+                        flag->value_name ? flag->value_name : "", flag->help);
+    if (COMPILING & IN(id))
+        text_printf(out, "\nPASS is %s.\nPass names and the IR's text may change between versions.\n",
+                    phrase_words(pass_names).text);
+}

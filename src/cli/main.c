@@ -1,0 +1,57 @@
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/cli.h"
+
+static bool find_command(const char *name, CommandId *id, Error *error) {
+    Suggestion near = {.wanted = name};
+    for (*id = 0; *id < COMMAND_COUNT; ++*id) {
+        if (!strcmp(commands[*id].name, name)) return true;
+        suggest(&near, commands[*id].name);
+    }
+    return FAIL(error, "unknown command '%s'%s", name,
+                near.best ? did_you_mean(&near).text : "; see tpcc --help");
+}
+
+static bool dispatch(char **words, Text *out, Error *error) {
+    static const char *const help_words[] = {"help", "--help", "-h", NULL};
+    bool help = word_index(help_words, *words) >= 0;
+    CommandId id;
+    if (!strcmp(*words, "--version")) {
+        text_put(out, "tpcc " TPCC_VERSION "\n");
+        return true;
+    }
+    if (help && !words[1]) {
+        print_overview(out);
+        return true;
+    }
+    if (!find_command(words[help], &id, error)) return false;
+    Arguments arguments = {.help = true};
+    bool ok = help || parse_arguments(id, words + 1, &arguments, error);
+    if (ok && arguments.help)
+        print_help(id, out);
+    else if (ok)
+        ok = commands[id].run(&arguments, error);
+    arena_free(&arguments.arena);
+    return ok;
+}
+
+int main(int count, char **words) {
+    Text out = {0};
+    Error error = {0};
+    signal(SIGXFSZ, SIG_IGN); // so that a file size limit is a write error, which is reported
+    if (count < 2) {
+        print_overview(&out);
+        error.status = STATUS_BAD_INPUT;
+    } else if (!dispatch(words + 1, &out, &error)) {
+        INVARIANT(error.status != STATUS_OK);
+    }
+    fputs(text_string(&out), count < 2 ? stderr : stdout);
+    text_free(&out);
+    if (fflush(stdout) || ferror(stdout))
+        error_set(&error, STATUS_ENVIRONMENT, "cannot write to standard output: %s", strerror(errno));
+    if (*error.message) fprintf(stderr, "%s%s\n", error.located ? "" : "tpcc: ", error.message);
+    return (int)error.status;
+}

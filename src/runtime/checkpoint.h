@@ -1,0 +1,25 @@
+// A training run's whole state in one safetensors file. Tensors are whole and named, so the file does not
+// depend on how the run was compiled. docs/files.md has the format.
+#pragma once
+
+#include "base/signature.h"
+#include "runtime/device.h"
+
+enum { CHECKPOINT_FORMAT_VERSION = 1 };
+
+// With the seed, this fixes the rest of the run: every random number is a function of seed and position.
+typedef struct {
+    int64_t step;  // steps done
+    int64_t epoch; // from 0
+    int64_t row;   // rows of this epoch done
+    int64_t data_rows;
+    int64_t seed, shuffle;
+    Strings sum_names; // the loss and the metrics,
+    double *sums;      // each summed over this epoch's rows so far
+} Progress;
+
+MUST_USE bool checkpoint_save(const char *path, const Signature *signature, const Device *device,
+                              const Progress *progress, Error *error);
+// `progress->sum_names` says which sums to read.
+MUST_USE bool checkpoint_load(const char *path, const Signature *signature, Device *device,
+                              Progress *progress, Error *error);

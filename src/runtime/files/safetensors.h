@@ -1,0 +1,27 @@
+// Writing safetensors files. Declare every tensor, begin, and then write the pieces in any order.
+#pragma once
+
+#include "base/files.h"
+#include "base/shape.h"
+
+typedef struct {
+    TensorSpec tensor;
+    int64_t offset;
+} DeclaredTensor;
+
+// A zeroed writer is ready.
+typedef struct {
+    Arena arena;
+    VEC(DeclaredTensor) tensors;
+    Text metadata;
+    NewFile file;
+} TensorWriter;
+
+// Returns the tensor's number.
+int writer_declare(TensorWriter *writer, TensorSpec tensor);
+PRINTF_LIKE(3) void writer_note(TensorWriter *writer, const char *key, const char *format, ...);
+MUST_USE bool writer_begin(TensorWriter *writer, const char *path, Error *error);
+MUST_USE bool writer_put(TensorWriter *writer, int tensor, int64_t byte_offset, const void *data,
+                         int64_t bytes, Error *error);
+// Publishes the file if `complete`, and frees the writer either way.
+MUST_USE bool writer_finish(TensorWriter *writer, bool complete, Error *error);
