@@ -7,7 +7,7 @@
 enum {
     MOST_MEMBERS = 32,
     MOST_READS = 32,
-    RECENT_GROUPS = 48,   // older groups take no new members, which keeps fusion local and linear
+    RECENT_GROUPS = 48,   // an older group is never delayed for a new member, which keeps fusion linear
     RECENT_SIBLINGS = 8,  // sharing a load is worth less, and can keep more tensors alive
     LONGEST_SEARCH = 512, // for a cycle; past it, assume that there is one
 };
@@ -100,9 +100,9 @@ static bool can_join(Fuser *u, const Group *group, const Node *node, Reads reads
         return false;
     for (int i = 0; i < reads.count; i++) {
         Group *source = u->f->of[reads.items[i].view->base->id].group;
-        if (source == group ? !at_hand(u->f, group, node, reads.items[i])
-                            : source && may_need(u, source, group))
-            return false;
+        if (source == group && !at_hand(u->f, group, node, reads.items[i])) return false;
+        if (source == group || !source || source->depth < group->depth) continue;
+        if (group->index < u->f->groups.count - RECENT_GROUPS || may_need(u, source, group)) return false;
     }
     return true;
 }
@@ -111,7 +111,7 @@ static bool can_join(Fuser *u, const Group *group, const Node *node, Reads reads
 static Group *choose_group(Fuser *u, const Node *node, Reads reads) {
     Group *best = NULL;
     for (int siblings = 0; siblings < 2 && !best; siblings++) {
-        int oldest = u->f->groups.count - (siblings ? RECENT_SIBLINGS : RECENT_GROUPS);
+        int oldest = siblings ? u->f->groups.count - RECENT_SIBLINGS : 0;
         for (int i = 0; i < reads.count; i++) {
             const Node *base = reads.items[i].view->base;
             Group *group = siblings ? u->last_reader[base->id] : u->f->of[base->id].group;

@@ -157,8 +157,9 @@ static void legalize_root(Legalizer *l, Root root) {
     bool empty = !node_size(root.value);
     if (empty && root.kind == ROOT_UPDATE) return;
     const View *value = view(l, root.value);
-    if (!empty && (root.kind == ROOT_UPDATE || !value->base->count || !view_is_whole(value)))
-        root.value = copy(l, root.value);
+    bool in_place = root.value->op->kind == KIND_POINTWISE && root.value->phase == PHASE_UPDATE;
+    bool storable = root.kind == ROOT_UPDATE ? in_place : value->base->count && view_is_whole(value);
+    if (!empty && !storable) root.value = copy(l, root.value);
     graph_add_root(l->r.b.graph, root);
 }
 

@@ -55,11 +55,8 @@ static bool worth_keeping(const Node *node, const Cost *cost, int readers) {
 static void place_required(Fusion *f, int *readers) {
     const Graph *graph = f->graph;
     for (int i = 0; i < graph->roots.count; i++) {
-        const Root *root = &graph->roots.items[i];
-        Node *base = view_of(&f->views, root->value)->base;
+        const Node *base = view_of(&f->views, graph->roots.items[i].value)->base;
         f->of[base->id].placed = f->of[base->id].stored = is_computed(base);
-        // The new value must not be recomputed later from the old one, which it overwrites.
-        if (root->kind == ROOT_UPDATE) f->of[base->in[0]->id].placed = is_computed(base->in[0]);
     }
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
