@@ -73,6 +73,22 @@ static void print_loop(Printer *p, KernelInfo *info) {
     print_entry(p, "run_loop");
 }
 
+// The epilogue's operands that lie in rows like the product's. The matmul prefetches them while it multiplies.
+static int print_streams(Printer *p) {
+    const Kernel *k = p->kernel;
+    int count = 0;
+    print_line(p, "static const Stream " SYMBOL_MARK "_streams[] = {");
+    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++) {
+        int64_t strides[2], bytes = dtype_bytes(instr->dtype);
+        if (instr->kind != INSTR_LOAD && instr->kind != INSTR_STORE) continue;
+        if (!layout_strides(&instr->layout, SHAPE(k->rows, k->columns), strides) || !strides[0] || strides[1] != 1) continue;
+        print_line(p, "{%d, {%" PRId64 ", %" PRId64 "}},", instr->arg, strides[0] * bytes, bytes);
+        count++;
+    }
+    print_line(p, "};");
+    return count;
+}
+
 static void print_matmul(Printer *p, KernelInfo *info) {
     const Product *m = &p->kernel->product;
     info->pieces =
@@ -87,12 +103,13 @@ static void print_matmul(Printer *p, KernelInfo *info) {
     print_line(p, "*b = (const float *)args[%d] + (%s);", m->b.arg,
                layout_expression(&m->b.batch, "batch", &arena));
     print_line(p, "}");
+    int streams = print_streams(p);
     print_line(p, "static const MatmulShape " SYMBOL_MARK "_shape = {");
     print_line(p, "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ",", m->batch, m->rows,
                m->columns, m->depth, p->kernel->block);
     print_line(p, "{%" PRId64 ", %" PRId64 "}, {%" PRId64 ", %" PRId64 "},", m->a.row_stride,
                m->a.column_stride, m->b.row_stride, m->b.column_stride);
-    print_line(p, SYMBOL_MARK "_operands, " SYMBOL_MARK "_body,");
+    print_line(p, SYMBOL_MARK "_operands, " SYMBOL_MARK "_body, %d, " SYMBOL_MARK "_streams,", streams);
     print_line(p, "};");
     print_entry(p, "run_matmul");
     arena_free(&arena);

@@ -9,7 +9,7 @@
 #include "base/hash.h"
 
 // Handing work to another core costs about a microsecond, and then its data has to follow.
-enum { SHORTEST_PART_NS = 5000, LONGEST_PART_NS = 1500000, MOST_PARTS_EACH = 8 };
+enum { SHORTEST_PART_NS = 15000, LONGEST_PART_NS = 1500000, MOST_PARTS_EACH = 8 };
 
 // Long kernels get more parts than threads, so that a slow core does not hold up the rest.
 static int choose_parts(const KernelInfo *kernel, int threads) {

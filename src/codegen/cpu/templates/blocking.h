@@ -8,7 +8,7 @@ enum {
     STRIP_COLUMNS = 64, // the unit in which threads share a loop's columns
 
     // A packed block of B stays in L2 while strips of A pass through L1.
-    BLOCK_DEPTH = 384,
+    BLOCK_DEPTH = 768,
     PACKED_B_FLOATS = 48 << 10,
     WIDEST_PACKED_B = 512,
     // Packed A and the running sums for this much of the result live in L3.

@@ -24,12 +24,20 @@ typedef struct {
     i64 row, column;
 } Strides;
 
+// A matrix that the epilogue reads or writes, with strides in bytes.
+typedef struct {
+    int arg;
+    Strides bytes;
+} Stream;
+
 typedef struct {
     i64 batch, rows, columns, depth;
     i64 block; // rows that stay together
     Strides a, b;
     void (*operands)(void *const *args, u64 batch, const float **a, const float **b);
     Body *epilogue;
+    int stream_count;
+    const Stream *streams;
 } MatmulShape;
 
 void run_loop(const LoopShape *shape, void *const *args, int part, int parts, float *scratch);

@@ -71,6 +71,15 @@ static Panels prepare_b(const Task *t, i64 rows, Range columns, Range depth) {
     return (Panels){t->packed_b, TILE_COLUMNS * deep, 0, TILE_COLUMNS};
 }
 
+// What the epilogue will touch for one tile then arrives while the processor is busy multiplying.
+INLINE void prefetch_streams(const Task *t, i64 top, i64 left) {
+    for (const Stream *s = t->shape->streams; s < t->shape->streams + t->shape->stream_count; s++) {
+        const char *at = (const char *)t->args[s->arg] + top * s->bytes.row + left * s->bytes.column;
+        for (int j = 0; j < TILE_COLUMNS; j += LINE_FLOATS)
+            for (int i = 0; i < TILE_ROWS; i++) __builtin_prefetch(at + i * s->bytes.row + j * s->bytes.column, 0, 2);
+    }
+}
+
 // All strips of A against one packed block of B. `sums` is the block's own place in the running sums.
 static void multiply_block(const Task *t, Panels a, Range rows, Range columns, Range depth, float *sums) {
     const Panels b = prepare_b(t, length(rows), columns, depth);
@@ -87,8 +96,10 @@ static void multiply_block(const Task *t, Panels a, Range rows, Range columns, R
         const i64 height = smaller(rows.end - top, TILE_ROWS);
         tile.b = b.first;
         tile.c = sums;
-        for (i64 j = 0; j < width; j += TILE_COLUMNS, tile.b += b.next, tile.c += TILE_COLUMNS)
+        for (i64 j = 0; j < width; j += TILE_COLUMNS, tile.b += b.next, tile.c += TILE_COLUMNS) {
+            if (depth.end == t->shape->depth) prefetch_streams(t, t->first_row + top, columns.first + j);
             tile_functions[height - 1][smaller(width - j, TILE_COLUMNS) / LANES - 1](&tile);
+        }
         if (depth.end == t->shape->depth)
             t->shape->epilogue(t->args, t->first_row + top, t->first_row + top + height, columns.first,
                                columns.end, sums, width);
