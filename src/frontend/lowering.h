@@ -28,6 +28,7 @@ typedef struct {
     DimScope *dims;
     Map values;
     int depth;
+    SourcePos call_site; // the innermost node outside the standard library
 } Scope;
 
 typedef VEC(Value) Values;

@@ -106,7 +106,10 @@ static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
 
     const char *label = arena_format(l->arena, "node '%s%s' (%s)", scope->prefix ? scope->prefix : "",
                                      names.items[0], op_name->string);
-    l->b->origin = (Origin){node->pos, label};
+    // Users know their own lines, not the standard library's.
+    if (!scope->depth || !starts_with(node->pos.file, LIBRARY_PREFIX)) scope->call_site = node->pos;
+    l->b->origin = (Origin){scope->call_site, label};
+    int first_new = l->b->graph->nodes.count;
     Values operands = {0}, results = {0};
     if (!read_operands(l, scope, in, &operands)) return false;
     if (!(op ? apply_op(l, scope, op, node, operands, names.count, &results)
@@ -120,7 +123,11 @@ static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
     if (results.count != names.count)
         return FAIL_AT(l->error, out->pos, "%s gives %d result%s, but 'out' names %d", label, results.count,
                        plural(results.count), names.count);
-    for (int i = 0; i < names.count; i++) bind_value(l, scope, names.items[i], results.items[i]);
+    for (int i = 0; i < names.count; i++) {
+        // A module's result goes by its caller's name for it.
+        if (scope->prefix && results.items[i].node->id >= first_new) results.items[i].node->name = NULL;
+        bind_value(l, scope, names.items[i], results.items[i]);
+    }
     return true;
 }
 

@@ -41,7 +41,7 @@ static bool read_library(const Json *entry, const char *name, Bytes *text, Error
     }
     error_set_at(error, entry->pos, "the standard library has no '%s'; it has", entry->string);
     for (file = embedded_files; file->name; file++)
-        if (starts_with(file->name, "std/"))
+        if (starts_with(file->name, LIBRARY_PREFIX))
             error_append(error, " '%.*s'", (int)(strlen(file->name) - strlen(".json")), file->name);
     return false;
 }
@@ -54,7 +54,7 @@ static bool read_included(Arena *arena, const Json *entry, const char *path, Byt
 const Json *sources_include(Sources *sources, const Json *entry, Error *error) {
     if (!json_expect(entry, JSON_STRING, "an include", error)) return NULL;
     Arena *arena = sources->arena;
-    bool library = starts_with(entry->string, "std/") && !ends_with(entry->string, ".json");
+    bool library = starts_with(entry->string, LIBRARY_PREFIX) && !ends_with(entry->string, ".json");
     const char *name = library ? arena_format(arena, "%s.json", entry->string)
                                : relative_path(arena, entry->pos.file, entry->string);
     for (int i = 0; i < sources->files.count; i++)

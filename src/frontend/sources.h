@@ -3,6 +3,8 @@
 
 #include "base/json.h"
 
+#define LIBRARY_PREFIX "std/"
+
 typedef struct {
     const char *name;
     Bytes text;

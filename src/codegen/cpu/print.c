@@ -44,7 +44,7 @@ static void print_sweep(Printer *p, int stage) {
 static void print_body(Printer *p) {
     const Kernel *k = p->kernel;
     print_line(p, "static void " SYMBOL_MARK "_body(void *const *args, i64 top, i64 bottom, i64 left, i64 "
-                                             "right, const float *tile, i64 tile_stride) {");
+                  "right, const float *tile, i64 tile_stride) {");
     for (int i = 0; i < k->args.count; i++)
         print_line(p, "%s *const a%d = args[%d];", arg_type(&k->args.items[i]), i, i);
     if (k->reduces_rows) print_line(p, "left = 0, right = %" PRId64 ";", k->columns);
@@ -73,7 +73,8 @@ static void print_loop(Printer *p, KernelInfo *info) {
     print_entry(p, "run_loop");
 }
 
-// The epilogue's operands that lie in rows like the product's. The matmul prefetches them while it multiplies.
+// The epilogue's operands that lie in rows like the product's. The matmul prefetches them while it
+// multiplies.
 static int print_streams(Printer *p) {
     const Kernel *k = p->kernel;
     int count = 0;
@@ -81,7 +82,9 @@ static int print_streams(Printer *p) {
     for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++) {
         int64_t strides[2], bytes = dtype_bytes(instr->dtype);
         if (instr->kind != INSTR_LOAD && instr->kind != INSTR_STORE) continue;
-        if (!layout_strides(&instr->layout, SHAPE(k->rows, k->columns), strides) || !strides[0] || strides[1] != 1) continue;
+        if (!layout_strides(&instr->layout, SHAPE(k->rows, k->columns), strides) || !strides[0] ||
+            strides[1] != 1)
+            continue;
         print_line(p, "{%d, {%" PRId64 ", %" PRId64 "}},", instr->arg, strides[0] * bytes, bytes);
         count++;
     }

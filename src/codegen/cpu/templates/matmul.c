@@ -76,7 +76,8 @@ INLINE void prefetch_streams(const Task *t, i64 top, i64 left) {
     for (const Stream *s = t->shape->streams; s < t->shape->streams + t->shape->stream_count; s++) {
         const char *at = (const char *)t->args[s->arg] + top * s->bytes.row + left * s->bytes.column;
         for (int j = 0; j < TILE_COLUMNS; j += LINE_FLOATS)
-            for (int i = 0; i < TILE_ROWS; i++) __builtin_prefetch(at + i * s->bytes.row + j * s->bytes.column, 0, 2);
+            for (int i = 0; i < TILE_ROWS; i++)
+                __builtin_prefetch(at + i * s->bytes.row + j * s->bytes.column, 0, 2);
     }
 }
 
