@@ -169,7 +169,7 @@ static void no_op_crashes_on_unsuitable_operands(void **state) {
             const double *draw = random_values(16, (int64_t)KINDS * 3, (uint64_t)trial);
             const char *node = FORMAT("'op': '%s', 'in': [", op->name);
             for (int i = 0, count = (int)min64(least + (int)draw[15] % 3, most); i < count; i++)
-                node = FORMAT("%s%s%s", node, i ? ", " : "", operands[(int)draw[trial % 2 * i] % KINDS]);
+                node = FORMAT("%s%s%s", node, i ? ", " : "", operands[(int)draw[trial % 2 ? i : 0] % KINDS]);
             node = FORMAT("%s]", node);
             for (int a = 0; a < op_attr_count(op); a++) {
                 const AttrSpec *spec = &op->attrs[a];

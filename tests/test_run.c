@@ -130,6 +130,18 @@ static void nan_is_not_lost_in_a_maximum(void **state) {
     expect_tensor("out.safetensors", (TestTensor){"y", F32, SHAPE(3), VALUES(NAN, NAN, 0)}, 0);
 }
 
+// 60,000 terms that are each under half an ulp of the first.
+static void a_long_sum_keeps_its_small_terms(void **state) {
+    enum { COUNT = 60001 };
+    double *x = NEW_ARRAY(&test_arena, double, COUNT);
+    for (int i = 0; i < COUNT; i++) x[i] = i ? 5e-8 : 1;
+    WRITE_TENSORS("in.safetensors", {"w", F32, SHAPE(COUNT), x});
+    run_corner(
+        "'params': {'w': {'shape': [60001]}}, 'nodes': [{'out': 'y', 'op': 'sum', 'in': ['w']}, " SUM_OF_Y
+        "]");
+    expect_tensor("out.safetensors", (TestTensor){"y", F32, SCALAR_SHAPE, VALUES(1.003)}, 2e-5);
+}
+
 static void usage_errors_exit_2_and_help(void **state) {
     expect_contains(shell(2, "tpcc"), "usage: tpcc COMMAND");
     expect_contains(shell(2, "tpcc trian"), "did you mean 'train'?");
@@ -154,6 +166,7 @@ int main(void) {
         cmocka_unit_test(ignored_labels_add_nothing),
         cmocka_unit_test(a_written_cast_rounds_and_detach_cuts_only_its_own_path),
         cmocka_unit_test(nan_is_not_lost_in_a_maximum),
+        cmocka_unit_test(a_long_sum_keeps_its_small_terms),
         cmocka_unit_test(usage_errors_exit_2_and_help),
     };
     return RUN_TESTS(tests);

@@ -28,7 +28,7 @@ extern const Command commands[COMMAND_COUNT];
 // `words` are those after the command's name.
 MUST_USE bool parse_arguments(CommandId command, char **words, Arguments *arguments, Error *error);
 void print_overview(Text *out);
-void print_help(CommandId command, Text *out);
+void print_help(CommandId id, Text *out);
 
 // What `inspect` and `bench` print.
 void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains, bool json,
@@ -43,5 +43,6 @@ typedef struct {
     int64_t steps;
 } ProgressMeter;
 
-void show_progress(void *meter, const StepReport *report);
+// `context` is a ProgressMeter.
+void show_progress(void *context, const StepReport *report);
 void end_progress(ProgressMeter *meter);

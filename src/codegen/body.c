@@ -150,12 +150,9 @@ static void print_instr(Printer *p, int i, Arena *arena) {
                    value_expression(p->kernel, instr, arena));
 }
 
-static bool accumulates_in(const Instr *instr, int stage) {
-    return instr->kind == INSTR_REDUCE_ROW && instr->stage == stage + 1;
-}
-
 static bool is_purpose_of(const Instr *instr, int stage) {
-    return accumulates_in(instr, stage) || (instr_is_effect(instr) && instr->varies && instr->stage == stage);
+    return instr_accumulates_in(instr, stage) ||
+           (instr_is_effect(instr) && instr->varies && instr->stage == stage);
 }
 
 // A sweep recomputes the values that it needs. Effects come last, so a store may overwrite what was loaded.
@@ -172,7 +169,7 @@ void print_sweep_body(Printer *p, int stage) {
         if (needed[i]) print_instr(p, i, &arena);
     for (int i = 0; i < k->body.count; i++) {
         const Instr *instr = &k->body.items[i];
-        if (accumulates_in(instr, stage))
+        if (instr_accumulates_in(instr, stage))
             print_line(p, "v%d = ACCUMULATE(%s, %s, v%d, v%d, lanes);", i, instr->op->combine->name,
                        register_type(instr->dtype), i, instr->in[0]);
         else if (is_purpose_of(instr, stage))
@@ -190,7 +187,7 @@ void print_row(Printer *p, void (*sweep)(Printer *, int stage)) {
             const Instr *instr = &k->body.items[i];
             const char *type = register_type(instr->dtype);
             sweeps |= is_purpose_of(instr, stage);
-            if (accumulates_in(instr, stage))
+            if (instr_accumulates_in(instr, stage))
                 print_line(p, "v%s v%d = splat_%s(%s);", type, i, type,
                            constant_of(reduction_neutral(instr->op, instr->dtype), instr->dtype, &arena));
             else if (instr->stage != stage || instr->varies)

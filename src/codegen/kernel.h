@@ -83,3 +83,7 @@ Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena);
 const char *kernel_summary(const Kernel *kernel, Arena *arena);
 
 static inline bool instr_is_effect(const Instr *instr) { return instr->kind >= INSTR_STORE; }
+
+static inline bool instr_accumulates_in(const Instr *instr, int stage) {
+    return instr->kind == INSTR_REDUCE_ROW && instr->stage == stage + 1;
+}

@@ -69,13 +69,14 @@ static bool resolve(DimScope *scope, const char *name, Dim *dim, int depth) {
 }
 
 static long double look_up(const Parser *p, const char *name) {
+    Error *error = p->scope->error;
     for (DimScope *scope = p->scope; scope; scope = scope->parent) {
         Dim *dim = map_get(&scope->dims, name);
         if (dim) return resolve(scope, name, dim, p->depth) ? dim->value : 0;
     }
     Suggestion near = {.wanted = name};
     for (const DimScope *scope = p->scope; scope; scope = scope->parent) suggest_keys(&near, &scope->dims);
-    error_set_at(p->scope->error, p->source->pos, "unknown dim '%s'%s", name, did_you_mean(&near).text);
+    error_set_at(error, p->source->pos, "unknown dim '%s'%s", name, did_you_mean(&near).text);
     return 0;
 }
 

@@ -67,13 +67,13 @@ static bool read_operands(Lowering *l, const Scope *scope, const Json *in, Value
 
 static bool read_result_names(Lowering *l, const Json *out, Strings *names) {
     bool several = out->kind == JSON_ARRAY;
-    if (several && !out->count) return FAIL_AT(l->error, out->pos, "'out' needs at least one name");
+
     for (int i = 0; i < (several ? out->count : 1); i++) {
         const Json *name = several ? &out->items[i] : out;
         if (!json_expect(name, JSON_STRING, "'out'", l->error)) return false;
         VEC_PUSH(l->arena, *names, name->string);
     }
-    return true;
+    return names->count || FAIL_AT(l->error, out->pos, "'out' needs at least one name");
 }
 
 static bool reject_unknown_op(Lowering *l, const Json *name) {

@@ -106,7 +106,7 @@ static bool match_params(const Signature *signature, const WeightSource *source,
                   source->path ? source->path : "running without --weights", faults.count,
                   plural(faults.count), faults.text.data,
                   missing ? "\nto initialise a missing parameter, name it with --init-missing" : "");
-    else
+    else if (source->path)
         warn_of_unused(file, &used, warnings);
     text_free(&faults.text);
     return !error->status;

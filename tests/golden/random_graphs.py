@@ -104,31 +104,56 @@ class Graph:
 
     def pointwise(self, x):
         rng = self.rng
-        positive = lambda: self.add("add", self.add("mul", x, x), 0.5)  # noqa: E731
-        rng.choice([
-            lambda: self.add(rng.choice(SMOOTH), x),
-            lambda: self.add(rng.choice(["log", "log1p", "sqrt", "rsqrt"]), positive()),
-            lambda: self.add(rng.choice(["add", "sub", "mul", "maximum", "minimum"]), *rng.sample([x, self.like(x)], 2)),
-            lambda: self.add(rng.choice(["add", "mul", "div"]), x, rng.choice([2, -3, 0.7])),
-            lambda: self.add("div", self.like(x), positive()),
-            lambda: self.add("pow", positive(), rng.choice([2, 3, 0.5, -1, 1.3, self.like(x)])),
-            lambda: self.add("where", self.add(rng.choice(["lt", "ge"]), x, 0.123), x, rng.choice([0, self.like(x)])),
-            lambda: self.add("clamp", x, min=-0.512, max=0.731),
-            lambda: self.add("mul", x, self.add("arange", end=self.shape(x)[-1], dtype=rng.choice(["i32", "i64", "f32"]))),
-        ])()  # fmt: skip
+
+        def positive():
+            return self.add("add", self.add("mul", x, x), 0.5)
+
+        rng.choice(
+            [
+                lambda: self.add(rng.choice(SMOOTH), x),
+                lambda: self.add(rng.choice(["log", "log1p", "sqrt", "rsqrt"]), positive()),
+                lambda: self.add(
+                    rng.choice(["add", "sub", "mul", "maximum", "minimum"]), *rng.sample([x, self.like(x)], 2)
+                ),
+                lambda: self.add(rng.choice(["add", "mul", "div"]), x, rng.choice([2, -3, 0.7])),
+                lambda: self.add("div", self.like(x), positive()),
+                lambda: self.add("pow", positive(), rng.choice([2, 3, 0.5, -1, 1.3, self.like(x)])),
+                lambda: self.add(
+                    "where", self.add(rng.choice(["lt", "ge"]), x, 0.123), x, rng.choice([0, self.like(x)])
+                ),
+                lambda: self.add("clamp", x, min=-0.512, max=0.731),
+                lambda: self.add(
+                    "mul",
+                    x,
+                    self.add("arange", end=self.shape(x)[-1], dtype=rng.choice(["i32", "i64", "f32"])),
+                ),
+            ]
+        )()
 
     def view(self, x):
         rng, shape, axis = self.rng, self.shape(x), self.axis(x)
-        rng.choice([
-            lambda: self.add("reshape", x, shape=self.factors(math.prod(shape), rng.randint(1, 4))),
-            lambda: self.add("permute", x, dims=rng.sample(range(len(shape)), len(shape))),
-            lambda: self.add("transpose", x, dim0=axis, dim1=self.axis(x)),
-            lambda: self.add("slice", x, dim=axis, start=rng.randint(-3, shape[axis] // 2), step=rng.choice([1, 1, 2, 3])),
-            lambda: self.add("slice", x, dim=axis, end=rng.randint(1, shape[axis])),
-            lambda: self.add("expand", self.add("unsqueeze", x, dim=0), shape=[rng.randint(1, 4), *shape]),
-            lambda: self.add("expand", x, shape=[rng.randint(2, 9) if n == 1 else -1 for n in shape]),
-            lambda: self.add("cat", *rng.choices([x, self.like(x), self.add("tanh", x)], k=rng.randint(1, 3)), dim=axis),
-        ])()  # fmt: skip
+        rng.choice(
+            [
+                lambda: self.add("reshape", x, shape=self.factors(math.prod(shape), rng.randint(1, 4))),
+                lambda: self.add("permute", x, dims=rng.sample(range(len(shape)), len(shape))),
+                lambda: self.add("transpose", x, dim0=axis, dim1=self.axis(x)),
+                lambda: self.add(
+                    "slice",
+                    x,
+                    dim=axis,
+                    start=rng.randint(-3, shape[axis] // 2),
+                    step=rng.choice([1, 1, 2, 3]),
+                ),
+                lambda: self.add("slice", x, dim=axis, end=rng.randint(1, shape[axis])),
+                lambda: self.add(
+                    "expand", self.add("unsqueeze", x, dim=0), shape=[rng.randint(1, 4), *shape]
+                ),
+                lambda: self.add("expand", x, shape=[rng.randint(2, 9) if n == 1 else -1 for n in shape]),
+                lambda: self.add(
+                    "cat", *rng.choices([x, self.like(x), self.add("tanh", x)], k=rng.randint(1, 3)), dim=axis
+                ),
+            ]
+        )()
 
     def reduction(self, x):
         rng, shape, axis = self.rng, self.shape(x), self.axis(x)
@@ -138,16 +163,27 @@ class Graph:
             else {}
         )
         op = rng.choice(["sum", "sum", "mean", "mean", "amax", "amin", "logsumexp", "var"])
-        rng.choice([
-            lambda: self.add(op, x, **over, keepdim=rng.random() < 0.5),
-            lambda: self.add(rng.choice(["sub", "mul"]), x, self.add(op, x, **over, keepdim=True)),
-            lambda: self.add(rng.choice(["softmax", "log_softmax", "cumsum"]), x, dim=axis),
-            lambda: self.add("layer_norm", x, *[self.fresh(shape[-1:]) for _ in range(rng.randint(0, 2))], eps=0.1),
-            lambda: self.add("rms_norm", x, *[self.fresh(shape[-1:]) for _ in range(rng.randint(0, 1))], eps=0.1),
-            lambda: self.add("cross_entropy", x, rng.choice([self.ids(shape[:-1], shape[-1]), self.add("sigmoid", x)]),
-                             label_smoothing=rng.choice([0, 0.1]), ignore_index=rng.choice([-100, 0]),
-                             reduction=rng.choice(["none", "mean", "sum"])),
-        ])()  # fmt: skip
+        rng.choice(
+            [
+                lambda: self.add(op, x, **over, keepdim=rng.random() < 0.5),
+                lambda: self.add(rng.choice(["sub", "mul"]), x, self.add(op, x, **over, keepdim=True)),
+                lambda: self.add(rng.choice(["softmax", "log_softmax", "cumsum"]), x, dim=axis),
+                lambda: self.add(
+                    "layer_norm", x, *[self.fresh(shape[-1:]) for _ in range(rng.randint(0, 2))], eps=0.1
+                ),
+                lambda: self.add(
+                    "rms_norm", x, *[self.fresh(shape[-1:]) for _ in range(rng.randint(0, 1))], eps=0.1
+                ),
+                lambda: self.add(
+                    "cross_entropy",
+                    x,
+                    rng.choice([self.ids(shape[:-1], shape[-1]), self.add("sigmoid", x)]),
+                    label_smoothing=rng.choice([0, 0.1]),
+                    ignore_index=rng.choice([-100, 0]),
+                    reduction=rng.choice(["none", "mean", "sum"]),
+                ),
+            ]
+        )()
 
     def product(self, x):
         rng, shape, axis, n = self.rng, self.shape(x), self.axis(x), self.size()
@@ -156,15 +192,21 @@ class Graph:
             rng.randint(1, 9) if i == axis % len(shape) else rng.choice([size, 1])
             for i, size in enumerate(shape)
         ]
-        rng.choice([
-            lambda: self.add("linear", x, self.fresh([n, shape[-1]], scale), *[self.fresh([n])][: rng.randint(0, 1)]),
-            lambda: self.add("matmul", x, self.fresh([*shape[rng.randrange(len(shape)) : -2], shape[-1], n], scale)),
-            lambda: self.add("matmul", self.fresh([n, shape[-2]], scale), x),
-            lambda: self.add("matmul", self.add("tanh", x), self.add("transpose", x, dim0=-1, dim1=-2)),
-            lambda: self.add("matmul", x, self.fresh(shape[-1:], scale)),
-            lambda: self.add("gather", x, self.ids(indexed, shape[axis]), dim=axis),
-            lambda: self.add("embedding", self.ids([n, 3][: rng.randint(0, 2)], shape[0]), x),
-        ])()  # fmt: skip
+        rng.choice(
+            [
+                lambda: self.add(
+                    "linear", x, self.fresh([n, shape[-1]], scale), *[self.fresh([n])][: rng.randint(0, 1)]
+                ),
+                lambda: self.add(
+                    "matmul", x, self.fresh([*shape[rng.randrange(len(shape)) : -2], shape[-1], n], scale)
+                ),
+                lambda: self.add("matmul", self.fresh([n, shape[-2]], scale), x),
+                lambda: self.add("matmul", self.add("tanh", x), self.add("transpose", x, dim0=-1, dim1=-2)),
+                lambda: self.add("matmul", x, self.fresh(shape[-1:], scale)),
+                lambda: self.add("gather", x, self.ids(indexed, shape[axis]), dim=axis),
+                lambda: self.add("embedding", self.ids([n, 3][: rng.randint(0, 2)], shape[0]), x),
+            ]
+        )()
 
     def sequence(self, x):
         rng = self.rng
@@ -177,14 +219,32 @@ class Graph:
         mask = rng.choice(
             [list, lambda: [self.fresh(scores)], lambda: [self.source(torch.rand(scores) < 0.7)]]
         )
-        rng.choice([
-            lambda: self.add("attention", x, self.fresh([rng.choice([1, batch]), key_heads, keys, size]),
-                             self.fresh([batch, key_heads, keys, self.size()]), *mask(), causal=rng.random() < 0.5),
-            lambda: self.add("attention", self.add("tanh", x), x, x, causal=rng.random() < 0.5),
-            lambda: self.add("rope", self.add("slice", x, dim=-1, end=size // 2 * 2) if size % 2 else x, *[self.ids([batch, length], 50)][: rng.randint(0, 1)],
-                             interleaved=rng.random() < 0.5, offset=rng.choice([0, 5])),
-            lambda: self.add("retention", self.add("tanh", x), self.fresh(self.shape(x), 0.3), self.fresh([batch, heads, length, self.size()])),
-        ])()  # fmt: skip
+        rng.choice(
+            [
+                lambda: self.add(
+                    "attention",
+                    x,
+                    self.fresh([rng.choice([1, batch]), key_heads, keys, size]),
+                    self.fresh([batch, key_heads, keys, self.size()]),
+                    *mask(),
+                    causal=rng.random() < 0.5,
+                ),
+                lambda: self.add("attention", self.add("tanh", x), x, x, causal=rng.random() < 0.5),
+                lambda: self.add(
+                    "rope",
+                    self.add("slice", x, dim=-1, end=size // 2 * 2) if size % 2 else x,
+                    *[self.ids([batch, length], 50)][: rng.randint(0, 1)],
+                    interleaved=rng.random() < 0.5,
+                    offset=rng.choice([0, 5]),
+                ),
+                lambda: self.add(
+                    "retention",
+                    self.add("tanh", x),
+                    self.fresh(self.shape(x), 0.3),
+                    self.fresh([batch, heads, length, self.size()]),
+                ),
+            ]
+        )()
 
     def grow(self):
         rng = self.rng

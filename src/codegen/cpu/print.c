@@ -11,7 +11,28 @@ static void print_vector_step(Printer *p, int stage) {
     print_line(p, "}");
 }
 
+// A long row's sum is set aside every so often. Otherwise, once it has met one large term, as a softmax's
+// has, it would round away tens of thousands of small ones.
+enum { LONG_ROW = 2048, SUMMED_TOGETHER = 512 };
+typedef enum { BEFORE_SWEEP, WITHIN_SWEEP, AFTER_SWEEP } Moment;
+
+static void print_long_sums(Printer *p, int stage, Moment moment) {
+    const Kernel *k = p->kernel;
+    for (int i = 0; i < k->body.count && k->columns > LONG_ROW; i++) {
+        const Instr *instr = &k->body.items[i];
+        if (!instr_accumulates_in(instr, stage) || instr->op != &op_sum || instr->dtype != F32) continue;
+        if (moment == BEFORE_SWEEP)
+            print_line(p, "vf32 aside%d = v%d;", i, i);
+        else if (moment == AFTER_SWEEP)
+            print_line(p, "v%d += aside%d;", i, i);
+        else
+            print_line(p, "if ((u64)column %% %d < LANES) aside%d += v%d, v%d = splat_f32(0);",
+                       SUMMED_TOGETHER, i, i, i);
+    }
+}
+
 static void print_sweep(Printer *p, int stage) {
+    print_long_sums(p, stage, BEFORE_SWEEP);
     const Kernel *k = p->kernel;
     bool one_run = k->run == k->columns;
     if (one_run) {
@@ -28,6 +49,7 @@ static void print_sweep(Printer *p, int stage) {
     }
     print_line(p, "for (; at + LANES <= end; at += LANES) {");
     print_line(p, "const i64 column = start + at, lanes = LANES;");
+    print_long_sums(p, stage, WITHIN_SWEEP);
     print_vector_step(p, stage);
     // Rectangles start and end on whole vectors, so only the end of a run can leave some lanes over.
     if (k->run % WIDEST_LANES) {
@@ -39,6 +61,7 @@ static void print_sweep(Printer *p, int stage) {
         print_vector_step(p, stage);
     }
     print_line(p, "}");
+    print_long_sums(p, stage, AFTER_SWEEP);
 }
 
 static void print_body(Printer *p) {

@@ -7,16 +7,18 @@
 typedef mem_bool vbyte __attribute__((vector_size(LANES)));
 typedef mem_f16 vhalf __attribute__((vector_size(2 * LANES)));
 
-#if NATIVE_X86 && LANES == 8
-#define PARTIAL_LOAD(x, from, lanes)                                                                         \
-    if (sizeof(x) == sizeof(vf32)) {                                                                         \
-        vf32 part = __builtin_ia32_maskloadps256((const vf32 *)(from), lanes_in_use(lanes));                 \
-        __builtin_memcpy(&(x), &part, sizeof(x) < sizeof part ? sizeof(x) : sizeof part);                    \
-        return x;                                                                                            \
-    }
+// The first `lanes` four-byte elements, and zeros.
+INLINE vf32 read_words(const void *from, i64 lanes) {
+#if NATIVE_X86 && LANES == 16
+    return __builtin_ia32_loadups512_mask(from, splat_f32(0), (1U << lanes) - 1);
+#elif NATIVE_X86
+    return __builtin_ia32_maskloadps256(from, lanes_in_use(lanes));
 #else
-#define PARTIAL_LOAD(x, from, lanes)
+    vf32 x = {0};
+    __builtin_memcpy(&x, from, lanes * sizeof(float));
+    return x;
 #endif
+}
 
 #define RAW_ACCESS(vector, element)                                                                          \
     INLINE vector read_##vector(const element *from, i64 stride, i64 lanes) {                                \
@@ -26,8 +28,12 @@ typedef mem_f16 vhalf __attribute__((vector_size(2 * LANES)));
             __builtin_memcpy(&x, from, sizeof x);                                                            \
             return x;                                                                                        \
         }                                                                                                    \
-        if (stride == 1) {                                                                                   \
-            PARTIAL_LOAD(x, from, lanes)                                                                     \
+        if (stride == 1 && sizeof x == sizeof(vf32)) {                                                       \
+            union {                                                                                          \
+                vf32 words;                                                                                  \
+                vector x;                                                                                    \
+            } part = {read_words(from, lanes)};                                                              \
+            return part.x;                                                                                   \
         }                                                                                                    \
         _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) if (i < lanes) x[i] = from[i * stride];     \
         return x;                                                                                            \

@@ -72,22 +72,25 @@ INLINE vf32 erf_f32(vf32 x) {
     return with_sign_of(where_f32(size < 1, near_zero, 1 - exp_f32(log_erfc)), x);
 }
 
-// sin(x + quarter_turns * pi / 2). The reduction needs FMA and a modest x; otherwise the C library does it.
+// sin(x + quarter_turns * pi / 2). The reduction needs FMA and a modest x; the C library does other lanes.
 INLINE vf32 sine(vf32 x, int quarter_turns) {
+    vf32 shifted = multiply_add(x, splat_f32(0.636619772f), splat_f32(ROUNDER)), n = shifted - ROUNDER;
+    vf32 r = multiply_add(n, splat_f32(0x1.777a5cp-25f), multiply_add(n, splat_f32(-0x1.921fb6p0f), x));
+    r = multiply_add(n, splat_f32(0x1.ee59dap-50f), r);
+    vf32 u = r * r;
+    vf32 odd = multiply_add(r * u, POLYNOMIAL(u, -0.000195012333f, 0.00833206041f, -0.166666531f), r);
+    vf32 even = POLYNOMIAL(u, 2.43700591e-05f, -0.00138865472f, 0.0416666165f, -0.5f, 1);
+    vu32 quadrant = (vu32)shifted + quarter_turns;
+    vf32 y = (vf32)((vu32)where_f32((quadrant & 1) != 0, even, odd) ^ (quadrant & 2) << 30);
 #if NATIVE_X86 || NATIVE_NEON
-    if (!any_lane(abs_f32(x) > 1e6f)) {
-        vf32 shifted = multiply_add(x, splat_f32(0.636619772f), splat_f32(ROUNDER)), n = shifted - ROUNDER;
-        vf32 r = multiply_add(n, splat_f32(0x1.777a5cp-25f), multiply_add(n, splat_f32(-0x1.921fb6p0f), x));
-        r = multiply_add(n, splat_f32(0x1.ee59dap-50f), r);
-        vf32 u = r * r;
-        vf32 odd = multiply_add(r * u, POLYNOMIAL(u, -0.000195012333f, 0.00833206041f, -0.166666531f), r);
-        vf32 even = POLYNOMIAL(u, 2.43700591e-05f, -0.00138865472f, 0.0416666165f, -0.5f, 1);
-        vu32 quadrant = (vu32)shifted + quarter_turns;
-        return (vf32)((vu32)where_f32((quadrant & 1) != 0, even, odd) ^ (quadrant & 2) << 30);
-    }
+    vbool hard = abs_f32(x) > 1e6f;
+#else
+    vbool hard = abs_f32(x) > 1;
 #endif
-    for (int i = 0; i < LANES; i++) x[i] = quarter_turns ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
-    return x;
+    if (!any_lane(hard)) return y;
+    for (int i = 0; i < LANES; i++)
+        if (hard[i]) y[i] = quarter_turns ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
+    return y;
 }
 
 INLINE vf32 sin_f32(vf32 x) { return sine(x, 0); }

@@ -68,8 +68,14 @@ void multiply(Product product, i64 rows, i64 columns) {
 // Four floats from each of LANES / 4 places, `stride` apart.
 INLINE vf32 load_quads(const float *from, i64 stride) {
     vf32 x;
-#if NATIVE_X86 && LANES == 8
-    typedef const float Quad[4];
+    typedef const float Quad[4] __attribute__((unused));
+#if NATIVE_X86 && LANES == 16
+    __asm__("vmovups %1, %x0\n\tvinsertf32x4 $1, %2, %0, %0\n\tvinsertf32x4 $2, %3, %0, %0\n\tvinsertf32x4 "
+            "$3, %4, %0, %0"
+            : "=v"(x)
+            : "m"(*(Quad *)from), "m"(*(Quad *)(from + stride)), "m"(*(Quad *)(from + 2 * stride)),
+              "m"(*(Quad *)(from + 3 * stride)));
+#elif NATIVE_X86
     __asm__("vmovups %1, %x0\n\tvinsertf128 $1, %2, %0, %0"
             : "=x"(x)
             : "m"(*(Quad *)from), "m"(*(Quad *)(from + stride)));
