@@ -47,6 +47,24 @@ static bool choose_target(Engine *engine, const EngineOptions *options, Error *e
                      error, "this version of tpcc compiles for CUDA but cannot run on it; add --target cpu");
 }
 
+static void set_flag(Plan *plan, const char *name, const char *value) {
+    VEC_PUSH(
+        &plan->arena, plan->flags,
+        (PlanEntry){arena_string(&plan->arena, name), {arena_string(&plan->arena, value), strlen(value)}});
+}
+
+static const char *find_flag(const Plan *plan, const char *name) {
+    for (int i = plan->flags.count - 1; i >= 0; i--)
+        if (!strcmp(plan->flags.items[i].name, name)) return plan->flags.items[i].contents.data;
+    return NULL;
+}
+
+static DType type_flag(Plan *plan, const char *name, const char *given) {
+    if (given) set_flag(plan, name, given);
+    int index = find_flag(plan, name) ? word_index(dtype_names, find_flag(plan, name)) : -1;
+    return index >= F16 ? (DType)index : NO_DTYPE;
+}
+
 bool engine_open(Engine *engine, const EngineOptions *options, Error *error) {
     *engine = (Engine){.dump = options->dump, .dumps = options->dumps, .warnings = options->warnings};
     Plan *plan = &engine->plan;
@@ -55,10 +73,16 @@ bool engine_open(Engine *engine, const EngineOptions *options, Error *error) {
         options->threads ? options->threads : (int)min64(processor_count(), MOST_THREADS);
     if (!read_source(engine, options->path, error)) return false;
     plan->inference |= options->inference;
-    for (const DimSetting *dim = options->dims.items; dim < options->dims.items + options->dims.count; dim++)
-        VEC_PUSH(&plan->arena, plan->dims,
-                 (PlanEntry){arena_string(&plan->arena, dim->name),
-                             {arena_string(&plan->arena, dim->value), strlen(dim->value)}});
+    for (int i = 0; i < options->dims.count; i++) {
+        if (starts_with(options->dims.items[i].name, "--"))
+            return FAIL(error, "-D %s: that is not a dim's name", options->dims.items[i].name);
+        set_flag(plan, options->dims.items[i].name, options->dims.items[i].value);
+    }
+    engine->scaler = FIRST_LOSS_SCALER;
+    engine->precision = (Precision){type_flag(plan, "--autocast", options->autocast),
+                                    type_flag(plan, "--param-dtype", options->param_dtype),
+                                    type_flag(plan, "--state-dtype", options->state_dtype)};
+
     return choose_target(engine, options, error);
 }
 
@@ -68,11 +92,7 @@ void engine_close(Engine *engine) {
     plan_free(&engine->plan);
 }
 
-bool engine_fixes_dim(const Engine *engine, const char *name) {
-    for (int i = 0; i < engine->plan.dims.count; i++)
-        if (!strcmp(engine->plan.dims.items[i].name, name)) return true;
-    return false;
-}
+bool engine_fixes_dim(const Engine *engine, const char *name) { return find_flag(&engine->plan, name); }
 
 static bool is_summary(const Request *request) { return request->summary || request->goal == GOAL_TRAIN; }
 
@@ -103,15 +123,18 @@ static bool add_results(Model *model, const Request *request, Error *error) {
 Model *engine_lower(Engine *engine, const Request *request, Error *error) {
     Arena scratch = {0};
     DimSettings dims = {0};
-    for (int i = 0; i < engine->plan.dims.count; i++)
-        VEC_PUSH(&scratch, dims,
-                 (DimSetting){engine->plan.dims.items[i].name, engine->plan.dims.items[i].contents.data});
+    for (int i = 0; i < engine->plan.flags.count; i++)
+        if (!starts_with(engine->plan.flags.items[i].name, "--"))
+            VEC_PUSH(
+                &scratch, dims,
+                (DimSetting){engine->plan.flags.items[i].name, engine->plan.flags.items[i].contents.data});
     for (int i = 0; i < request->bound.count; i++) VEC_PUSH(&scratch, dims, request->bound.items[i]);
     const char *batch_dim =
         request->batch ? json_get_string(sources_main(&engine->sources, error), "batch") : NULL;
     if (batch_dim)
         VEC_PUSH(&scratch, dims, (DimSetting){batch_dim, arena_format(&scratch, "%" PRId64, request->batch)});
-    Model *model = model_lower(&engine->sources, &dims, request->goal == GOAL_TRAIN, error);
+    Model *model =
+        model_lower(&engine->sources, &dims, engine->precision, request->goal == GOAL_TRAIN, error);
     arena_free(&scratch);
     if (model && add_results(model, request, error)) return model;
     model_free(model);
@@ -121,7 +144,9 @@ Model *engine_lower(Engine *engine, const Request *request, Error *error) {
 // Everything that can differ between two programs of one plan, except the target.
 static const char *program_key(Model *model, const Request *request) {
     Text key = {0};
-    text_printf(&key, "goal %d%s;", request->goal, is_summary(request) ? " summary" : "");
+    Precision types = model->signature.precision;
+    text_printf(&key, "goal %d%s; types %d %d %d;", request->goal, is_summary(request) ? " summary" : "",
+                types.autocast, types.params, types.state);
     for (int i = 0; i < model->dims.dims.capacity; i++) {
         const char *name = model->dims.dims.slots[i].key;
         double value;
@@ -150,13 +175,19 @@ static void keep_warning(void *context, const char *text) {
     VEC_PUSH(&program->arena, program->warnings, arena_string(&program->arena, text));
 }
 
+PassContext engine_pass_context(const Model *model, Goal goal, Error *error) {
+    return (PassContext){&model->signature, goal, loss_root(model), .error = error,
+                         .autocast = model->signature.precision.autocast};
+}
+
 static Program *compile(Engine *engine, const Model *model, const Request *request, const char *key,
                         Error *error) {
     Program *program = program_new();
     program->key = arena_string(&program->arena, key);
-    PassContext context = {
-        &model->signature,       request->goal, loss_root(model), engine->dump, engine->dumps,
-        {keep_warning, program}, error};
+    PassContext context = engine_pass_context(model, request->goal, error);
+    context.dump = engine->dump;
+    context.dumps = engine->dumps;
+    context.warnings = (Sink){keep_warning, program};
     if (engine->dump && request->goal < first_goal_with_pass(engine->dump))
         sink_printf(engine->warnings, "there is nothing to dump: this program has no %s pass", engine->dump);
     engine->dump = NULL;
@@ -244,10 +275,10 @@ bool engine_write_plan(Engine *engine, const char *path, Error *error) {
     return plan_write(plan, path, error);
 }
 
-bool engine_step(Engine *engine, Executable *executable, const StepSettings *settings, const int64_t *rows,
+bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, const int64_t *rows,
                  int64_t row_count, Error *error) {
     int index;
-    if (device_run(&engine->device, executable, settings, &index)) return true;
+    if (run_with_loss_scaling(&engine->device, executable, settings, &engine->scaler, &index)) return true;
     const IndexCheck *check = &executable->program->checks.items[index];
     const Fault *fault = &executable->faults[index];
     error_set(error, STATUS_BAD_INPUT, "%s: index %" PRId64 " is out of range: it must be from 0 to %" PRId64,

@@ -4,7 +4,7 @@
 #include "base/target.h"
 #include "frontend/model.h"
 #include "passes/pipeline.h"
-#include "runtime/device.h"
+#include "runtime/loss_scale.h"
 #include "runtime/plan.h"
 
 // These add to a plan's own flags, or override them.
@@ -17,12 +17,15 @@ typedef struct {
     bool will_run;    // so the target must be one that this machine can run
     const char *dump; // the pass to dump, for the first program
     Sink dumps, warnings;
+    const char *autocast, *param_dtype, *state_dtype; // names of types, or "none"
 } EngineOptions;
 
 typedef struct {
     Plan plan;
     Sources sources;
     Target target;
+    Precision precision;
+    LossScaler scaler;
     const char *dump;
     Sink dumps, warnings;
     Strings warned;
@@ -44,6 +47,8 @@ MUST_USE bool engine_open(Engine *engine, const EngineOptions *options, Error *e
 void engine_close(Engine *engine);
 // The model at the request's dims, with its results as roots. The caller frees it.
 Model *engine_lower(Engine *engine, const Request *request, Error *error);
+// How the passes are set up for that model.
+PassContext engine_pass_context(const Model *model, Goal goal, Error *error);
 // From the plan if it is there, and compiled into the plan if not.
 const Program *engine_program(Engine *engine, const Request *request, Error *error);
 Executable *engine_load(Engine *engine, const Request *request, Error *error);
@@ -51,9 +56,9 @@ Executable *engine_load(Engine *engine, const Request *request, Error *error);
 MUST_USE bool engine_main_request(Engine *engine, Request *request, Error *error);
 // Compiles the training step and the forward pass, as far as the model has them, and writes the plan.
 MUST_USE bool engine_write_plan(Engine *engine, const char *path, Error *error);
-// Runs, and turns an index out of range into a message. `rows` numbers the batch's rows in their file, or is
-// NULL.
-MUST_USE bool engine_step(Engine *engine, Executable *executable, const StepSettings *settings,
-                          const int64_t *rows, int64_t row_count, Error *error);
+// Runs, with loss scaling if need be, and turns an index out of range into a message. `rows` numbers the
+// batch's rows in their file, or is NULL.
+MUST_USE bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, const int64_t *rows,
+                          int64_t row_count, Error *error);
 // Whether -D, now or when the plan was compiled, set this dim.
 bool engine_fixes_dim(const Engine *engine, const char *name);

@@ -75,7 +75,7 @@ Executable *feeder_program(Feeder *feeder, int64_t count, Error *error) {
     return *slot;
 }
 
-const Program *feeder_run(Feeder *feeder, int64_t count, const StepSettings *settings, Error *error) {
+const Program *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error) {
     Executable *executable = feeder_program(feeder, count, error);
     if (!executable) return NULL;
     const Program *program = executable->program;

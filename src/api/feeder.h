@@ -28,6 +28,6 @@ static inline int64_t feeder_last_count(const Feeder *feeder) {
 Executable *feeder_program(Feeder *feeder, int64_t count, Error *error);
 // Runs the first `count` of `feeder->rows`. Returns the program, whose results stay until anything else runs
 // or loads.
-const Program *feeder_run(Feeder *feeder, int64_t count, const StepSettings *settings, Error *error);
+const Program *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error);
 // Runs batch `index` of the file, in its own order.
 const Program *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error);

@@ -165,6 +165,7 @@ static bool take_step(Trainer *t, StepReport *report) {
                            t->values,
                            .examples = count,
                            .tokens = count * t->tokens_per_row,
+                           .loss_scale = program->scales_loss ? t->settings.loss_scale : 0,
                            .seconds = seconds_now() - start};
     if (isfinite(t->values[0]) && isfinite(report->grad_norm)) return true;
     error_set(t->error, STATUS_DIVERGED,
@@ -211,7 +212,7 @@ static bool run_steps(Trainer *t) {
 }
 
 bool train(Engine *engine, const TrainOptions *options, Error *error) {
-    Trainer t = {.engine = engine, .options = options, .error = error};
+    Trainer t = {.engine = engine, .options = options, .error = error, .progress.scaler = &engine->scaler};
     bool ok = prepare(&t) && run_steps(&t);
     train_log_close(&t.log);
     feeder_close(&t.batches);

@@ -13,6 +13,7 @@ typedef struct {
     const double *epoch_means; // weighted by examples; NULL unless the step ended an epoch
     const double *eval_means;  // NULL unless the step ended with an evaluation
     int64_t examples, tokens;  // tokens are 0 unless the model has input_ids
+    double loss_scale;         // 0 unless the loss is scaled
     double seconds;            // without saving and evaluation
 } StepReport;
 

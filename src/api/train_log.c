@@ -42,7 +42,7 @@ bool train_log_open(TrainLog *log, const char *path, int64_t steps_done, Error *
 }
 
 static void put_values(Text *line, const char *prefix, Strings names, const double *values) {
-    static const char *const taken[] = {"step", "epoch", "loss", "grad_norm", "lr", NULL};
+    static const char *const taken[] = {"step", "epoch", "loss", "grad_norm", "lr", "loss_scale", NULL};
     for (int i = 0; values && i < names.count; i++) {
         text_printf(line, ", \"%s%s", prefix, i && word_index(taken, names.items[i]) >= 0 ? "metric_" : "");
         text_json_escaped(line, names.items[i]);
@@ -60,6 +60,7 @@ bool train_log_write(TrainLog *log, const StepReport *report, Error *error) {
     text_json_float(line, (float)report->lr);
     text_put(line, ", \"grad_norm\": ");
     text_json_float(line, (float)report->grad_norm);
+    if (report->loss_scale > 0) text_printf(line, ", \"loss_scale\": %.17g", report->loss_scale);
     put_values(line, "", report->names, report->values);
     put_values(line, "epoch_", report->names, report->epoch_means);
     put_values(line, "eval_", report->names, report->eval_means);

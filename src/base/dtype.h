@@ -6,6 +6,9 @@
 // In order of promotion. Plans store these numbers.
 typedef enum { BOOL, I32, I64, F16, BF16, F32 } DType;
 
+// Where a floating type is optional. Being zero, it is what an omitted field holds.
+#define NO_DTYPE BOOL
+
 extern const char *const dtype_names[]; // NULL-terminated
 
 // One element at full width: `f` for the floating types, `i` for the rest.

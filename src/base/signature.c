@@ -19,7 +19,10 @@ void signature_lay_out(Signature *signature, Arena *arena) {
         signature->weight_bytes += round_up(tensor_bytes(&param->tensor), TENSOR_ALIGNMENT);
         for (const char *const *kind = kinds; param->trainable && *kind; kind++) {
             const char *name = arena_format(arena, "%s/%s", *kind, param->tensor.name);
-            StateSpec state = {{name, F32, param->tensor.shape}, i, signature->state_bytes};
+            StateSpec state = {
+                {name, signature->precision.state ? signature->precision.state : F32, param->tensor.shape},
+                i,
+                signature->state_bytes};
             signature->state_bytes += round_up(tensor_bytes(&state.tensor), TENSOR_ALIGNMENT);
             VEC_PUSH(arena, signature->states, state);
         }

@@ -38,7 +38,14 @@ typedef struct {
     Rates rates;
 } TrainSpec;
 
-// Optimizer state: one of the f32 tensors kept beside a parameter.
+// The flags that choose types. Each may be NO_DTYPE.
+typedef struct {
+    DType autocast;
+    DType params; // how they are stored, in place of their declared types
+    DType state;  // how optimizer state is stored, in place of f32
+} Precision;
+
+// Optimizer state: one of the tensors kept beside a parameter.
 typedef struct {
     TensorSpec tensor;
     int param;
@@ -54,9 +61,10 @@ typedef struct {
     VEC(StateSpec) states; // those of one parameter are adjacent
     int64_t weight_bytes, state_bytes;
     TrainSpec train;
+    Precision precision;
 } Signature;
 
-// The four-byte cells that the runtime fills before each step. One key for each dropout follows them.
+// The four-byte cells that the runtime fills before each step. The keys for random draws follow them.
 typedef enum {
     SETTING_STEP, // from 1
     SETTING_TOTAL_STEPS,
@@ -64,6 +72,7 @@ typedef enum {
     SETTING_SCHEDULE,
     SETTING_LR,
     SETTING_WEIGHT_DECAY,
+    SETTING_LOSS_SCALE,
     SETTING_FIRST_RANDOM_KEY,
 } Setting;
 

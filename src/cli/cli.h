@@ -12,6 +12,7 @@ typedef struct {
     CommandId command;
     bool help;
     const char *path, *output, *target, *dump, *inputs, *outputs;
+    const char *autocast, *param_dtype, *state_dtype;
     Strings dims;
     int64_t threads;
     bool inference, gradients, json, profile, quiet;

@@ -25,7 +25,10 @@ static bool engine_options(Arguments *arguments, EngineOptions *options, Error *
                                .will_run = arguments->command != COMPILE && arguments->command != INSPECT,
                                .dump = arguments->dump,
                                .dumps = {print_dump, arguments->json ? stderr : stdout},
-                               .warnings = {print_warning}};
+                               .warnings = {print_warning},
+                               .autocast = arguments->autocast,
+                               .param_dtype = arguments->param_dtype,
+                               .state_dtype = arguments->state_dtype};
     if (arguments->threads > MOST_THREADS) return FAIL(error, "--threads is at most %d", MOST_THREADS);
     options->threads = (int)max64(arguments->threads, 0);
     int pass;

@@ -22,6 +22,9 @@ typedef struct {
 #define COMPILING (EXECUTING | IN(COMPILE) | IN(INSPECT))
 #define AT(field) offsetof(Arguments, field)
 
+static const char *const autocast_types[] = {"bf16", "f16", "none", NULL}, *const storage_types[] = {
+                                                                               "f32", "bf16", NULL};
+
 static const Flag flags[] = {
     {"-o", "FILE", STRING, IN(COMPILE), AT(output),
      "the plan to write (default: the model's file name with .plan, here)"},
@@ -73,8 +76,12 @@ static const Flag flags[] = {
      "cpu (default), cpu:avx2 and the like, or cuda:sm_90 (compiles only)"},
     {"--inference", NULL, SWITCH, COMPILING, AT(inference), "no backward pass or optimizer"},
     {"--dump-ir", "PASS", STRING, COMPILING, AT(dump), "print the IR after a pass, or after all"},
-    {"--autocast", "", NOT_YET, COMPILING, 0, "none"},
-    {"--param-dtype", "", NOT_YET, COMPILING, 0, "f32"},
+    {"--autocast", "TYPE", STRING, COMPILING, AT(autocast),
+     "bf16 or f16 operands for matmuls and attention, or none", autocast_types},
+    {"--param-dtype", "TYPE", STRING, COMPILING, AT(param_dtype),
+     "store parameters as f32, or as bf16 with stochastic rounding", storage_types},
+    {"--state-dtype", "TYPE", STRING, COMPILING, AT(state_dtype),
+     "the same for optimizer state (default f32)", storage_types},
     {"--fsdp", "", NOT_YET, COMPILING, 0, "1"},
     {"--tp", "", NOT_YET, COMPILING, 0, "1"},
     {"--dp", "", NOT_YET, COMPILING, 0, "1"},
@@ -109,7 +116,10 @@ static bool set_flag(const Flag *flag, const char *value, Arguments *arguments, 
     void *field = (char *)arguments + flag->offset;
     switch (flag->kind) {
     case SWITCH: *(bool *)field = true; return !value || FAIL(error, "%s takes no value", flag->name);
-    case STRING: *(const char **)field = value; return *value || FAIL(error, "%s needs a value", flag->name);
+    case STRING:
+        *(const char **)field = value;
+        return flag->words ? parse_word(flag, value, &(int64_t){0}, error)
+                           : *value || FAIL(error, "%s needs a value", flag->name);
     case STRINGS: VEC_PUSH(&arguments->arena, *(Strings *)field, value); return true;
     case NUMBER: return parse_number(flag, value, field, error);
     case WORD: return parse_word(flag, value, field, error);

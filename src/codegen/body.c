@@ -217,5 +217,21 @@ void print_attention_shape(Printer *p) {
         print_line(p, "{%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "},", s[0], s[1], s[2], s[3]);
     }
     print_line(p, "},");
+    print_line(p, "{");
+    for (int i = 0; i < ATTENTION_ARGS; i++) print_line(p, "%s,", arg_format(&p->kernel->args.items[i]).text);
+    print_line(p, "},");
     arena_free(&arena);
+}
+
+void print_selection_shape(Printer *p) {
+    const Kernel *k = p->kernel;
+    print_line(p, "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %d,", k->rows, k->columns,
+               k->selection.count, k->selection.strides[0], k->selection.strides[1], k->selection.largest);
+}
+
+Phrase arg_format(const KernelArg *arg) {
+    Phrase format;
+    snprintf(format.text, sizeof format.text, "FORMAT_%s",
+             dtype_names[arg->node && dtype_is_half(arg->node->dtype) ? arg->node->dtype : F32]);
+    return format;
 }

@@ -27,3 +27,7 @@ void print_row(Printer *p, void (*sweep)(Printer *, int stage));
 void print_sweep_body(Printer *p, int stage);
 // The initialiser of the templates' AttentionShape.
 void print_attention_shape(Printer *p);
+// The initialiser of the templates' SelectionShape.
+void print_selection_shape(Printer *p);
+// The templates' Format of an argument, such as "FORMAT_bf16".
+Phrase arg_format(const KernelArg *arg);

@@ -122,20 +122,26 @@ static Port port_for(Emitter *e, const char *name, const Node *node) {
     return port;
 }
 
-static void emit_ports(Emitter *e) {
+static void emit_ports(Emitter *e, int loss_root) {
     Program *program = e->program;
     const Graph *graph = e->f->graph;
     const int64_t *bounds = find_index_bounds(e->f, &e->f->arena);
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
+        program->scales_loss |=
+            node->op == &op_setting && e->f->uses[id] && node->attrs[SOURCE_VALUE].i == SETTING_LOSS_SCALE;
         if (node->op != &op_input || !e->f->uses[id]) continue;
         Port port = port_for(e, e->signature->inputs.items[node->attrs[SOURCE_VALUE].i].tensor.name, node);
         port.index_bound = bounds[id];
         VEC_PUSH(&program->arena, program->inputs, port);
     }
-    for (const Root *root = graph->roots.items; root < graph->roots.items + graph->roots.count; root++)
-        if (root->kind != ROOT_UPDATE)
-            VEC_PUSH(&program->arena, program->results, port_for(e, root->name, root->value));
+    for (int i = 0; i < graph->roots.count; i++) {
+        const Root *root = &graph->roots.items[i];
+        if (root->kind == ROOT_UPDATE) continue;
+        Port port = port_for(e, root->name, root->value);
+        port.role = root->kind == ROOT_GRADIENT ? ROLE_GRADIENT : i == loss_root ? ROLE_LOSS : ROLE_PLAIN;
+        VEC_PUSH(&program->arena, program->results, port);
+    }
 }
 
 bool emit_program(Fusion *fusion, Target target, const PassContext *context, Program *program) {
@@ -146,7 +152,7 @@ bool emit_program(Fusion *fusion, Target target, const PassContext *context, Pro
     program->weight_bytes = context->signature->weight_bytes;
     program->state_bytes = context->goal == GOAL_TRAIN ? context->signature->state_bytes : 0;
     place_constants(&e);
-    emit_ports(&e);
+    emit_ports(&e, context->loss_root);
     // A cat's parts are computed straight into it, so it has no kernel.
     for (int i = 0; i < fusion->groups.count; i++)
         if (group_anchor(fusion->groups.items[i])->op != &op_cat) emit_launch(&e, fusion->groups.items[i]);

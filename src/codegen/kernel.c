@@ -230,15 +230,34 @@ static void lower_attention(Lowerer *l, const Node *node) {
                        (a->backward ? 3 * a->size + 2 * a->value_size : a->size + a->value_size);
 }
 
+static void lower_selection(Lowerer *l, const Node *node) {
+    Kernel *k = l->kernel;
+    View x = *view_of(&l->f->views, node->in[0]);
+    Layout home = l->f->of[node->id].home;
+    k->rows = node->shape.dims[0];
+    k->columns = node->in[0]->shape.dims[1];
+    k->selection = (Selection){node->shape.dims[1], .largest = node->attrs[SELECT_LARGEST].i};
+    k->flops = node_size(node->in[0]);
+    bool strided = layout_strides(&x.layout, node->in[0]->shape, k->selection.strides);
+    INVARIANT(strided); // legalize saw to it
+    memory_arg(l, x.base, &x.layout);
+    memory_arg(l, node, &home);
+}
+
+static KernelKind kind_of(const Node *anchor) {
+    if (anchor->op == &op_select) return KERNEL_SELECTION;
+    return anchor->op->kind == KIND_LIBRARY  ? KERNEL_ATTENTION
+           : anchor->op->kind == KIND_MATMUL ? KERNEL_MATMUL
+                                             : KERNEL_LOOP;
+}
+
 Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena) {
     const Node *anchor = group_anchor(group);
     Kernel *k = NEW(arena, Kernel);
     Lowerer l = {fusion, group, k, arena};
-    k->kind = anchor->op->kind == KIND_LIBRARY  ? KERNEL_ATTENTION
-              : anchor->op->kind == KIND_MATMUL ? KERNEL_MATMUL
-                                                : KERNEL_LOOP;
-    if (k->kind == KERNEL_ATTENTION) {
-        lower_attention(&l, anchor);
+    k->kind = kind_of(anchor);
+    if (anchor->op->kind == KIND_LIBRARY) {
+        (k->kind == KERNEL_ATTENTION ? lower_attention : lower_selection)(&l, anchor);
         return k;
     }
     if (k->kind == KERNEL_MATMUL) lower_product(&l, anchor);
@@ -255,6 +274,9 @@ const char *kernel_summary(const Kernel *k, Arena *arena) {
     if (k->kind == KERNEL_ATTENTION)
         text_printf(&text, "attention%s %s", a->backward ? " backward" : "",
                     phrase_shape(SHAPE(a->batch, a->heads, a->queries, a->keys, a->size)).text);
+    else if (k->kind == KERNEL_SELECTION)
+        text_printf(&text, "top %" PRId64 " of %s", k->selection.count,
+                    phrase_shape(SHAPE(k->rows, k->columns)).text);
     else if (k->kind == KERNEL_MATMUL)
         text_printf(&text, "matmul %s %c%c",
                     phrase_shape(p->batch > 1 ? SHAPE(p->batch, p->rows, p->columns, p->depth)

@@ -62,7 +62,13 @@ typedef struct {
     int64_t strides[ATTENTION_ARGS][4];
 } Attention;
 
-typedef enum { KERNEL_LOOP, KERNEL_MATMUL, KERNEL_ATTENTION } KernelKind;
+// Its arguments are the rows, and the positions of the best `count` in each.
+typedef struct {
+    int64_t count, strides[2];
+    bool largest;
+} Selection;
+
+typedef enum { KERNEL_LOOP, KERNEL_MATMUL, KERNEL_ATTENTION, KERNEL_SELECTION } KernelKind;
 
 typedef struct {
     KernelKind kind;
@@ -75,6 +81,7 @@ typedef struct {
     bool reduces_rows;
     Product product;
     Attention attention;
+    Selection selection;
     int64_t flops, bytes;
 } Kernel;
 

@@ -7,7 +7,7 @@ Value value_of(Builder *b, Node *node) {
 }
 
 bool check_node_keys(Lowering *l, const Json *node, const char *const *known) {
-    static const char *const common[] = {"op", "in", "out", "if", "comment", NULL};
+    static const char *const common[] = {"op", "in", "out", "if", "precision", "comment", NULL};
     for (int i = 0; i < node->count; i++) {
         const Json *member = &node->items[i];
         if (word_index(common, member->key) >= 0 || word_index(known, member->key) >= 0) continue;

@@ -97,11 +97,14 @@ static bool declare_param(Lowering *l, Scope *scope, const Json *json) {
                        dtype_names[param.tensor.dtype], phrase_shape(param.tensor.shape).text,
                        dtype_names[value->dtype], phrase_shape(value->node->shape).text);
     if (!value) {
+        // How it is stored does not change the type that the model sees.
+        DType declared = param.tensor.dtype, stored = l->model->signature.precision.params;
+        if (stored) param.tensor.dtype = stored;
         Node *node = ir_stored(l->b, &op_param, l->model->params.count, param.tensor);
         VEC_PUSH(l->arena, l->model->params, node);
         VEC_PUSH(l->arena, l->model->signature.params, param);
         value = NEW(l->arena, Value);
-        *value = value_of(l->b, node);
+        *value = (Value){value_of(l->b, node).node, declared};
         map_put(l->arena, &l->params, name, value);
     }
     map_put(l->arena, &scope->values, json->key, value);

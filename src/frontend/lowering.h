@@ -28,6 +28,7 @@ typedef struct {
     DimScope *dims;
     Map values;
     int depth;
+    DType precision;     // that an enclosing call asks for, or NO_DTYPE
     SourcePos call_site; // the innermost node outside the standard library
 } Scope;
 

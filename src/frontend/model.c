@@ -116,12 +116,14 @@ static bool lower_file(Lowering *l, const Json *file, const DimSettings *setting
     return ok;
 }
 
-Model *model_lower(Sources *sources, const DimSettings *settings, bool training, Error *error) {
+Model *model_lower(Sources *sources, const DimSettings *settings, Precision precision, bool training,
+                   Error *error) {
     const Json *file = sources_main(sources, error);
     if (!file) return NULL;
     Model *model = must_realloc(NULL, sizeof *model);
     *model = (Model){.builder = builder_new(&model->arena, error), .dims = {&model->arena, error}};
     model->builder.training = training;
+    model->signature.precision = precision;
     Lowering l = {model, &model->arena, &model->builder, error, sources};
     if (lower_file(&l, file, settings)) return model;
     model_free(model);

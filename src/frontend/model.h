@@ -27,7 +27,8 @@ typedef struct {
 } Model;
 
 // A later setting of a dim wins. `error` must outlive calls to model_add_result.
-Model *model_lower(Sources *sources, const DimSettings *settings, bool training, Error *error);
+Model *model_lower(Sources *sources, const DimSettings *settings, Precision precision, bool training,
+                   Error *error);
 void model_free(Model *model);
 // Makes the named value a root of the graph, in its own type or as f32.
 MUST_USE bool model_add_result(Model *model, const char *name, bool as_f32);

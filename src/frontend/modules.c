@@ -144,7 +144,8 @@ static bool expand_repeatedly(Lowering *l, Scope scope, const Json *module, cons
     DimScope with_index = {l->arena, l->error, .parent = scope.dims};
     for (int64_t round = 0; round < rounds; round++) {
         Scope inner = {scope.prefix ? arena_format(l->arena, "%s%" PRId64 ".", scope.prefix, round) : NULL,
-                       &with_index, .depth = scope.depth, .call_site = scope.call_site};
+                       &with_index, .depth = scope.depth, .precision = scope.precision,
+                       .call_site = scope.call_site};
         if (index) dims_set(&with_index, index->string, (double)round);
         l->b->origin = origin;
         if (!expand(l, inner, module, node, operands, results)) return false;
@@ -169,7 +170,10 @@ bool call_module(Lowering *l, const Scope *caller, const Json *module, const Jso
         (name && !json_expect(name, JSON_STRING, "'name'", l->error)))
         return false;
 
-    Scope scope = {.dims = caller->dims, .depth = caller->depth + 1, .call_site = caller->call_site};
+    Scope scope = {.dims = caller->dims,
+                   .depth = caller->depth + 1,
+                   .precision = l->b->origin.precision,
+                   .call_site = caller->call_site};
     if (name && caller->prefix)
         scope.prefix =
             arena_format(l->arena, "%s%s%s", caller->prefix, name->string, *name->string ? "." : "");

@@ -108,7 +108,12 @@ static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
                                      names.items[0], op_name->string);
     // Users know their own lines, not the standard library's.
     if (!scope->depth || !starts_with(node->pos.file, LIBRARY_PREFIX)) scope->call_site = node->pos;
-    l->b->origin = (Origin){scope->call_site, label};
+    const Json *precision = json_get(node, "precision");
+    int asked = 0;
+    if (precision && !json_expect_word(precision, dtype_names + F16, "'precision'", &asked, l->error))
+        return false;
+    Origin origin = l->b->origin =
+        (Origin){scope->call_site, label, precision ? (DType)(F16 + asked) : scope->precision};
     int first_new = l->b->graph->nodes.count;
     Values operands = {0}, results = {0};
     if (!read_operands(l, scope, in, &operands)) return false;
@@ -124,6 +129,10 @@ static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
         return FAIL_AT(l->error, out->pos, "%s gives %d result%s, but 'out' names %d", label, results.count,
                        plural(results.count), names.count);
     for (int i = 0; i < names.count; i++) {
+        l->b->origin = origin;
+        if (precision && results.items[i].node->dtype == F32)
+            results.items[i].node =
+                ir_convert(l->b, ir_convert(l->b, results.items[i].node, origin.precision), F32);
         // A module's result goes by its caller's name for it.
         if (scope->prefix && results.items[i].node->id >= first_new) results.items[i].node->name = NULL;
         bind_value(l, scope, names.items[i], results.items[i]);

@@ -27,6 +27,12 @@ Node *ir_unary(Builder *b, const Op *op, Node *x);
 Node *ir_binary(Builder *b, const Op *op, Node *x, Node *y);
 Node *ir_where(Builder *b, Node *condition, Node *x, Node *y);
 Node *ir_cast(Builder *b, Node *x, DType dtype);
+// A cast that tpcc adds itself. Gradients pass through it unrounded, and it is applied beneath any views.
+Node *ir_convert(Builder *b, Node *x, DType dtype);
+// From f32 to a parameter's or optimizer state's type. bf16 rounds randomly, so that it is right on average.
+Node *ir_round_for_storage(Builder *b, Node *x, DType dtype);
+// Uniform in [0, 1), different for each call, seed and step.
+Node *ir_uniform(Builder *b, Shape shape);
 
 static inline Node *ir_neg(Builder *b, Node *x) { return ir_unary(b, &op_neg, x); }
 static inline Node *ir_exp(Builder *b, Node *x) { return ir_unary(b, &op_exp, x); }

@@ -64,6 +64,7 @@ static uint64_t hash_node(const Node *node) {
 
 static bool same_node(const Node *a, const Node *b) {
     if (a->op != b->op || a->count != b->count) return false;
+    if (a->op->narrow_operands && a->origin.precision != b->origin.precision) return false;
     for (int i = 0; i < a->count; i++)
         if (a->in[i] != b->in[i]) return false;
     for (int i = 0; i < op_attr_count(a->op); i++) {

@@ -24,6 +24,7 @@ typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_UPDATE } Phase;
 typedef struct {
     SourcePos pos;
     const char *label;
+    DType precision; // that the node asks for, or NO_DTYPE
 } Origin;
 
 typedef struct Op Op;
@@ -45,7 +46,7 @@ typedef VEC(Node *) Nodes;
 
 typedef enum {
     ROOT_RESULT,
-    ROOT_GRADIENT, // a result too: the loss's gradient for the parameter `target`
+    ROOT_GRADIENT, // a result too: the loss's gradient for the parameter `target`, or their norm
     ROOT_UPDATE,   // the next value of `target`, a parameter or optimizer state
 } RootKind;
 

@@ -90,6 +90,9 @@ struct Op {
     // A cheaper equal, or NULL.
     Node *(*simplify)(Builder *b, const Node *node);
 
+    // How many leading operands autocast narrows. Every other op keeps computing in f32.
+    int narrow_operands;
+
     // Pointwise ops: the meaning, for operands of type `dtype`. Kernels call the function NAME_DTYPE.
     Scalar (*scalar)(const Scalar *x, DType dtype);
     double (*real)(double x); // in place of `scalar`, for a function of one float
@@ -117,18 +120,19 @@ Call op_default_call(const Op *op);
 extern const Op op_input, op_param, op_state, op_setting, op_constant, op_full, op_iota;
 extern const Op op_neg, op_abs, op_exp, op_log, op_log1p, op_sqrt, op_sin, op_cos, op_tanh, op_sigmoid,
     op_erf;
-extern const Op op_cast, op_copy, op_detach;
+extern const Op op_cast, op_convert, op_copy, op_detach, op_round_randomly;
 extern const Op op_add, op_sub, op_mul, op_div, op_pow, op_maximum, op_minimum;
 extern const Op op_eq, op_ne, op_lt, op_le, op_and, op_or, op_not, op_where;
 extern const Op op_reshape, op_expand, op_permute, op_slice, op_cat;
 extern const Op op_sum, op_amax, op_amin, op_scan;
-extern const Op op_check_index, op_gather, op_scatter_add, op_matmul;
+extern const Op op_check_index, op_gather, op_scatter_add, op_select, op_matmul;
 extern const Op op_flash_attention, op_flash_attention_grad, op_result;
 
 // Places of attributes that are read outside the op's own file.
 enum { SOURCE_SHAPE, SOURCE_DTYPE, SOURCE_VALUE }; // the value is an index, a constant or a list of them
 enum { REDUCE_DIM, REDUCE_KEEPDIM, REDUCE_BLOCK };
 enum { SLICE_DIM, SLICE_START, SLICE_END, SLICE_STEP };
+enum { SELECT_COUNT, SELECT_LARGEST };
 enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT };
 // Operands of flash_attention, which has the first five, and of its gradient.
 enum { FLASH_Q, FLASH_K, FLASH_V, FLASH_BIAS, FLASH_KEY, FLASH_OUT, FLASH_STATS, FLASH_OUT_GRAD };

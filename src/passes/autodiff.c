@@ -23,10 +23,10 @@ static const char *gradient_name(const Builder *b, const char *name) {
 }
 
 // By id: the gradient of the loss, or NULL where none flows.
-static Node **backpropagate(Builder *b, Node *loss, const bool *varies, Arena *arena) {
+static Node **backpropagate(Builder *b, Node *loss, Node *scale, const bool *varies, Arena *arena) {
     int count = b->graph->nodes.count;
     Node **gradients = NEW_ARRAY(arena, Node *, count);
-    if (varies[loss->id]) gradients[loss->id] = ir_like(b, loss, 1);
+    if (varies[loss->id]) gradients[loss->id] = ir_broadcast(b, scale, loss->shape);
     for (int id = count - 1; id >= 0; id--) {
         Node *node = b->graph->nodes.items[id], *g = gradients[id];
         if (!g) continue;
@@ -41,6 +41,16 @@ static Node **backpropagate(Builder *b, Node *loss, const bool *varies, Arena *a
     return gradients;
 }
 
+// f16 has so little range that small gradients would vanish, so with any f16 product the loss is scaled up.
+static Node *loss_scale(Builder *b) {
+    for (int id = 0; id < b->graph->nodes.count; id++) {
+        const Node *node = b->graph->nodes.items[id];
+        if (node->op->narrow_operands && node->in[0]->dtype == F16)
+            return ir_stored(b, &op_setting, SETTING_LOSS_SCALE, (TensorSpec){"loss_scale", F32});
+    }
+    return ir_full(b, SCALAR_SHAPE, F32, 1);
+}
+
 Graph *autodiff(const Graph *graph, const PassContext *context) {
     const Signature *signature = context->signature;
     Rewriter r = rewriter_new(graph, context->error);
@@ -53,7 +63,10 @@ Graph *autodiff(const Graph *graph, const PassContext *context) {
 
     b->phase = PHASE_BACKWARD;
     Node *loss = b->graph->roots.items[context->loss_root].value;
-    Node **gradients = backpropagate(b, loss, find_varying(b->graph, signature, &r.scratch), &r.scratch);
+    b->origin = loss->origin;
+    Node *scale = loss_scale(b), *unscale = ir_from(b, 1, &op_div, scale);
+    Node **gradients =
+        backpropagate(b, loss, scale, find_varying(b->graph, signature, &r.scratch), &r.scratch);
     for (int i = 0; i < signature->params.count; i++) {
         const ParamSpec *param = &signature->params.items[i];
         if (!param->trainable) continue;
@@ -64,6 +77,8 @@ Graph *autodiff(const Graph *graph, const PassContext *context) {
                         "not train",
                         param->tensor.name);
         if (!gradient && context->goal == GOAL_TRAIN) continue;
+        b->origin = params[i]->origin;
+        if (gradient && scale->op != &op_full) gradient = ir_mul(b, gradient, unscale);
         graph_add_root(b->graph,
                        (Root){ROOT_GRADIENT, gradient_name(b, param->tensor.name),
                               gradient ? gradient : ir_full(b, param->tensor.shape, F32, 0), params[i]});

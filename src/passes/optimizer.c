@@ -71,13 +71,14 @@ static Step shared_scalars(Builder *b, const TrainSpec *train, Node *loss, Node 
 
 // Returns the new value. Whatever uses it runs after it, which is what makes updating in place safe.
 static Node *update(Builder *b, const Step *step, Node *target, Node *value) {
-    Node *next = ir_where(b, step->healthy, value, ir_cast(b, target, F32));
-    graph_add_root(b->graph, (Root){ROOT_UPDATE, target->name, ir_cast(b, next, target->dtype), target});
-    return next;
+    Node *next =
+        ir_round_for_storage(b, ir_where(b, step->healthy, value, ir_cast(b, target, F32)), target->dtype);
+    graph_add_root(b->graph, (Root){ROOT_UPDATE, target->name, next, target});
+    return ir_cast(b, next, F32);
 }
 
 static Node *blend(Builder *b, Node *average, Node *sample, double beta) {
-    return ir_add(b, ir_scale(b, average, beta), ir_scale(b, sample, 1 - beta));
+    return ir_add(b, ir_scale(b, ir_cast(b, average, F32), beta), ir_scale(b, sample, 1 - beta));
 }
 
 // What to subtract from the parameter.
@@ -85,7 +86,8 @@ static Node *descent(Builder *b, const Step *step, Node *g, Node *const *state) 
     const TrainSpec *train = step->train;
     if (train->optimizer == OPTIMIZER_SGD) {
         if (train->momentum != 0)
-            g = update(b, step, state[0], ir_add(b, ir_scale(b, state[0], train->momentum), g));
+            g = update(b, step, state[0],
+                       ir_add(b, ir_scale(b, ir_cast(b, state[0], F32), train->momentum), g));
         return ir_mul(b, step->lr, g);
     }
     Node *mean = update(b, step, state[0], blend(b, state[0], g, train->betas[0]));
@@ -120,7 +122,7 @@ Graph *add_optimizer(const Graph *graph, const PassContext *context) {
     Node *norm = node_name(global_norm(&r), "grad_norm");
     Step step = shared_scalars(b, &signature->train, loss.value, norm);
     graph_add_root(b->graph, loss);
-    graph_add_root(b->graph, (Root){ROOT_RESULT, "grad_norm", norm});
+    graph_add_root(b->graph, (Root){ROOT_GRADIENT, "grad_norm", norm});
     graph_add_root(b->graph, (Root){ROOT_RESULT, "lr", step.lr});
     for (int i = 0; i < graph->roots.count; i++)
         if (graph->roots.items[i].kind == ROOT_RESULT && i != context->loss_root)

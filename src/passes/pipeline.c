@@ -8,24 +8,32 @@ static Graph *decompose(const Graph *graph, const PassContext *context) {
     return graph_decompose(graph, context->error);
 }
 
-static const struct {
+typedef struct {
     const char *name;
     Graph *(*run)(const Graph *, const PassContext *);
     Goal least_goal;
-} graph_passes[] = {
+} Pass;
+
+static const Pass building[] = {
+    {"autocast", autocast},
     {"autodiff", autodiff, GOAL_GRADIENTS},
     {"optimizer", add_optimizer, GOAL_TRAIN},
+    {0},
+};
+
+static const Pass planning[] = {
     {"decompose", decompose},
     {"simplify", simplify},
     {"legalize", legalize},
+    {0},
 };
 
-const char *const pass_names[] = {"lower", "autodiff", "optimizer", "decompose", "simplify", "legalize",
-                                  "fuse",  "schedule", "memory",    "emit",      NULL};
+const char *const pass_names[] = {"lower",    "autocast", "autodiff", "optimizer", "decompose", "simplify",
+                                  "legalize", "fuse",     "schedule", "memory",    "emit",      NULL};
 
 Goal first_goal_with_pass(const char *pass) {
-    for (int i = 0; i < COUNT_OF(graph_passes); i++)
-        if (!strcmp(graph_passes[i].name, pass)) return graph_passes[i].least_goal;
+    for (const Pass *known = building; known->name; known++)
+        if (!strcmp(known->name, pass)) return known->least_goal;
     return GOAL_FORWARD;
 }
 
@@ -56,22 +64,39 @@ static void dump_fusion(const Fusion *fusion, const PassContext *context, const 
     send_dump(context, pass, &text);
 }
 
-Fusion *run_pipeline(const Graph *lowered, const PassContext *context) {
-    check_graph(lowered, context, "lower");
+static Graph *run_passes(const Graph *from, const Pass *passes, const PassContext *context) {
     Graph *graph = NULL;
-    for (int i = 0; i < COUNT_OF(graph_passes); i++) {
-        if (context->goal < graph_passes[i].least_goal) continue;
-        Graph *next = graph_passes[i].run(graph ? graph : lowered, context);
+    for (const Pass *pass = passes; pass->name; pass++) {
+        if (context->goal < pass->least_goal) continue;
+        Graph *next = pass->run(graph ? graph : from, context);
         graph_free(graph);
         graph = next;
         if (!graph) return NULL;
-        check_graph(graph, context, graph_passes[i].name);
+        check_graph(graph, context, pass->name);
     }
+    return graph;
+}
+
+Graph *build_step(const Graph *lowered, const PassContext *context) {
+    check_graph(lowered, context, "lower");
+    return run_passes(lowered, building, context);
+}
+
+Fusion *plan_step(const Graph *step, const PassContext *context) {
+    Graph *graph = run_passes(step, planning, context);
+    if (!graph) return NULL;
     Fusion *fusion = fuse(graph);
     dump_fusion(fusion, context, "fuse", fusion_print);
     schedule(fusion);
     dump_fusion(fusion, context, "schedule", fusion_print);
     plan_memory(fusion);
     dump_fusion(fusion, context, "memory", memory_print);
+    return fusion;
+}
+
+Fusion *run_pipeline(const Graph *lowered, const PassContext *context) {
+    Graph *step = build_step(lowered, context);
+    Fusion *fusion = step ? plan_step(step, context) : NULL;
+    graph_free(step);
     return fusion;
 }

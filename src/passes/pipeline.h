@@ -13,9 +13,12 @@ typedef struct {
     const char *dump; // the name of a pass, "all" or NULL
     Sink dumps, warnings;
     Error *error;
+    DType autocast; // or NO_DTYPE
+
 } PassContext;
 
 // Each makes a new graph, or returns NULL after an error.
+Graph *autocast(const Graph *graph, const PassContext *context);
 Graph *autodiff(const Graph *graph, const PassContext *context);
 Graph *add_optimizer(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);
@@ -24,8 +27,12 @@ Graph *legalize(const Graph *graph, const PassContext *context);
 // Every name that can be dumped, NULL-terminated.
 extern const char *const pass_names[];
 
-// Takes a forward graph to kernels, in order, with their memory.
+// Takes a forward graph to kernels, in order, with their memory. It is the next two in a row.
 Fusion *run_pipeline(const Graph *lowered, const PassContext *context);
+// The passes that decide what the step computes.
+Graph *build_step(const Graph *lowered, const PassContext *context);
+// The passes that decide how.
+Fusion *plan_step(const Graph *step, const PassContext *context);
 // The least goal whose pipeline has that pass.
 Goal first_goal_with_pass(const char *pass);
 bool wants_dump(const PassContext *context, const char *pass);

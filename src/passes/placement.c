@@ -51,6 +51,8 @@ static bool worth_keeping(const Node *node, const Cost *cost, int readers) {
            (readers > 1 && loaded > dtype_bytes(node->dtype));
 }
 
+static bool widens_a_param(const Node *node) { return node->op == &op_cast && node->in[0]->op == &op_param; }
+
 // Places what must be in memory, and counts each node's readers.
 static void place_required(Fusion *f, int *readers) {
     const Graph *graph = f->graph;
@@ -61,12 +63,14 @@ static void place_required(Fusion *f, int *readers) {
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
         if (!f->uses[id] || !is_computed(node)) continue;
-        f->of[id].placed |= !can_float(node);
+        // Whoever needs a narrowed value again should load it narrow, not recompute it from something wide.
+        f->of[id].placed |= !can_float(node) || (node->op == &op_cast && dtype_is_half(node->dtype));
         for (int i = 0; i < node->count; i++) {
             const View *view = view_of(&f->views, node->in[i]);
             readers[view->base->id] += !i || node->in[i] != node->in[i - 1];
             // An update must not recompute a gradient from parameters that are being overwritten.
-            bool across_update = node->phase == PHASE_UPDATE && view->base->phase != PHASE_UPDATE;
+            bool across_update = node->phase == PHASE_UPDATE && view->base->phase != PHASE_UPDATE &&
+                                 !widens_a_param(view->base);
             if (!operand_is_inline(node, i) || !view_is_whole(view) || across_update)
                 f->of[view->base->id].placed = is_computed(view->base);
         }

@@ -62,6 +62,8 @@ bool checkpoint_save(const char *path, const Signature *signature, const Device 
     writer_note(&writer, "optimizer", "%s", optimizer_names[signature->train.optimizer]);
     for (int i = 0; i < COUNT_OF(counters); i++)
         writer_note(&writer, counters[i].key, "%" PRId64, *counter(progress, i));
+    writer_note(&writer, "loss_scale", "%.17g", progress->scaler->scale);
+    writer_note(&writer, "clean_steps", "%" PRId64, progress->scaler->clean_steps);
     writer_note(&writer, "crc32", "%" PRIu32, counters_checksum(progress));
     for (int i = 0; i < progress->sum_names.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "sum/%s", progress->sum_names.items[i]), "%.17g",
@@ -98,6 +100,10 @@ static bool read_progress(TensorFile *file, const Signature *signature, Progress
     if (strcmp(optimizer, wanted) != 0)
         return FAIL(error, "%s was trained with %s, but the model now uses %s", file->path, optimizer,
                     wanted);
+    const char *scale = json_get_string(file->metadata, "loss_scale");
+    if (scale) *progress->scaler = (LossScaler){strtod(scale, NULL), noted_number(file, "clean_steps")};
+    if (!isnormal(progress->scaler->scale))
+        return FAIL(error, "%s is damaged: its loss scale is %s", file->path, scale);
     for (int i = 0; i < progress->sum_names.count; i++) {
         // A metric that was added since has no mean for this epoch.
         const char *sum = json_get_string(file->metadata,

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/signature.h"
-#include "runtime/device.h"
+#include "runtime/loss_scale.h"
 
 enum { CHECKPOINT_FORMAT_VERSION = 1 };
 
@@ -14,6 +14,7 @@ typedef struct {
     int64_t row;   // rows of this epoch done
     int64_t data_rows;
     int64_t seed, shuffle;
+    LossScaler *scaler;
     Strings sum_names; // the loss and the metrics,
     double *sums;      // each summed over this epoch's rows so far
 } Progress;

@@ -32,6 +32,7 @@ typedef struct {
     int64_t step, total_steps; // steps count from 1
     uint64_t seed;
     Rates rates;
+    double loss_scale;
 } StepSettings;
 
 // Bytes in memory while a program runs.

@@ -93,6 +93,7 @@ static void code_port(Codec *c, Port *port) {
     code_shape(c, &port->tensor.shape);
     code_number(c, &port->offset);
     code_number(c, &port->index_bound);
+    port->role = (Role)code_up_to(c, port->role, ROLE_GRADIENT);
 }
 
 static void code_check(Codec *c, IndexCheck *check) {
@@ -117,8 +118,8 @@ static void code_program(Codec *c, Program **slot) {
     CODE_VEC(c, program->results, code_port);
     CODE_VEC(c, program->checks, code_check);
     CODE_VEC(c, program->warnings, code_string);
-    int64_t *numbers[] = {&program->arena_bytes, &program->random_keys, &program->weight_bytes,
-                          &program->state_bytes};
+    int64_t *numbers[] = {&program->arena_bytes, &program->random_keys, &program->scales_loss,
+                          &program->weight_bytes, &program->state_bytes};
     for (int i = 0; i < COUNT_OF(numbers); i++) code_number(c, numbers[i]);
     c->arena = outer;
 }
@@ -131,7 +132,7 @@ static void code_entry(Codec *c, PlanEntry *entry) {
 // Everything up to and including the ABI is the stable part of the format.
 static void code_plan(Codec *c, Plan *plan) {
     CODE_VEC(c, plan->files, code_entry);
-    CODE_VEC(c, plan->dims, code_entry);
+    CODE_VEC(c, plan->flags, code_entry);
     code_string(c, &plan->target);
     code_number(c, &plan->inference);
     const char *abi = PROGRAM_ABI;

@@ -16,7 +16,7 @@ typedef VEC(PlanEntry) PlanEntries;
 typedef struct {
     Arena arena;
     PlanEntries files; // the model first
-    PlanEntries dims;  // each -D
+    PlanEntries flags; // each -D under its dim's name, and others under their own, such as "--autocast"
     const char *target;
     int64_t inference;
     VEC(Program *) programs; // owned

@@ -5,7 +5,7 @@
 #include "base/shape.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/1"
+#define PROGRAM_ABI TPCC_VERSION "/2"
 
 typedef enum {
     SPACE_NONE,  // a null pointer
@@ -39,11 +39,14 @@ typedef struct {
     int64_t checks_end; // index checks [0, checks_end) have run by the end of this launch
 } Launch;
 
+typedef enum { ROLE_PLAIN, ROLE_LOSS, ROLE_GRADIENT } Role;
+
 // An input or a result, in the arena.
 typedef struct {
     TensorSpec tensor;
     int64_t offset;
     int64_t index_bound; // for an input that indexes something, the smallest size that it must stay under
+    Role role;           // of a result
 } Port;
 
 // What a kernel writes when an index is out of range. There is one for each IndexCheck.
@@ -72,6 +75,7 @@ typedef struct {
     VEC(IndexCheck) checks;
     Strings warnings;
     int64_t arena_bytes, random_keys;
+    int64_t scales_loss;               // so a gradient that is not finite may only have overflowed
     int64_t weight_bytes, state_bytes; // the stores that it was compiled against
 } Program;
 

@@ -122,19 +122,22 @@ static void print_matmul(Printer *p, KernelInfo *info) {
     info->scratch_bytes = matmul_scratch(m->rows, m->columns, m->depth).end * (int64_t)sizeof(float);
     Arena arena = {0};
     print_body(p);
-    print_line(p, "static void " SYMBOL_MARK
-                  "_operands(void *const *args, u64 batch, const float **a, const float **b) {");
-    print_line(p, "*a = (const float *)args[%d] + (%s);", m->a.arg,
-               layout_expression(&m->a.batch, "batch", &arena));
-    print_line(p, "*b = (const float *)args[%d] + (%s);", m->b.arg,
-               layout_expression(&m->b.batch, "batch", &arena));
+    print_line(p,
+               "static void " SYMBOL_MARK "_operands(void *const *args, u64 batch, Matrix *a, Matrix *b) {");
+    const MatrixOperand *operands[] = {&m->a, &m->b};
+    for (int i = 0; i < 2; i++)
+        print_line(p, "%c->data = (const %s *)args[%d] + (%s);", "ab"[i],
+                   arg_type(&p->kernel->args.items[operands[i]->arg]), operands[i] -> arg,
+                   layout_expression(&operands[i]->batch, "batch", &arena));
     print_line(p, "}");
     int streams = print_streams(p);
     print_line(p, "static const MatmulShape " SYMBOL_MARK "_shape = {");
     print_line(p, "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ",", m->batch, m->rows,
                m->columns, m->depth, p->kernel->block);
-    print_line(p, "{%" PRId64 ", %" PRId64 "}, {%" PRId64 ", %" PRId64 "},", m->a.row_stride,
-               m->a.column_stride, m->b.row_stride, m->b.column_stride);
+    for (int i = 0; i < 2; i++)
+        print_line(p, "{0, %s, {%" PRId64 ", %" PRId64 "}},",
+                   arg_format(&p->kernel->args.items[operands[i]->arg]).text, operands[i]->row_stride,
+                   operands[i]->column_stride);
     print_line(p, SYMBOL_MARK "_operands, " SYMBOL_MARK "_body, %d, " SYMBOL_MARK "_streams,", streams);
     print_line(p, "};");
     print_entry(p, "run_matmul");
@@ -152,13 +155,25 @@ static void print_attention(Printer *p, KernelInfo *info) {
     print_entry(p, a->backward ? "run_attention_backward" : "run_attention");
 }
 
+static void print_selection(Printer *p, KernelInfo *info) {
+    info->pieces = p->kernel->rows;
+    info->scratch_bytes = p->kernel->selection.count * (int64_t)sizeof(int64_t);
+    print_line(p, "static const SelectionShape " SYMBOL_MARK "_shape = {");
+    print_selection_shape(p);
+    print_line(p, "};");
+    print_entry(p, "run_selection");
+}
+
 void cpu_print(const Kernel *kernel, KernelInfo *info, Text *out) {
-    Printer p = {kernel, out};
-    (kernel->kind == KERNEL_LOOP     ? print_loop
-     : kernel->kind == KERNEL_MATMUL ? print_matmul
-                                     : print_attention)(&p, info);
-    enum { BYTES_PER_NANOSECOND = 40, LOOP_FLOPS_PER_NANOSECOND = 20, TILE_FLOPS_PER_NANOSECOND = 80 };
+    enum { BYTES_PER_NANOSECOND = 40 };
+    static const struct {
+        void (*print)(Printer *, KernelInfo *);
+        int64_t flops_per_nanosecond;
+    } kinds[] = {[KERNEL_LOOP] = {print_loop, 20},
+                 [KERNEL_MATMUL] = {print_matmul, 80},
+                 [KERNEL_ATTENTION] = {print_attention, 50},
+                 [KERNEL_SELECTION] = {print_selection, 1}};
+    kinds[kernel->kind].print(&(Printer){kernel, out}, info);
     info->nanoseconds =
-        kernel->bytes / BYTES_PER_NANOSECOND +
-        kernel->flops / (kernel->kind == KERNEL_LOOP ? LOOP_FLOPS_PER_NANOSECOND : TILE_FLOPS_PER_NANOSECOND);
+        kernel->bytes / BYTES_PER_NANOSECOND + kernel->flops / kinds[kernel->kind].flops_per_nanosecond;
 }

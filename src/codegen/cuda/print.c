@@ -64,10 +64,12 @@ static void print_matmul(Printer *p, KernelInfo *info) {
     Arena arena = {0};
     print_entry(p, info);
     print_line(p, "const u64 batch = blockIdx.x / %" PRId64 ";", per_batch);
-    print_line(p, "const Matrix a = {a%d + (%s), %" PRId64 ", %" PRId64 "};", m->a.arg,
-               layout_expression(&m->a.batch, "batch", &arena), m->a.row_stride, m->a.column_stride);
-    print_line(p, "const Matrix b = {a%d + (%s), %" PRId64 ", %" PRId64 "};", m->b.arg,
-               layout_expression(&m->b.batch, "batch", &arena), m->b.row_stride, m->b.column_stride);
+    const MatrixOperand *operands[] = {&m->a, &m->b};
+    for (int i = 0; i < 2; i++)
+        print_line(p, "const Matrix %c = {a%d + (%s), %s, %" PRId64 ", %" PRId64 "};", "ab"[i],
+                   operands[i] -> arg, layout_expression(&operands[i]->batch, "batch", &arena),
+                   arg_format(&p->kernel->args.items[operands[i]->arg]).text, operands[i]->row_stride,
+                   operands[i]->column_stride);
     print_line(p,
                "matmul<%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
                ">(a, b, batch, blockIdx.x %% %" PRId64 ", [=](u64 row, i64 column, float product) {",
@@ -100,10 +102,22 @@ static void print_attention(Printer *p, KernelInfo *info) {
                a->size, a->value_size);
 }
 
+static void print_selection(Printer *p, KernelInfo *info) {
+    info->block_threads = BLOCK_THREADS;
+    info->pieces = p->kernel->rows;
+    print_entry(p, info);
+    print_line(p, "const SelectionShape shape = {");
+    print_selection_shape(p);
+    print_line(p, "};");
+    print_line(p, "selection(shape, a0, a1);");
+}
+
 void cuda_print(const Kernel *kernel, KernelInfo *info, Text *out) {
+    static void (*const printers[])(Printer *, KernelInfo *) = {[KERNEL_LOOP] = print_loop,
+                                                                [KERNEL_MATMUL] = print_matmul,
+                                                                [KERNEL_ATTENTION] = print_attention,
+                                                                [KERNEL_SELECTION] = print_selection};
     Printer p = {kernel, out};
-    (kernel->kind == KERNEL_LOOP     ? print_loop
-     : kernel->kind == KERNEL_MATMUL ? print_matmul
-                                     : print_attention)(&p, info);
+    printers[kernel->kind](&p, info);
     print_line(&p, "}");
 }

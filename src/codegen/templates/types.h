@@ -13,6 +13,9 @@ typedef unsigned short mem_f16;
 typedef unsigned short mem_bf16;
 typedef float mem_f32;
 
+// How a matmul's or attention's operand is stored.
+typedef enum { FORMAT_f32, FORMAT_bf16, FORMAT_f16 } Format;
+
 // The lane count of an access that happens once a row.
 #define ONCE (-1)
 
@@ -33,4 +36,21 @@ typedef struct {
     int causal;
     float scale, dropout;
     i64 strides[ARG_COUNT][4];
+    Format formats[ARG_COUNT];
 } AttentionShape;
+
+// The `count` largest or smallest of each row.
+typedef struct {
+    i64 rows, columns, count;
+    i64 row_stride, column_stride;
+    int largest;
+} SelectionShape;
+
+// An integer that orders elements from worst to best: by value, NaN being the largest and -0 equal to 0, and
+// then by position, earlier being better. `bits` are the float's, as an int.
+#define VALUE_ORDER(bits)                                                                                    \
+    (((bits)&0x7fffffff) > 0x7f800000 ? 0x7fffffff : (bits) < 0 ? -(i64)((bits)&0x7fffffff) : (i64)(bits))
+#define SELECTION_RANK(bits, largest, column)                                                                \
+    (((largest) ? 1 : -1) * VALUE_ORDER(bits) * 0x100000000 + (0x7fffffff - (column)))
+#define RANKED_COLUMN(rank) (0x7fffffff - (int)((rank)&0x7fffffff))
+#define LOWEST_RANK (-0x7fffffffffffffff - 1)

@@ -45,7 +45,8 @@ static bool check_operands(Builder *b, const Node *node) {
 
 static bool infer_flash(Builder *b, Node *y) {
     return check_operands(b, y) &&
-           set_type(y, F32, shape_with(y->in[FLASH_Q]->shape, SIZE, shape_last(y->in[FLASH_V]->shape)));
+           set_type(y, y->in[FLASH_Q]->dtype,
+                    shape_with(y->in[FLASH_Q]->shape, SIZE, shape_last(y->in[FLASH_V]->shape)));
 }
 
 // For each query, its highest score and the reciprocal of its softmax's denominator.
@@ -65,7 +66,8 @@ static TensorSpec gradient_type(const Node *y, int result) {
 static Node *flash_gradient(Builder *b, Node *y, Node *g, int operand) {
     Node *const *in = y->in;
     Node *all = emit(b, (Call){&op_flash_attention_grad,
-                               OPERANDS(in[0], in[1], in[2], in[3], in[4], y, result_of(b, y, 1), g),
+                               OPERANDS(in[0], in[1], in[2], in[3], in[4], y, result_of(b, y, 1),
+                                        ir_convert(b, g, y->dtype)),
                                .attrs = {y->attrs[0], y->attrs[1], y->attrs[2]}});
     Node *gradient = result_of(b, all, operand);
     Shape shape = in[operand]->shape;
@@ -164,6 +166,8 @@ static void evaluate_flash(const Evaluation *e) {
         weigh_keys(e, &row);
         (e->node->op == &op_flash_attention ? attend : attend_backward)(e, &row);
     }
+    for (int64_t i = 0; !e->result && i < node_size(e->node); i++)
+        e->out[i] = scalar_cast(e->out[i], F32, e->node->dtype);
 }
 
 const Op op_flash_attention = {"flash_attention",
@@ -171,6 +175,7 @@ const Op op_flash_attention = {"flash_attention",
                                FLASH_ATTRS,
                                .infer = infer_flash,
                                .gradient = flash_gradient,
+                               .narrow_operands = FLASH_V + 1,
                                .result_type = statistics_type,
                                .evaluate = evaluate_flash};
 const Op op_flash_attention_grad = {"flash_attention_grad",

@@ -25,14 +25,17 @@ static Scalar draw(const Scalar *x, DType dtype) { return (Scalar){.f = random_u
 
 static const Op op_random = {"random", KIND_POINTWISE, .infer = infer_random, .scalar = draw};
 
+Node *ir_uniform(Builder *b, Shape shape) {
+    return ir_binary(b, &op_random, ir_random_key(b), ir_positions(b, shape));
+}
+
 static Node *lower_dropout(Builder *b, const Call *call) {
     Node *x = call->in[0];
     double p = call->attrs[0].f;
     if (!require_float(b, x, "the operand") || !require_probability(b, &call->attrs[0], "p"))
         return &b->placeholder;
     if (!b->training || p == 0) return x;
-    Node *kept =
-        ir_from(b, (float)p, &op_le, ir_binary(b, &op_random, ir_random_key(b), ir_positions(b, x->shape)));
+    Node *kept = ir_from(b, (float)p, &op_le, ir_uniform(b, x->shape));
     return ir_mul(b, x, ir_keep_if(b, kept, ir_like(b, x, p < 1 ? 1 / (1 - p) : 0)));
 }
 

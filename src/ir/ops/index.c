@@ -38,7 +38,7 @@ static int64_t selected(const Node *x, const Node *index, const Scalar *ids, int
     return (outer * x->shape.dims[axis] + ids[i].i) * inner + i % inner;
 }
 
-static Node *gather(Builder *b, Node *x, Node *index, int axis) {
+Node *ir_gather(Builder *b, Node *x, Node *index, int axis) {
     return emit(b, (Call){&op_gather, OPERANDS(x, index), .attrs = {int_attr(axis)}});
 }
 
@@ -55,7 +55,7 @@ static Node *lower_gather(Builder *b, const Call *call) {
             return reject(b, "the index is larger than the tensor in dim %d", i);
         x = ir_slice(b, x, i, 0, index->shape.dims[i]);
     }
-    return ir_reshape(b, gather(b, x, ir_check_index(b, index, x->shape.dims[axis]), axis),
+    return ir_reshape(b, ir_gather(b, x, ir_check_index(b, index, x->shape.dims[axis]), axis),
                       call->in[1]->shape);
 }
 
@@ -65,8 +65,14 @@ static bool infer_gather(Builder *b, Node *y) {
 }
 
 static Node *gather_gradient(Builder *b, Node *y, Node *g, int operand) {
-    return emit(
-        b, (Call){&op_scatter_add, OPERANDS(ir_like(b, y->in[0], 0), y->in[1], g), .attrs = {y->attrs[0]}});
+    return emit(b, (Call){&op_scatter_add, OPERANDS(ir_full(b, y->in[0]->shape, F32, 0), y->in[1], g),
+                          .attrs = {y->attrs[0]}});
+}
+
+// Widening the few elements picked beats widening the table.
+static Node *simplify_gather(Builder *b, const Node *y) {
+    Node *half = half_behind(b, y->in[0]);
+    return half ? ir_cast(b, ir_gather(b, half, y->in[1], node_axis(y)), F32) : NULL;
 }
 
 static void evaluate_gather(const Evaluation *e) {
@@ -82,6 +88,7 @@ const Op op_gather = {"gather",
                       .lower = lower_gather,
                       .infer = infer_gather,
                       .gradient = gather_gradient,
+                      .simplify = simplify_gather,
                       .evaluate = evaluate_gather};
 
 static Node *lower_embedding(Builder *b, const Call *call) {
@@ -90,7 +97,7 @@ static Node *lower_embedding(Builder *b, const Call *call) {
     if (table->shape.rank != 2) return reject(b, "the table must have two axes");
     int64_t count = node_size(ids), width = table->shape.dims[1];
     Node *rows = ir_reshape(b, ir_check_index(b, ids, table->shape.dims[0]), SHAPE(count, 1));
-    return ir_reshape(b, gather(b, table, ir_broadcast(b, rows, SHAPE(count, width)), 0),
+    return ir_reshape(b, ir_gather(b, table, ir_broadcast(b, rows, SHAPE(count, width)), 0),
                       shape_insert(ids->shape, ids->shape.rank, width));
 }
 

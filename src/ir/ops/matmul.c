@@ -12,7 +12,7 @@ Node *ir_matmul(Builder *b, Node *x, Node *y) { return emit(b, (Call){&op_matmul
 
 static bool infer_matmul(Builder *b, Node *z) {
     const Node *x = z->in[0], *y = z->in[1];
-    if (x->dtype != F32 || y->dtype != F32 || x->shape.rank < 2 || y->shape.rank < 2 ||
+    if (!dtype_is_float(x->dtype) || !dtype_is_float(y->dtype) || x->shape.rank < 2 || y->shape.rank < 2 ||
         !shape_equal(batch_of(x), batch_of(y)) || shape_last(x->shape) != rows_of(y))
         return REJECT(b, "cannot multiply %s by %s", phrase_shape(x->shape).text,
                       phrase_shape(y->shape).text);
@@ -25,13 +25,17 @@ static bool is_transposed(const Node *x) {
 
 // A transposed operand's gradient is computed transposed, so that it lands in the order it is stored in.
 static Node *matmul_gradient(Builder *b, Node *z, Node *g, int operand) {
+    if (z->in[0]->dtype == z->in[1]->dtype) g = ir_convert(b, g, z->in[0]->dtype);
     Node *left = operand ? ir_mt(b, z->in[0]) : g, *right = operand ? g : ir_mt(b, z->in[1]);
     if (!is_transposed(z->in[operand])) return ir_matmul(b, left, right);
     return ir_mt(b, ir_matmul(b, ir_mt(b, right), ir_mt(b, left)));
 }
 
 static Node *simplify_matmul(Builder *b, const Node *z) {
-    return node_size(z->in[0]) ? NULL : ir_like(b, z, 0);
+    if (!node_size(z->in[0])) return ir_like(b, z, 0);
+    // The kernels widen as they pack, which is exact and saves a copy.
+    Node *x = half_behind(b, z->in[0]), *y = half_behind(b, z->in[1]);
+    return x || y ? ir_matmul(b, x ? x : z->in[0], y ? y : z->in[1]) : NULL;
 }
 
 static void evaluate_matmul(const Evaluation *e) {
@@ -94,6 +98,7 @@ const Op op_matmul = {"matmul",
                       .infer = infer_matmul,
                       .gradient = matmul_gradient,
                       .simplify = simplify_matmul,
+                      .narrow_operands = 2,
                       .evaluate = evaluate_matmul};
 
 static Node *lower_linear(Builder *b, const Call *call) {

@@ -9,6 +9,8 @@ extern const Op *const activation_ops[], *const view_ops[], *const cat_ops[], *c
 extern const Op *const scan_ops[], *const index_ops[], *const matmul_ops[], *const norm_ops[];
 extern const Op *const dropout_ops[], *const attention_ops[], *const sequence_ops[], *const loss_ops[];
 
+extern const Op *const select_ops[], *const precision_ops[];
+
 // Turns a possibly negative axis of a tensor of rank `rank` into one in [0, rank).
 MUST_USE bool resolve_axis(Builder *b, int64_t given, int rank, int *axis);
 // The axes in a `dim` attribute; all of them if it is absent or empty.
@@ -37,6 +39,9 @@ Node *simplify_sum_with_scatter(Builder *b, Node *x, Node *y);
 
 // A new i32 scalar that differs by seed, by step and from every other key.
 Node *ir_random_key(Builder *b);
+// The half-precision value that x is a widened view of, viewed alike; or NULL.
+Node *half_behind(Builder *b, Node *x);
+Node *ir_gather(Builder *b, Node *x, Node *index, int axis);
 // Uniform in [0, 1). The kernels' random_uniform computes the same.
 double random_uniform(int64_t key, int64_t position);
 MUST_USE bool require_probability(Builder *b, const Attr *attr, const char *what);

@@ -97,35 +97,13 @@ const Op op_abs = {"abs",
                    .gradient = abs_gradient,
                    .scalar = absolute};
 
-Node *ir_cast(Builder *b, Node *x, DType dtype) {
-    return x->dtype == dtype ? x : emit(b, (Call){&op_cast, OPERANDS(x), .attrs = {int_attr(dtype)}});
-}
-
-static Node *lower_cast(Builder *b, const Call *call) {
-    return ir_cast(b, call->in[0], (DType)call->attrs[0].i);
-}
-static bool infer_cast(Builder *b, Node *y) { return set_type(y, (DType)y->attrs[0].i, y->in[0]->shape); }
-
-// The optimizer works in f32, so a low-precision parameter's gradient is not rounded on the way there.
-static Node *cast_gradient(Builder *b, Node *y, Node *g, int operand) {
-    return ir_cast(b, g, y->in[0]->op == &op_param ? F32 : y->in[0]->dtype);
-}
-
-const Op op_cast = {"cast",
-                    KIND_POINTWISE,
-                    {{"dtype", ATTR_WORD, .required = true, .words = dtype_names}},
-                    .operands = "x",
-                    .lower = lower_cast,
-                    .infer = infer_cast,
-                    .gradient = cast_gradient};
-
 static bool infer_same(Builder *b, Node *y) { return set_type(y, y->in[0]->dtype, y->in[0]->shape); }
 static Scalar same(const Scalar *x, DType dtype) { return *x; }
 static Node *its_operand(Builder *b, const Node *y) { return y->in[0]; }
 
 static Node *simplify_copy(Builder *b, const Node *y) {
     const Node *base = y->in[0];
-    while (base->op->kind == KIND_VIEW) base = base->in[0];
+    while (base->op->kind == KIND_VIEW || base->op == &op_cast) base = base->in[0];
     return base->op->kind == KIND_STORED ? NULL : y->in[0];
 }
 
@@ -134,6 +112,6 @@ const Op op_copy = {"copy", KIND_POINTWISE, .infer = infer_same, .simplify = sim
 const Op op_detach = {"detach", .operands = "x", .lower = lower_pointwise, .infer = infer_same,
                       .decompose = its_operand};
 
-const Op *const unary_ops[] = {&op_neg,   &op_abs,  &op_exp,    &op_log,  &op_log1p,   &op_sqrt,
-                               &op_rsqrt, &op_sin,  &op_cos,    &op_tanh, &op_sigmoid, &op_erf,
-                               &op_cast,  &op_copy, &op_detach, NULL};
+const Op *const unary_ops[] = {&op_neg,     &op_abs,   &op_exp,  &op_log,    &op_log1p,
+                               &op_sqrt,    &op_rsqrt, &op_sin,  &op_cos,    &op_tanh,
+                               &op_sigmoid, &op_erf,   &op_copy, &op_detach, NULL};

@@ -121,6 +121,7 @@ static void write_settings(const Executable *executable, const StepSettings *ste
     cells[SETTING_SCHEDULE] = (int32_t)step->rates.schedule;
     scalar_store(F32, cells, SETTING_LR, (Scalar){.f = step->rates.lr});
     scalar_store(F32, cells, SETTING_WEIGHT_DECAY, (Scalar){.f = step->rates.weight_decay});
+    scalar_store(F32, cells, SETTING_LOSS_SCALE, (Scalar){.f = step->loss_scale});
     uint64_t stream = hash_combine(hash_combine(hash_string("dropout"), step->seed), (uint64_t)step->step);
     for (int64_t i = 0; i < executable->program->random_keys; i++)
         cells[SETTING_FIRST_RANDOM_KEY + i] = (int32_t)hash_combine(stream, (uint64_t)i);

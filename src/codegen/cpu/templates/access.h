@@ -61,19 +61,47 @@ RAW_ACCESS(vhalf, mem_f16)
 INLINE vbool widen_bool(vbyte x) { return __builtin_convertvector(x, vi32) != 0; }
 INLINE vbyte narrow_bool(vbool x) { return __builtin_convertvector(x & 1, vbyte); }
 
-INLINE vf32 widen_bf16(vhalf x) { return (vf32)(__builtin_convertvector(x, vu32) << 16); }
+// A value of a half type is an f32 that has been rounded already, so narrowing only moves bits.
 
 INLINE vf32 round_bf16(vf32 x) {
     vu32 bits = (vu32)x;
-    return where_f32(x != x, splat_f32(NOT_A_NUMBER),
-                     (vf32)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
+    return (vf32)(((bits + 0x7fff + (bits >> 16 & 1)) | (vu32)(x != x)) & 0xffff0000);
 }
 
-INLINE vhalf narrow_bf16(vf32 x) { return __builtin_convertvector((vu32)round_bf16(x) >> 16, vhalf); }
+// Rounds away from zero with a probability equal to the share of the gap that x has crossed.
+INLINE vf32 round_randomly_f32(vf32 x, vf32 uniform) {
+    vu32 noise = (vu32) __builtin_convertvector(uniform * 65536, vi32);
+    return (vf32)((((vu32)x + noise) | (vu32)(x != x)) & 0xffff0000);
+}
+
+#if NATIVE_X86
+// Every processor with AVX2 and FMA has these, and compilers make a poor job of the portable forms.
+#define CONVERSION(name, To, From, instruction)                                                              \
+    INLINE To name(From x) {                                                                                 \
+        To y;                                                                                                \
+        __asm__(instruction " %1, %0" : "=v"(y) : "v"(x));                                                   \
+        return y;                                                                                            \
+    }
+CONVERSION(extend_halves, vu32, vhalf, "vpmovzxwd")
+CONVERSION(widen_f16, vf32, vhalf, "vcvtph2ps")
+CONVERSION(narrow_f16, vhalf, vf32, "vcvtps2ph $0,")
+#if LANES == 16
+CONVERSION(truncate_to_halves, vhalf, vu32, "vpmovdw")
+#else
+INLINE vhalf truncate_to_halves(vu32 x) {
+    vhalf y;
+    __asm__("vextracti128 $1, %1, %0\n\tvpackusdw %0, %x1, %0" : "=&x"(y) : "x"(x));
+    return y;
+}
+#endif
+INLINE vf32 round_f16(vf32 x) { return widen_f16(narrow_f16(x)); }
+#else
+INLINE vu32 extend_halves(vhalf x) { return __builtin_convertvector(x, vu32); }
+INLINE vhalf truncate_to_halves(vu32 x) { return __builtin_convertvector(x, vhalf); }
 
 // An f16's bits, moved into place, are an f32 that is 2^112 times too small, subnormals included.
 INLINE vf32 widen_f16(vhalf x) {
-    vu32 bits = __builtin_convertvector(x, vu32), size = (bits & 0x7fff) << 13;
+    vu32 bits = extend_halves(x), size = (bits & 0x7fff) << 13;
     vf32 wide = where_f32((vi32)size >= 0x0f800000, (vf32)(size | 0x7f800000), (vf32)size * 0x1p112f);
     return (vf32)((vu32)wide | (bits & 0x8000) << 16);
 }
@@ -87,9 +115,13 @@ INLINE vf32 round_f16(vf32 x) {
 }
 
 INLINE vhalf narrow_f16(vf32 x) {
-    vu32 bits = (vu32)(round_f16(x) * 0x1p-112f);
-    return __builtin_convertvector((bits >> 13 & 0x7fff) | (bits >> 16 & 0x8000), vhalf);
+    vu32 bits = (vu32)(x * 0x1p-112f);
+    return truncate_to_halves((bits >> 13 & 0x7fff) | (bits >> 16 & 0x8000));
 }
+#endif
+
+INLINE vf32 widen_bf16(vhalf x) { return (vf32)(extend_halves(x) << 16); }
+INLINE vhalf narrow_bf16(vf32 x) { return truncate_to_halves((vu32)x >> 16); }
 
 #define TYPED_ACCESS(name, value, raw, widen, narrow)                                                        \
     INLINE value load_##name(const mem_##name *from, i64 stride, i64 lanes) {                                \

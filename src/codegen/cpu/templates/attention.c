@@ -28,33 +28,54 @@ static Head new_head(const AttentionShape *shape, void *const *args, float *scra
                   .batch = -1};
 }
 
-static float *row_of(const Head *h, int arg, i64 position) {
+// The head's [positions][size] of an argument, from `position` on.
+static Matrix rows_of(const Head *h, int arg, i64 position) {
     const i64 *strides = h->shape->strides[arg];
     i64 head = arg == ARG_K || arg == ARG_V ? h->head / (h->shape->heads / h->shape->key_heads) : h->head;
-    return (float *)h->args[arg] + h->batch * strides[BATCH] + position * strides[POSITION] +
-           head * strides[HEAD];
+    Matrix m = matrix_from((Matrix){h->args[arg], h->shape->formats[arg], {strides[BATCH], strides[HEAD]}},
+                           h->batch, head);
+    m.strides = (Strides){strides[POSITION], strides[SIZE]};
+    return matrix_from(m, position, 0);
 }
 
 static void read_rows(const Head *h, i64 to, int arg, i64 first, i64 count, i64 size) {
-    const i64 *strides = h->shape->strides[arg], width = padded(size, LANES);
-    pack(h->scratch + to, width, width, row_of(h, arg, first), (Strides){strides[POSITION], strides[SIZE]},
-         count, size);
+    pack(h->scratch + to, padded(size, LANES), rows_of(h, arg, first), count, size);
 }
 
 static void read_queries_transposed(const Head *h, float *to, int arg, i64 size) {
-    const i64 *strides = h->shape->strides[arg];
-    pack(to, QUERIES, h->columns, row_of(h, arg, h->first_query), (Strides){strides[SIZE], strides[POSITION]},
-         size, h->queries);
+    Matrix m = rows_of(h, arg, h->first_query);
+    pack(to, QUERIES, (Matrix){m.data, m.format, {m.strides.column, m.strides.row}}, size, h->queries);
+}
+
+INLINE void write_vector(Matrix to, i64 stride, i64 lanes, vf32 x) {
+    if (to.format == FORMAT_f32)
+        store_f32((mem_f32 *)to.data, stride, lanes, x);
+    else if (to.format == FORMAT_bf16)
+        store_bf16((mem_bf16 *)to.data, stride, lanes, round_bf16(x));
+    else
+        store_f16((mem_f16 *)to.data, stride, lanes, round_f16(x));
 }
 
 static void write_rows(const Head *h, int arg, i64 first, i64 count, i64 size, const float *from,
                        Strides layout) {
-    const i64 *strides = h->shape->strides[arg], fast = strides[SIZE] == 1 ? size / LANES * LANES : 0;
-    float *to = row_of(h, arg, first);
-    pack(to, strides[POSITION], fast, from, layout, count, fast);
-    for (i64 i = 0; i < count && fast < size; i++)
-        for (i64 j = fast; j < size; j++)
-            to[i * strides[POSITION] + j * strides[SIZE]] = from[i * layout.row + j * layout.column];
+    const Matrix to = rows_of(h, arg, first), source = {from, FORMAT_f32, layout};
+    if (to.format == FORMAT_f32 && to.strides.column == 1 && size % LANES == 0) {
+        pack((float *)to.data, to.strides.row, source, count, size);
+        return;
+    }
+    float staged[QUERIES * LANES] __attribute__((aligned(64)));
+    for (i64 top = 0; top < count; top += QUERIES)
+        for (i64 j = 0; j < size; j += LANES) {
+            const i64 tall = smaller(count - top, QUERIES), lanes = smaller(size - j, LANES);
+            pack(staged, LANES, matrix_from(source, top, j), tall, lanes);
+            for (i64 i = 0; i < tall; i++) {
+                if (to.strides.column == 1 && lanes == LANES)
+                    write_vector(matrix_from(to, top + i, j), 1, LANES, load_vector(staged + i * LANES));
+                else
+                    write_vector(matrix_from(to, top + i, j), to.strides.column, lanes,
+                                 load_vector(staged + i * LANES));
+            }
+        }
 }
 
 // Keys and values are copied because, where they lie, their rows often fall in the same few cache sets.

@@ -34,7 +34,8 @@ static inline MatmulScratch matmul_scratch(long long rows, long long columns, lo
     long long wide = padded(columns, WIDEST_TILE);
     MatmulScratch at = {0};
     at.packed_a = smaller(PACKED_B_FLOATS, deep * wide);
-    at.sums = padded(at.packed_a + strips * (TILE_ROWS * deep + PANEL_SLACK), WIDEST_LANES);
+    at.sums =
+        padded(at.packed_a + strips * (TILE_ROWS * padded(deep, WIDEST_LANES) + PANEL_SLACK), WIDEST_LANES);
     at.end =
         at.sums + TILE_ROWS * (depth > BLOCK_DEPTH ? strips * smaller(wide, BLOCK_COLUMNS) : WIDEST_PACKED_B);
     return at;

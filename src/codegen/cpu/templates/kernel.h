@@ -24,6 +24,12 @@ typedef struct {
     i64 row, column;
 } Strides;
 
+typedef struct {
+    const void *data;
+    Format format;
+    Strides strides;
+} Matrix;
+
 // A matrix that the epilogue reads or writes, with strides in bytes.
 typedef struct {
     int arg;
@@ -32,9 +38,9 @@ typedef struct {
 
 typedef struct {
     i64 batch, rows, columns, depth;
-    i64 block; // rows that stay together
-    Strides a, b;
-    void (*operands)(void *const *args, u64 batch, const float **a, const float **b);
+    i64 block;   // rows that stay together
+    Matrix a, b; // `operands` gives their data
+    void (*operands)(void *const *args, u64 batch, Matrix *a, Matrix *b);
     Body *epilogue;
     int stream_count;
     const Stream *streams;
@@ -42,6 +48,7 @@ typedef struct {
 
 void run_loop(const LoopShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
+void run_selection(const SelectionShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_attention(const AttentionShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_attention_backward(const AttentionShape *shape, void *const *args, int part, int parts,
                             float *scratch);

@@ -3,11 +3,12 @@
 #include "tile.h"
 
 enum { LINE_FLOATS = 16, SMALL_OPERAND_FLOATS = 4096 };
+enum { BAND = 8 }; // contiguous lines are packed this many at a time, so that memory is read in order
 
 typedef struct {
     const MatmulShape *shape;
     void *const *args;
-    const float *a, *b;
+    Matrix a, b;
     i64 first_row; // of this batch element, as the epilogue counts rows
     float *packed_a, *packed_b, *sums;
     i64 deep, wide; // of a packed block of B
@@ -28,46 +29,55 @@ static i64 even_block(i64 count, i64 limit, i64 unit) {
     return count <= limit ? padded(count, unit) : padded(units_in(count, units_in(count, limit)), unit);
 }
 
-// Rows that are contiguous along the depth are read where they lie. Others become strips of
-// [depth][TILE_ROWS].
-static Panels prepare_a(const Task *t, Range rows, Range depth) {
-    const Strides strides = t->shape->a;
-    const float *from = t->a + rows.first * strides.row + depth.first * strides.column;
-    if (!t->packs_a) return (Panels){from, TILE_ROWS * strides.row, strides.row, strides.column};
-
+// A transposed A becomes strips of [depth][TILE_ROWS].
+static Panels pack_a(const Task *t, Range rows, Range depth) {
     const i64 count = length(rows), deep = length(depth), next = TILE_ROWS * deep + PANEL_SLACK;
-    // Eight floats are copied for six, and the next copy or the slack takes the excess.
-    const i64 fast = strides.row == 1 && count >= 8 ? (count - 2) / TILE_ROWS * TILE_ROWS : 0;
-    for (i64 first = 0; first < deep; first += 8)
-        for (i64 i = 0; i < fast; i += TILE_ROWS) {
-            float *to = t->packed_a + i / TILE_ROWS * next;
-            for (i64 k = first; k < smaller(first + 8, deep); k++)
-                __builtin_memcpy(to + k * TILE_ROWS, from + k * strides.column + i, 8 * sizeof(float));
+    float widened[BAND * BLOCK_ROWS] __attribute__((aligned(64)));
+    for (i64 first = 0; first < deep; first += BAND) {
+        const i64 band = smaller(deep - first, BAND);
+        Matrix m = matrix_from(t->a, rows.first, depth.first + first);
+        if (m.format != FORMAT_f32) {
+            pack(widened, BLOCK_ROWS, (Matrix){m.data, m.format, {m.strides.column, m.strides.row}}, band,
+                 count);
+            m = (Matrix){widened, FORMAT_f32, {1, BLOCK_ROWS}};
         }
-    for (i64 i = fast; i < count; i++) {
-        float *to = t->packed_a + i / TILE_ROWS * next + i % TILE_ROWS;
-        for (i64 k = 0; k < deep; k++) to[k * TILE_ROWS] = from[i * strides.row + k * strides.column];
+        const float *from = m.data;
+        float *to = t->packed_a + first * TILE_ROWS;
+        // Eight floats are copied for six, and the next copy or the slack takes the excess.
+        i64 i = 0;
+        for (; m.strides.row == 1 && i + 8 <= count; i += TILE_ROWS, to += next)
+            for (i64 k = 0; k < band; k++)
+                __builtin_memcpy(to + k * TILE_ROWS, from + k * m.strides.column + i, 8 * sizeof(float));
+        for (i64 rest = 0; i + rest < count; rest++)
+            for (i64 k = 0; k < band; k++)
+                to[rest / TILE_ROWS * next + rest % TILE_ROWS + k * TILE_ROWS] =
+                    from[(i + rest) * m.strides.row + k * m.strides.column];
     }
     return (Panels){t->packed_a, next, 1, TILE_ROWS};
 }
 
+// Any other A is read where it lies, or if it is a half type, widened a strip at a time into one place.
+static Panels prepare_a(const Task *t, Range rows, Range depth) {
+    if (t->packs_a) return pack_a(t, rows, depth);
+    if (t->a.format != FORMAT_f32) return (Panels){t->packed_a, 0, padded(length(depth), LANES), 1};
+    const Strides strides = t->a.strides;
+    return (Panels){matrix_from(t->a, rows.first, depth.first).data, TILE_ROWS * strides.row, strides.row,
+                    strides.column};
+}
+
 // Panels of [depth][TILE_COLUMNS], unless B is small or hardly reused.
 static Panels prepare_b(const Task *t, i64 rows, Range columns, Range depth) {
-    const Strides strides = t->shape->b;
+    const Matrix b = matrix_from(t->b, depth.first, columns.first);
     const i64 count = length(columns), deep = length(depth);
-    const float *from = t->b + depth.first * strides.row + columns.first * strides.column;
-    if (strides.column == 1 && count % LANES == 0 &&
-        (rows <= TILE_ROWS || deep * strides.row <= 2 * (i64)SMALL_OPERAND_FLOATS))
-        return (Panels){from, TILE_COLUMNS, 0, strides.row};
+    if (b.format == FORMAT_f32 && b.strides.column == 1 && count % LANES == 0 &&
+        (rows <= TILE_ROWS || deep * b.strides.row <= 2 * (i64)SMALL_OPERAND_FLOATS))
+        return (Panels){b.data, TILE_COLUMNS, 0, b.strides.row};
 
-    // Contiguous rows are taken a few at a time, so that memory is read in order.
-    const i64 band = strides.column == 1 ? 8 : deep;
+    const i64 band = b.strides.column == 1 ? BAND : deep;
     for (i64 k = 0; k < deep; k += band)
-        for (i64 j = 0; j < count; j += TILE_COLUMNS) {
-            i64 taken = smaller(count - j, TILE_COLUMNS);
-            pack(t->packed_b + j * deep + k * TILE_COLUMNS, TILE_COLUMNS, padded(taken, LANES),
-                 from + k * strides.row + j * strides.column, strides, smaller(band, deep - k), taken);
-        }
+        for (i64 j = 0; j < count; j += TILE_COLUMNS)
+            pack(t->packed_b + j * deep + k * TILE_COLUMNS, TILE_COLUMNS, matrix_from(b, k, j),
+                 smaller(band, deep - k), smaller(count - j, TILE_COLUMNS));
     return (Panels){t->packed_b, TILE_COLUMNS * deep, 0, TILE_COLUMNS};
 }
 
@@ -95,6 +105,8 @@ static void multiply_block(const Task *t, Panels a, Range rows, Range columns, R
                     .accumulate = depth.first > 0};
     for (i64 top = rows.first; top < rows.end; top += TILE_ROWS, tile.a += a.next) {
         const i64 height = smaller(rows.end - top, TILE_ROWS);
+        if (!a.next && t->a.format != FORMAT_f32)
+            pack(t->packed_a, a.row, matrix_from(t->a, top, depth.first), height, deep);
         tile.b = b.first;
         tile.c = sums;
         for (i64 j = 0; j < width; j += TILE_COLUMNS, tile.b += b.next, tile.c += TILE_COLUMNS) {
@@ -147,11 +159,18 @@ static Grid choose_grid(const MatmulShape *shape, int parts, int packs_a) {
 
 void run_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch) {
     const MatmulScratch at = matmul_scratch(shape->rows, shape->columns, shape->depth);
-    Task t = {shape, args, .packed_a = scratch + at.packed_a, .packed_b = scratch + at.packed_b,
+    Task t = {shape,
+              args,
+              shape->a,
+              shape->b,
+              .packed_a = scratch + at.packed_a,
+              .packed_b = scratch + at.packed_b,
               .sums = scratch + at.sums};
     t.deep = even_block(shape->depth, BLOCK_DEPTH, 4);
     t.wide = smaller(PACKED_B_FLOATS / t.deep, WIDEST_PACKED_B) / TILE_COLUMNS * TILE_COLUMNS;
-    t.packs_a = shape->a.column != 1 && t.deep * __builtin_llabs(shape->a.column) > SMALL_OPERAND_FLOATS;
+    const i64 a_step = shape->a.strides.column;
+    t.packs_a = a_step != 1 &&
+                (shape->a.format != FORMAT_f32 || t.deep * __builtin_llabs(a_step) > SMALL_OPERAND_FLOATS);
 
     const Grid grid = choose_grid(shape, parts, t.packs_a);
     const Range batches = share(shape->batch, 1, part / (grid.down * grid.across), grid.batch);

@@ -111,7 +111,8 @@ static void pack_slowly(float *to, i64 to_row, const float *from, Strides stride
     }
 }
 
-void pack(float *to, i64 to_row, i64 width, const float *from, Strides strides, i64 rows, i64 columns) {
+static void pack_floats(float *to, i64 to_row, const float *from, Strides strides, i64 rows, i64 columns) {
+    const i64 width = padded(columns, LANES);
     i64 fast_columns = columns / LANES * LANES, fast_rows = strides.column == 1 ? rows
                                                             : strides.row == 1  ? rows / 4 * 4
                                                                                 : 0;
@@ -129,4 +130,41 @@ void pack(float *to, i64 to_row, i64 width, const float *from, Strides strides, 
                     fast_columns);
     if (fast_columns < width)
         pack_slowly(to, to_row, from, strides, (Range){0, rows}, (Range){fast_columns, columns}, width);
+}
+
+#define WIDEN_ROWS(t)                                                                                        \
+    static void widen_rows_##t(float *to, i64 to_row, const mem_##t *from, Strides strides, i64 rows,        \
+                               i64 columns) {                                                                \
+        const i64 fast = strides.column == 1 ? columns / LANES * LANES : 0;                                  \
+        for (i64 i = 0; i < rows; i++, to += to_row, from += strides.row) {                                  \
+            for (i64 j = 0; j < fast; j += LANES) store_vector(to + j, load_##t(from + j, 1, LANES));        \
+            for (i64 j = fast; j < columns; j += LANES) {                                                    \
+                const i64 lanes = smaller(columns - j, LANES);                                               \
+                store_vector(to + j, where_f32(lanes_in_use(lanes),                                          \
+                                               load_##t(from + j * strides.column, strides.column, lanes),   \
+                                               splat_f32(0)));                                               \
+            }                                                                                                \
+        }                                                                                                    \
+    }
+WIDEN_ROWS(bf16)
+WIDEN_ROWS(f16)
+
+void pack(float *to, i64 to_row, Matrix from, i64 rows, i64 columns) {
+    enum { STAGED_ROWS = 128 };
+    if (from.format == FORMAT_f32) {
+        pack_floats(to, to_row, from.data, from.strides, rows, columns);
+    } else if (from.strides.row != 1 || from.strides.column == 1) {
+        (from.format == FORMAT_bf16 ? widen_rows_bf16 : widen_rows_f16)(to, to_row, from.data, from.strides,
+                                                                        rows, columns);
+    } else { // widened in the order that it lies in, and then transposed
+        float staged[LANES * STAGED_ROWS] __attribute__((aligned(64)));
+        for (i64 j = 0; j < columns; j += LANES)
+            for (i64 i = 0; i < rows; i += STAGED_ROWS) {
+                const i64 tall = smaller(rows - i, STAGED_ROWS), wide = smaller(columns - j, LANES);
+                pack(staged, STAGED_ROWS,
+                     (Matrix){matrix_from(from, i, j).data, from.format, {from.strides.column, 1}}, wide,
+                     tall);
+                pack_floats(to + i * to_row + j, to_row, staged, (Strides){1, STAGED_ROWS}, tall, wide);
+            }
+    }
 }

@@ -22,6 +22,13 @@ extern TileFunction *const tile_functions[TILE_ROWS][TILE_VECTORS];
 
 // Any number of rows, and whole vectors of columns.
 void multiply(Product product, i64 rows, i64 columns);
-// Copies a matrix into rows of stride `to_row`, and fills them up to `width`, a whole number of vectors, with
-// 0.
-void pack(float *to, i64 to_row, i64 width, const float *from, Strides strides, i64 rows, i64 columns);
+
+// The same matrix, from row i and column j on.
+INLINE Matrix matrix_from(Matrix m, i64 i, i64 j) {
+    m.data =
+        (const char *)m.data + (i * m.strides.row + j * m.strides.column) * (m.format == FORMAT_f32 ? 4 : 2);
+    return m;
+}
+
+// Copies a matrix into f32 rows of stride `to_row`, and fills them up to a whole number of vectors with 0.
+void pack(float *to, i64 to_row, Matrix from, i64 rows, i64 columns);

@@ -26,11 +26,18 @@ struct Head {
     void *const *args;
     i64 batch, head;
 
-    __device__ float &at(int arg, i64 position, i64 i) const {
+    __device__ i64 offset(int arg, i64 position, i64 i) const {
         const i64 *strides = shape.strides[arg];
         const i64 own_head = arg == ARG_K || arg == ARG_V ? head / (shape.heads / shape.key_heads) : head;
-        return ((float *)args[arg])[batch * strides[0] + position * strides[1] + own_head * strides[2] +
-                                    i * strides[3]];
+        return batch * strides[0] + position * strides[1] + own_head * strides[2] + i * strides[3];
+    }
+
+    __device__ float at(int arg, i64 position, i64 i) const {
+        return read_element(args[arg], shape.formats[arg], offset(arg, position, i));
+    }
+
+    __device__ void put(int arg, i64 position, i64 i, float x) const {
+        if (args[arg]) write_element(args[arg], shape.formats[arg], offset(arg, position, i), x);
     }
 
     __device__ float &bias(int arg, i64 query, i64 key) const {
@@ -50,7 +57,7 @@ struct Head {
     template <int SIZE>
     __device__ void write(int arg, i64 position, const Row<SIZE> &row, float factor) const {
         for (int i = 0, e = threadIdx.x % WARP; i < row.EACH; i++, e += WARP)
-            if (args[arg] && e < SIZE) at(arg, position, e) = row.part[i] * factor;
+            if (e < SIZE) put(arg, position, e, row.part[i] * factor);
     }
 
     __device__ i64 visible_keys(i64 query) const {
@@ -87,8 +94,8 @@ template <int SIZE, int VALUE_SIZE> INLINE void attention(const AttentionShape &
     }
     const float inverse = total == 0 ? 0 : 1 / total;
     h.write(ARG_NEW_OUT, query, out, inverse);
-    if (args[ARG_NEW_STATS] && threadIdx.x % WARP < 2)
-        h.at(ARG_NEW_STATS, query, threadIdx.x % WARP) = threadIdx.x % WARP ? inverse : shift;
+    if (threadIdx.x % WARP < 2)
+        h.put(ARG_NEW_STATS, query, threadIdx.x % WARP, threadIdx.x % WARP ? inverse : shift);
 }
 
 // What one query and one key contribute to the gradients.

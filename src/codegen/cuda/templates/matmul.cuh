@@ -4,7 +4,8 @@
 #include "scalar.cuh"
 
 struct Matrix {
-    const float *data;
+    const void *data;
+    Format format;
     i64 row, column;
 };
 
@@ -17,8 +18,9 @@ INLINE void load_slab(Slab &slab, Matrix m, i64 first, i64 end, i64 k0, i64 dept
     for (int e = threadIdx.x; e < SLAB_DEPTH * MATMUL_TILE; e += BLOCK_THREADS) {
         const int k = m.column == 1 ? e % SLAB_DEPTH : e / MATMUL_TILE,
                   i = m.column == 1 ? e / SLAB_DEPTH : e % MATMUL_TILE;
-        slab[k][i] =
-            first + i < end && k0 + k < depth ? m.data[(first + i) * m.row + (k0 + k) * m.column] : 0.0f;
+        slab[k][i] = first + i < end && k0 + k < depth
+                         ? read_element(m.data, m.format, (first + i) * m.row + (k0 + k) * m.column)
+                         : 0.0f;
     }
 }
 
@@ -31,7 +33,7 @@ INLINE void multiply_tile(Tile &tile, Matrix a, Matrix b, i64 top, i64 bottom, i
     float sums[THREAD_TILE][THREAD_TILE] = {};
     for (i64 k0 = 0; k0 < depth; k0 += SLAB_DEPTH) {
         load_slab(a_slab, a, top, bottom, k0, depth);
-        load_slab(b_slab, Matrix{b.data, b.column, b.row}, left, right, k0, depth);
+        load_slab(b_slab, Matrix{b.data, b.format, b.column, b.row}, left, right, k0, depth);
         __syncthreads();
 #pragma unroll 4
         for (int k = 0; k < SLAB_DEPTH; k++)

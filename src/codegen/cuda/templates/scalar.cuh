@@ -134,6 +134,25 @@ INLINE mem_f16 narrow_f16(float x) {
 INLINE float round_bf16(float x) { return widen_bf16(narrow_bf16(x)); }
 INLINE float round_f16(float x) { return widen_f16(narrow_f16(x)); }
 
+// Rounds away from zero with a probability equal to the share of the gap that x has crossed.
+INLINE float round_randomly_f32(float x, float uniform) {
+    return x != x ? x
+                  : __int_as_float((int)(((u32)__float_as_int(x) + (u32)(uniform * 65536)) & 0xffff0000U));
+}
+
+INLINE float read_element(const void *data, Format format, i64 i) {
+    if (format == FORMAT_f32) return ((const float *)data)[i];
+    return format == FORMAT_bf16 ? widen_bf16(((const mem_bf16 *)data)[i])
+                                 : widen_f16(((const mem_f16 *)data)[i]);
+}
+
+INLINE void write_element(void *data, Format format, i64 i, float x) {
+    if (format == FORMAT_f32)
+        ((float *)data)[i] = x;
+    else
+        ((mem_f16 *)data)[i] = format == FORMAT_bf16 ? narrow_bf16(x) : narrow_f16(x);
+}
+
 // A row's value is known to its whole thread block, and stored by the first thread.
 #define TYPED_ACCESS(name, value, widen, narrow)                                                             \
     INLINE value load_##name(const mem_##name *from, i64, int) { return widen(*from); }                      \

@@ -1,0 +1,97 @@
+// Changes of type. Gradients are always f32; a cast that the model wrote rounds them on the way back.
+#include <math.h>
+#include <string.h>
+
+#include "ir/ops/rules.h"
+
+#define DTYPE_ATTR                                                                                           \
+    {                                                                                                        \
+        { "dtype", ATTR_WORD, .required = true, .words = dtype_names }                                       \
+    }
+
+Node *ir_cast(Builder *b, Node *x, DType dtype) {
+    return x->dtype == dtype ? x : emit(b, (Call){&op_cast, OPERANDS(x), .attrs = {int_attr(dtype)}});
+}
+
+static Node *lower_cast(Builder *b, const Call *call) {
+    return ir_cast(b, call->in[0], (DType)call->attrs[0].i);
+}
+static bool infer_cast(Builder *b, Node *y) { return set_type(y, (DType)y->attrs[0].i, y->in[0]->shape); }
+static Node *cast_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return ir_cast(b, ir_cast(b, g, y->dtype), F32);
+}
+
+const Op op_cast = {"cast",
+                    KIND_POINTWISE,
+                    DTYPE_ATTR,
+                    .operands = "x",
+                    .lower = lower_cast,
+                    .infer = infer_cast,
+                    .gradient = cast_gradient};
+
+static bool widens(const Node *x) {
+    return (x->op == &op_cast || x->op == &op_convert) && x->dtype == F32 && dtype_is_half(x->in[0]->dtype);
+}
+
+// Applies the chain of views that ends in `x` to `base` instead.
+static Node *viewed_like(Builder *b, const Node *x, Node *base) {
+    Nodes views = {0};
+    for (; x->op->kind == KIND_VIEW; x = x->in[0]) VEC_PUSH(&b->graph->arena, views, (Node *)x);
+    for (int i = views.count - 1; i >= 0; i--) base = emit_like(b, views.items[i], &base);
+    return base;
+}
+
+static Node *beneath_views(Node *x) {
+    while (x->op->kind == KIND_VIEW) x = x->in[0];
+    return x;
+}
+
+Node *half_behind(Builder *b, Node *x) {
+    Node *base = beneath_views(x);
+    return widens(base) ? viewed_like(b, x, base->in[0]) : NULL;
+}
+
+// Converting beneath the views gives a weight one low-precision copy, however many ways it is used.
+Node *ir_convert(Builder *b, Node *x, DType dtype) {
+    if (x->dtype == dtype) return x;
+    Node *base = beneath_views(x), *converted;
+    if (widens(base) && base->in[0]->dtype == dtype) {
+        converted = base->in[0];
+    } else if (base->op == &op_cat && base->phase == PHASE_FORWARD) {
+        Node **parts = NEW_ARRAY(&b->graph->arena, Node *, base->count);
+        for (int i = 0; i < base->count; i++) parts[i] = ir_convert(b, base->in[i], dtype);
+        converted = emit_like(b, base, parts);
+    } else {
+        converted = emit(b, (Call){&op_convert, OPERANDS(base), .attrs = {int_attr(dtype)}});
+    }
+    return viewed_like(b, x, converted);
+}
+
+static Node *decompose_convert(Builder *b, const Node *y) { return ir_cast(b, y->in[0], y->dtype); }
+
+const Op op_convert = {"convert", .attrs = DTYPE_ATTR, .infer = infer_cast, .gradient = pass_gradient,
+                       .decompose = decompose_convert};
+
+// Its operands are the value and a uniform draw.
+static Scalar round_randomly(const Scalar *x, DType dtype) {
+    float value = (float)x[0].f;
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    if (!isnan(value)) bits = (bits + (uint32_t)(x[1].f * 65536)) & 0xffff0000;
+    memcpy(&value, &bits, sizeof value);
+    return (Scalar){.f = value};
+}
+
+static bool infer_round_randomly(Builder *b, Node *y) {
+    return infer_float(b, y) && set_type(y, BF16, y->shape);
+}
+
+const Op op_round_randomly = {"round_randomly", KIND_POINTWISE, .infer = infer_round_randomly,
+                              .scalar = round_randomly};
+
+Node *ir_round_for_storage(Builder *b, Node *x, DType dtype) {
+    return dtype == BF16 ? ir_binary(b, &op_round_randomly, x, ir_uniform(b, x->shape))
+                         : ir_cast(b, x, dtype);
+}
+
+const Op *const precision_ops[] = {&op_cast, &op_convert, &op_round_randomly, NULL};
