@@ -6,8 +6,8 @@
 #include "codegen/cuda/nvrtc.h"
 #include "support/support.h"
 
-static void expect_cubins(const char *model, int sm) {
-    shell(0, "tpcc compile \"$SOURCE/%s\" --target cuda:sm_%d -o cuda.plan", model, sm);
+static void expect_cubins(const char *model, int sm, const char *flags) {
+    shell(0, "tpcc compile \"$SOURCE/%s\" --target cuda:sm_%d %s -o cuda.plan", model, sm, flags);
     Error error = {0};
     Plan plan = {0};
     Bytes file;
@@ -30,17 +30,25 @@ static void expect_cubins(const char *model, int sm) {
 
 static void every_model_compiles(void **state) {
     static const char *const models[] = {"mlp", "gpt-mini", "gpt2-124m", "llama-135m"};
-    for (int i = 0; i < COUNT_OF(models); i++) expect_cubins(FORMAT("models/%s.json", models[i]), 90);
+    for (int i = 0; i < COUNT_OF(models); i++) expect_cubins(FORMAT("models/%s.json", models[i]), 90, "");
 }
 
 static void every_family_of_ops_compiles(void **state) {
     static const char *const families[] = {"attention", "elementwise", "extremes", "reductions", "shapes"};
     for (int i = 0; i < COUNT_OF(families); i++)
-        expect_cubins(FORMAT("tests/golden/cases/ops-%s/model.json", families[i]), 80);
+        expect_cubins(FORMAT("tests/golden/cases/ops-%s/model.json", families[i]), 80, "");
+}
+
+static void low_precision_and_selection_compile(void **state) {
+    expect_cubins("models/gpt-mini.json", 90, "--autocast f16");
+    expect_cubins("models/retnet-350m.json", 80, "--autocast bf16 --param-dtype bf16 -D distill=1");
+    write_json("topk.json", "{'tpcc': 1, 'params': {'x': {'shape': [3, 999]}}, 'nodes': [{'out': ['y', "
+                            "'at'], 'op': 'topk', 'in': ['x'], 'k': 5}], 'outputs': ['y']}");
+    shell(0, "tpcc compile topk.json --target cuda:sm_90");
 }
 
 static void a_cuda_plan_can_be_inspected_but_not_run(void **state) {
-    expect_cubins("models/mlp.json", 90);
+    expect_cubins("models/mlp.json", 90, "");
     expect_contains(shell(0, "tpcc inspect cuda.plan"), "cuda:sm_90");
     expect_contains(shell(3, "tpcc bench cuda.plan"), "cannot run on it");
     shell(0, "tpcc bench cuda.plan --target cpu --steps 1");
@@ -56,6 +64,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_model_compiles),
         cmocka_unit_test(every_family_of_ops_compiles),
+        cmocka_unit_test(low_precision_and_selection_compile),
         cmocka_unit_test(a_cuda_plan_can_be_inspected_but_not_run),
     };
     return RUN_TESTS(tests);

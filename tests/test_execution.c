@@ -70,9 +70,9 @@ static void peak_memory_is_what_the_plan_says(void **state) {
 static void threads_do_not_change_the_bits(void **state) {
     shell(0, "echo '{\"model_type\": \"gpt2\", \"n_embd\": 136, \"n_head\": 4, \"n_layer\": 1, "
              "\"vocab_size\": 1001}' >config.json && tpcc import . -o dropout.json");
-    static const char *const models[] = {
-        "dropout.json -D B=7 -D T=127",
-        "\"$SOURCE/models/llama-135m.json\" -D L=1 -D V=257 -D T=99 -D F=801"};
+    static const char *const models[] = {"dropout.json -D B=7 -D T=127",
+                                         "\"$SOURCE/models/llama-135m.json\" -D L=1 -D V=257 -D T=99 -D "
+                                         "F=801 --autocast bf16 --param-dtype bf16"};
     static const int threads[] = {1, 1, 2, 3, 7, 64};
     for (int m = 0; m < COUNT_OF(models); m++) {
         for (int i = 0; i < COUNT_OF(threads); i++) {

@@ -6,7 +6,11 @@
 
 #include "support/support.h"
 
-static const double VALUE_TOLERANCE = 1e-4, GRADIENT_TOLERANCE = 2e-4, UPDATE_TOLERANCE = 5e-3;
+typedef struct {
+    double value, gradient, update;
+} Tolerance;
+
+static const Tolerance FULL = {1e-4, 2e-4, 5e-3}, HALF = {3e-2, 2e-1, 4e-1};
 
 static Strings find(const char *pattern) {
     glob_t found;
@@ -32,7 +36,7 @@ static void collect(Numbers *all, TestTensor tensor) {
     for (int64_t i = 0; i < shape_size(tensor.shape); i++) VEC_PUSH(&test_arena, *all, tensor.values[i]);
 }
 
-static void check_run(const char *folder) {
+static void check_run(const char *folder, Tolerance allowed) {
     const char *expected = FORMAT("%s/expected.safetensors", folder);
     shell(0,
           "tpcc run case.plan --weights '%s/weights.safetensors' --inputs '%s/inputs.safetensors' --grads -o "
@@ -46,10 +50,10 @@ static void check_run(const char *folder) {
         TestTensor got = read_tensor("got.safetensors", names.items[i]),
                    want = read_tensor(expected, names.items[i]);
         if (starts_with(want.name, "grad."))
-            expect_close(folder, got, want, GRADIENT_TOLERANCE,
+            expect_close(folder, got, want, allowed.gradient,
                          0.05 * root_mean_square(gradients.items, gradients.count));
         else
-            expect_close(folder, got, want, VALUE_TOLERANCE, shape_size(want.shape) == 1 ? 0.1 : 1e-3);
+            expect_close(folder, got, want, allowed.value, shape_size(want.shape) == 1 ? 0.1 : 1e-3);
     }
 }
 
@@ -61,7 +65,7 @@ static TestTensor update_of(const char *folder, const char *trained, const char 
     return after;
 }
 
-static void check_training(const char *folder) {
+static void check_training(const char *folder, Tolerance allowed) {
     const char *expected = FORMAT("%s/expected-train.safetensors", folder);
     shell(0,
           "tpcc train case.plan --weights '%s/weights.safetensors' --data '%s/data.safetensors' --epochs 2 "
@@ -80,35 +84,41 @@ static void check_training(const char *folder) {
         if (starts_with(name, "log.")) {
             TestTensor want = read_tensor(expected, name), got = want;
             got.values = log_column("log", name + strlen("log."), (int)want.shape.dims[0]);
-            expect_close(folder, got, want, ends_with(name, "loss") ? VALUE_TOLERANCE : GRADIENT_TOLERANCE,
-                         0.1);
+            expect_close(folder, got, want, ends_with(name, "loss") ? allowed.value : allowed.gradient, 0.1);
             continue;
         }
         TestTensor want = update_of(folder, expected, name);
         const Json *trainable = json_get(json_get(json_get(model, "params"), name), "trainable");
         bool frozen = trainable && trainable->number == 0;
         expect_close(folder, update_of(folder, "trained/model.safetensors", name), want,
-                     frozen ? 0 : UPDATE_TOLERANCE, 0.2 * root_mean_square(updates.items, updates.count));
+                     frozen ? 0 : allowed.update, 0.2 * root_mean_square(updates.items, updates.count));
     }
 }
 
 static void check_cases(const char *pattern, const char *flags) {
+    Tolerance allowed = strstr(flags, "--autocast") ? HALF : FULL;
     Strings folders = find(pattern);
     for (int i = 0; i < folders.count; i++) {
         shell(0, "tpcc compile '%s/model.json' -o case.plan %s", folders.items[i], flags);
-        check_run(folders.items[i]);
-        if (path_exists(FORMAT("%s/data.safetensors", folders.items[i]))) check_training(folders.items[i]);
+        check_run(folders.items[i], allowed);
+        if (path_exists(FORMAT("%s/data.safetensors", folders.items[i])))
+            check_training(folders.items[i], allowed);
     }
 }
 
 static void cases_match_pytorch(void **state) { check_cases("cases/*", ""); }
+
+static void models_match_under_autocast(void **state) {
+    check_cases("cases/model-*", "--autocast bf16");
+    check_cases("cases/model-*", "--autocast f16");
+}
 
 // These run the code paths of other instruction sets, though not their instructions.
 static void cases_match_at_other_vector_widths(void **state) {
     for (int lanes = 4; lanes <= 16; lanes *= 4) {
         setenv("TPCC_CFLAGS", FORMAT("-DLANES=%d -O1", lanes), 1);
         check_cases("cases/ops-[aers]*[ns]", "");
-        check_cases("cases/model-llama", "");
+        check_cases("cases/model-llama", lanes == 4 ? "--autocast f16" : "--autocast bf16");
     }
     unsetenv("TPCC_CFLAGS");
 }
@@ -127,6 +137,7 @@ static void faulty_models_are_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(cases_match_pytorch),
+        cmocka_unit_test(models_match_under_autocast),
         cmocka_unit_test(cases_match_at_other_vector_widths),
         cmocka_unit_test(faulty_models_are_refused),
     };

@@ -8,6 +8,7 @@
 typedef struct {
     const char *op, *sources, *rest;
     OracleOptions options;
+    const char *out; // when it is not just y
 } OpCase;
 
 #define UNARY(op)                                                                                            \
@@ -85,7 +86,7 @@ static const OpCase cases[] = {
     {"cat", "x:3,19 z:3,2 e:3,0 i:i32<4:3,1", "'in': ['x', 'z', 'e', 'x', 'i'], 'dim': 1"},
     {"slice", "x:3,29", "'in': ['x'], 'dim': 1, 'start': -26, 'end': 99, 'step': 4"},
     {"slice", "x:3,29", "'in': ['x'], 'dim': 1, 'start': 7, 'end': 2"},
-    {"split", "x:3,19", "'in': ['x'], 'sizes': [19], 'dim': 1"},
+    {"split", "x:3,19", "'in': ['x'], 'sizes': [2, 13, 4], 'dim': 1", .out = "['a', 'y', 'b']"},
     {"arange", "", "'start': -3, 'end': 20"},
     {"full", "", "'shape': [3, 19], 'value': 2.7, 'dtype': 'i64'"},
     REDUCTION("sum"),
@@ -98,6 +99,8 @@ static const OpCase cases[] = {
     REDUCTION("std"),
     {"sum", "p:bool:70,19", "'in': ['p'], 'dim': 0"},
     {"argmax", "i:i32<3:7,19", "'in': ['i'], 'dim': 1"},
+    {"topk", "x:3,70,5", "'in': ['x'], 'k': 19, 'dim': 1", .out = "['y', 'at']"},
+    {"topk", "x:bf16:3,900", "'in': ['x'], 'k': 900, 'largest': false", .out = "['values', 'y']"},
     {"cumsum", "x:5,7,19", "'in': ['x'], 'dim': 1"},
     {"cumsum", "i:i32<9:5,19", "'in': ['i'], 'dim': -1"},
     {"softmax", "x:5,7,19", "'in': ['x'], 'dim': 0"},
@@ -138,7 +141,8 @@ static void every_op_has_a_case(void **state) {
 
 static void every_case_agrees(void **state) {
     for (const OpCase *c = cases; c < cases + COUNT_OF(cases); c++)
-        expect_agreement(small_model(c->sources, FORMAT("{'out': 'y', 'op': '%s', %s}", c->op, c->rest)),
+        expect_agreement(small_model(c->sources, FORMAT("{'out': %s, 'op': '%s', %s}",
+                                                        c->out ? c->out : "'y'", c->op, c->rest)),
                          c->options);
 }
 

@@ -100,14 +100,15 @@ static void unique_kernels_do_not_grow_with_depth(void **state) {
     }
 }
 
-static void models_are_the_benchmark_workloads(void **state) {
+static void models_have_their_sizes(void **state) {
     static const struct {
         const char *name;
         int parameters, most_launches;
     } models[] = {{"mlp", 18986, 45},
                   {"gpt-mini", 842496, 235},
                   {"gpt2-124m", 124439808, 645},
-                  {"llama-135m", 134515008, 1620}};
+                  {"llama-135m", 134515008, 1620},
+                  {"retnet-350m", 284370240, 950}};
     for (int i = 0; i < COUNT_OF(models); i++) {
         const char *plan = inspect(FORMAT("$SOURCE/models/%s.json", models[i].name), "");
         assert_int_equal(json_figure(plan, "parameters"), models[i].parameters);
@@ -209,7 +210,7 @@ int main(void) {
         cmocka_unit_test(matmuls_cross_their_block_boundaries),
         cmocka_unit_test(updates_read_the_old_parameters),
         cmocka_unit_test(unique_kernels_do_not_grow_with_depth),
-        cmocka_unit_test(models_are_the_benchmark_workloads),
+        cmocka_unit_test(models_have_their_sizes),
         cmocka_unit_test(the_logits_gradient_overwrites_the_logits),
         cmocka_unit_test(memory_is_linear_in_sequence_length),
         cmocka_unit_test(every_pass_can_be_dumped),

@@ -3,39 +3,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "runtime/random.h"
+#include "api/random_batch.h"
 #include "runtime/weights.h"
 
 enum { WARM_UP_STEPS = 2, FEWEST_STEPS = 5, MOST_DEFAULT_STEPS = 20000, DEFAULT_SECONDS = 3 };
-
-static void fill_input(const Port *port, void *data) {
-    const TensorSpec *tensor = &port->tensor;
-    uint64_t stream = random_stream(0, tensor->name),
-             bound = port->index_bound && tensor->dtype != BOOL ? (uint64_t)port->index_bound : 2;
-    if (dtype_is_float(tensor->dtype) && !port->index_bound) {
-        fill_normal(data, tensor->dtype, shape_size(tensor->shape), 1, stream);
-        return;
-    }
-    for (int64_t i = 0; i < shape_size(tensor->shape); i++)
-        scalar_store(tensor->dtype, data, i,
-                     scalar_cast((Scalar){.i = (int64_t)(hash_combine(stream, (uint64_t)i) % bound)}, I64,
-                                 tensor->dtype));
-}
-
-static void fill_randomly(Engine *engine, const Program *program) {
-    const Signature *signature = &engine->resident->signature;
-    for (int i = 0; i < signature->params.count; i++) {
-        ParamSpec param = signature->params.items[i];
-        if (param.init == INIT_UNSPECIFIED) {
-            param.init = INIT_NORMAL;
-            param.init_value = 0.02;
-        }
-        weights_initialize(&param, engine->device.weights.data, 0);
-    }
-    for (const Port *port = program->inputs.items; port < program->inputs.items + program->inputs.count;
-         port++)
-        fill_input(port, device_port(&engine->device, port));
-}
 
 static int by_value(const void *left, const void *right) {
     double a = *(const double *)left, b = *(const double *)right;
@@ -67,7 +38,10 @@ bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Err
     if (!executable) return false;
     const Program *program = executable->program;
     *result = (BenchResult){program, request.goal == GOAL_TRAIN};
-    fill_randomly(engine, program);
+    if (!weights_load(&engine->resident->signature, &(WeightSource){.lenient = true},
+                      engine->device.weights.data, engine->warnings, error))
+        return false;
+    fill_random_batch(&engine->device, program);
 
     int64_t most = steps ? steps : MOST_DEFAULT_STEPS;
     double *times = NEW_ARRAY(&executable->arena, double, most);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "api/feeder.h"
+#include "api/trace.h"
 #include "api/train_log.h"
 #include "base/files.h"
 #include "runtime/checkpoint.h"
@@ -143,6 +144,29 @@ static bool evaluate(Trainer *t) {
     return true;
 }
 
+// The step changed no weight, so running it again shows where things went wrong.
+static void name_the_cause(Trainer *t, int64_t count) {
+    Request request = t->batches.request;
+    request.batch = t->batches.data.batched ? count : 0;
+    Error obstacle = {0};
+    Trace trace;
+    if (trace_step(t->engine, &request, feeder_program(&t->batches, count, &obstacle), &t->settings, &trace,
+                   &obstacle)) {
+        const Node *culprit = NULL;
+        for (int i = 0; i < trace.step->roots.count && !culprit; i++) {
+            const Root *root = &trace.step->roots.items[i];
+            if (i == STEP_LOSS || root->kind == ROOT_GRADIENT)
+                culprit = trace_non_finite(&trace, root->value);
+        }
+        error_append(t->error, "\n%s",
+                     culprit ? describe_non_finite(&trace, culprit, &t->arena)
+                             : "every gradient is finite, but the sum of their squares overflows f32");
+    } else {
+        error_append(t->error, "\nthe cause could not be traced: %s", obstacle.message);
+    }
+    trace_free(&trace);
+}
+
 static bool take_step(Trainer *t, StepReport *report) {
     const Progress *at = &t->progress;
     double start = seconds_now();
@@ -168,10 +192,11 @@ static bool take_step(Trainer *t, StepReport *report) {
                            .loss_scale = program->scales_loss ? t->settings.loss_scale : 0,
                            .seconds = seconds_now() - start};
     if (isfinite(t->values[0]) && isfinite(report->grad_norm)) return true;
-    error_set(t->error, STATUS_DIVERGED,
+    error_set(t->error, STATUS_FAILED,
               "training diverged at step %" PRId64
               ": the loss is %g and the gradient norm %g; nothing from this step was saved",
               report->step, t->values[0], report->grad_norm);
+    name_the_cause(t, count);
     return false;
 }
 

@@ -15,19 +15,6 @@ DType dtype_promote(DType a, DType b) {
     return a > b ? a : b;
 }
 
-static uint16_t to_bf16(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return isnan(value) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
-static float from_bf16(uint16_t half) {
-    uint32_t bits = (uint32_t)half << 16;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 static uint16_t to_f16(double value) {
     int sign = signbit(value) ? 0x8000 : 0;
     double size = fabs(value);

@@ -1,6 +1,9 @@
 // Element types, and conversion between them and wide scalars.
 #pragma once
 
+#include <math.h>
+#include <string.h>
+
 #include "base/common.h"
 
 // In order of promotion. Plans store these numbers.
@@ -24,6 +27,19 @@ static inline bool dtype_is_integer(DType dtype) { return dtype == I32 || dtype 
 static inline DType dtype_widened(DType dtype) { return dtype_is_half(dtype) ? F32 : dtype; }
 int64_t dtype_bytes(DType dtype);
 DType dtype_promote(DType a, DType b);
+
+static inline uint16_t to_bf16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return isnan(value) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+static inline float from_bf16(uint16_t half) {
+    uint32_t bits = (uint32_t)half << 16;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
 
 Scalar scalar_load(DType dtype, const void *data, int64_t index);
 // Floats round to nearest, ties to even.

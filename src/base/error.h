@@ -3,8 +3,8 @@
 
 #include "base/common.h"
 
-// These are the command's exit statuses too.
-typedef enum { STATUS_OK, STATUS_DIVERGED, STATUS_BAD_INPUT, STATUS_ENVIRONMENT } Status;
+// These are the command's exit statuses too. Failed means that a check failed or training diverged.
+typedef enum { STATUS_OK, STATUS_FAILED, STATUS_BAD_INPUT, STATUS_ENVIRONMENT } Status;
 
 typedef struct {
     const char *file;

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "api/bench.h"
+#include "api/check.h"
 #include "api/train.h"
 
-typedef enum { COMPILE, RUN, TRAIN, BENCH, INSPECT, IMPORT, COMMAND_COUNT } CommandId;
+typedef enum { COMPILE, RUN, TRAIN, BENCH, INSPECT, CHECK, IMPORT, COMMAND_COUNT } CommandId;
 
 // Every flag of every command. A number that was not given is negative.
 typedef struct {
@@ -31,10 +32,16 @@ MUST_USE bool parse_arguments(CommandId command, char **words, Arguments *argume
 void print_overview(Text *out);
 void print_help(CommandId id, Text *out);
 
-// What `inspect` and `bench` print.
+// What `inspect`, `bench` and `check` print.
 void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains, bool json,
                  Text *out);
 void report_bench(const Engine *engine, const BenchResult *result, bool json, Text *out);
+
+void report_check(const CheckReport *report, bool json, Text *out);
+// Members of a JSON object. Counts and numbers are never its first.
+void put_string(Text *out, const char *before, const char *key, const char *value);
+void put_count(Text *out, const char *key, int64_t value);
+void put_number(Text *out, const char *key, double value);
 
 // Shows training's progress on stderr: one line that updates on a terminal, or a line now and then.
 typedef struct {

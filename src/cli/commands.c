@@ -71,11 +71,14 @@ static bool write_plan(Engine *engine, Arguments *arguments, Text *out, Error *e
     return true;
 }
 
-static bool run_inputs(Engine *engine, Arguments *arguments, Text *out, Error *error) {
+static WeightSource weight_source(const Arguments *arguments) {
     const TrainOptions *shared = &arguments->train;
-    RunOptions options = {arguments->inputs,
-                          arguments->output,
-                          {shared->weights, shared->init_missing, (uint64_t)max64(shared->seed, 0)},
+    return (WeightSource){shared->weights, shared->init_missing, (uint64_t)max64(shared->seed, 0),
+                          .lenient = arguments->command == CHECK};
+}
+
+static bool run_inputs(Engine *engine, Arguments *arguments, Text *out, Error *error) {
+    RunOptions options = {arguments->inputs, arguments->output, weight_source(arguments),
                           .gradients = arguments->gradients};
     for (const char *rest = arguments->outputs; rest;
          rest = strchr(rest, ',') ? strchr(rest, ',') + 1 : NULL) {
@@ -144,6 +147,21 @@ static bool train_command(Arguments *arguments, Error *error) {
            required(arguments, arguments->output, "-o", error) && with_engine(arguments, train_model, error);
 }
 
+static bool check_command(Arguments *arguments, Error *error) {
+    CheckOptions options = {.data = arguments->train.data, .weights = weight_source(arguments)};
+    if (!engine_options(arguments, &options.engine, error)) return false;
+    CheckReport report;
+    Text out = {0};
+    if (check_model(&options, &report, error)) {
+        report_check(&report, arguments->json, &out);
+        fputs(text_string(&out), stdout);
+        if (!report.gradients_flow) error->status = STATUS_FAILED; // the report has said why
+    }
+    text_free(&out);
+    arena_free(&report.arena);
+    return !error->status;
+}
+
 static bool import_command(Arguments *arguments, Error *error) {
     if (!required(arguments, arguments->output, "-o", error) ||
         !import_model(arguments->path, arguments->output, error))
@@ -174,6 +192,12 @@ const Command commands[COMMAND_COUNT] = {
                bench_command},
     [INSPECT] = {"inspect", "PLAN [--json]", "show a step's parameters, memory and kernels",
                  "Shows what one training step takes, without running it. " PLAN_OR_MODEL, inspect_command},
+    [CHECK] = {"check", "PLAN [--weights W] [--data FILE] [--autocast f16] [--json]",
+               "diagnose gradients, and choose the precision",
+               "Names the parameters that the loss cannot reach. Then runs one step in four set-ups of "
+               "precision, compares\ntheir gradients, and says which flags to use. Exits 1 when gradients do "
+               "not flow.\n" PLAN_OR_MODEL,
+               check_command},
     [IMPORT] = {"import", "HF_MODEL_DIR -o model.json", "write the model file for a Hugging Face GPT-2",
                 "Reads config.json, and writes a model whose parameters have the checkpoint's names, so "
                 "that\n--weights HF_MODEL_DIR works.",

@@ -25,6 +25,8 @@ typedef struct {
 static const char *const autocast_types[] = {"bf16", "f16", "none", NULL}, *const storage_types[] = {
                                                                                "f32", "bf16", NULL};
 
+static const char *const half_types[] = {"bf16", "f16", NULL};
+
 static const Flag flags[] = {
     {"-o", "FILE", STRING, IN(COMPILE), AT(output),
      "the plan to write (default: the model's file name with .plan, here)"},
@@ -37,14 +39,19 @@ static const Flag flags[] = {
     {"--grads", NULL, SWITCH, IN(RUN), AT(gradients), "add grad.NAME for each trainable parameter"},
     {"--data", "FILE", STRING, IN(TRAIN), AT(train.data),
      "safetensors or .npz of inputs; or a 1-D .npy of tokens, or text"},
+    {"--data", "FILE", STRING, IN(CHECK), AT(train.data),
+     "use this file's first batch (default: a random one)"},
+    {"--inputs", "FILE", STRING, IN(CHECK), AT(train.data), "the same as --data"},
+    {"--autocast", "TYPE", STRING, IN(CHECK), AT(autocast), "the autocast to try: bf16 (default) or f16",
+     half_types},
     {"--steps", "N", COUNT, IN(TRAIN), AT(train.steps),
      "train until step N, counted from the start of the run"},
     {"--epochs", "N", COUNT, IN(TRAIN), AT(train.epochs), "train for N passes over the data"},
-    {"--weights", "PATH", STRING, IN(RUN) | IN(TRAIN), AT(train.weights),
+    {"--weights", "PATH", STRING, IN(RUN) | IN(TRAIN) | IN(CHECK), AT(train.weights),
      "safetensors, .npz or a Hugging Face folder (default: each \"init\")"},
-    {"--init-missing", "GLOB", STRINGS, IN(RUN) | IN(TRAIN), AT(train.init_missing),
+    {"--init-missing", "GLOB", STRINGS, IN(RUN) | IN(TRAIN) | IN(CHECK), AT(train.init_missing),
      "initialise matching parameters that --weights lacks; repeatable"},
-    {"--seed", "N", COUNT, IN(RUN) | IN(TRAIN), AT(train.seed),
+    {"--seed", "N", COUNT, IN(RUN) | IN(TRAIN) | IN(CHECK), AT(train.seed),
      "for initial weights, shuffling and dropout (default 0)"},
     {"--no-shuffle", NULL, SWITCH, IN(TRAIN), AT(train.no_shuffle), "take the rows in the file's order"},
     {"--lr", "X", NUMBER, IN(TRAIN), AT(train.lr),
@@ -68,11 +75,11 @@ static const Flag flags[] = {
     {"--steps", "N", POSITIVE, IN(BENCH), AT(train.steps),
      "time N steps (default: at least 5, for about 3 seconds)"},
     {"--profile", NULL, SWITCH, IN(BENCH), AT(profile), "add the time spent in each kernel"},
-    {"--json", NULL, SWITCH, IN(BENCH) | IN(INSPECT), AT(json), "print one JSON object"},
-    {"--threads", "N", POSITIVE, COMPILING, AT(threads),
+    {"--json", NULL, SWITCH, IN(BENCH) | IN(INSPECT) | IN(CHECK), AT(json), "print one JSON object"},
+    {"--threads", "N", POSITIVE, COMPILING | IN(CHECK), AT(threads),
      "threads to run on (default: all processors); results do not depend on it"},
-    {"-D", "DIM=N", STRINGS, COMPILING, AT(dims), "set a dim; repeatable"},
-    {"--target", "T", STRING, COMPILING, AT(target),
+    {"-D", "DIM=N", STRINGS, COMPILING | IN(CHECK), AT(dims), "set a dim; repeatable"},
+    {"--target", "T", STRING, COMPILING | IN(CHECK), AT(target),
      "cpu (default), cpu:avx2 and the like, or cuda:sm_90 (compiles only)"},
     {"--inference", NULL, SWITCH, COMPILING, AT(inference), "no backward pass or optimizer"},
     {"--dump-ir", "PASS", STRING, COMPILING, AT(dump), "print the IR after a pass, or after all"},
@@ -192,7 +199,8 @@ void print_overview(Text *out) {
         "  tpcc train models/gpt-mini.json --data notes.txt --steps 500 --lr 0.002 -o run\n\n"
         "Kernels are cached in $TPCC_CACHE_DIR (default ~/.cache/tpcc), and compiled with $TPCC_CC (default "
         "cc).\n"
-        "Exit status: 0 done, 1 training diverged, 2 bad model, data or usage, 3 the environment failed.\n");
+        "Exit status: 0 done, 1 a check failed or training diverged, 2 bad model, data or usage, 3 the "
+        "environment failed.\n");
 }
 
 void print_help(CommandId id, Text *out) {

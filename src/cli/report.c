@@ -18,16 +18,16 @@ static int64_t trainable_count(const Signature *signature) {
     return count;
 }
 
-static void put_string(Text *out, const char *before, const char *key, const char *value) {
+void put_string(Text *out, const char *before, const char *key, const char *value) {
     text_printf(out, "%s\"%s\": ", before, key);
     text_json_string(out, value);
 }
 
-static void put_count(Text *out, const char *key, int64_t value) {
+void put_count(Text *out, const char *key, int64_t value) {
     text_printf(out, ", \"%s\": %" PRId64, key, value);
 }
 
-static void put_number(Text *out, const char *key, double value) {
+void put_number(Text *out, const char *key, double value) {
     text_printf(out, ", \"%s\": ", key);
     text_json_float(out, (float)value);
 }
@@ -37,6 +37,8 @@ static void plan_as_json(const Signature *signature, const Program *program, Foo
     put_string(out, "{", "name", signature->name);
     put_string(out, ", ", "target", program->target);
     put_string(out, ", ", "step", trains ? "train" : "forward");
+    put_string(out, ", ", "autocast",
+               signature->precision.autocast ? dtype_names[signature->precision.autocast] : "none");
     put_count(out, "parameters", signature_parameter_count(signature));
     put_count(out, "trainable_parameters", trainable_count(signature));
     put_count(out, "peak_bytes", memory.total);
@@ -74,6 +76,9 @@ void report_plan(const Engine *engine, const Model *model, const Program *progra
         text_printf(out, "optimizer    %s, lr %g, weight decay %g\n",
                     optimizer_names[signature->train.optimizer], signature->train.rates.lr,
                     signature->train.rates.weight_decay);
+    if (signature->precision.autocast)
+        text_printf(out, "autocast     %s%s\n", dtype_names[signature->precision.autocast],
+                    program->scales_loss ? ", with loss scaling" : "");
     text_printf(out, "work         %.4g GFLOP in %d launches of %d unique kernels\n",
                 1e-9 * (double)total_flops(program), program->launches.count, program->kernels.count);
     text_printf(out, "code         %s %s\n", phrase_bytes((int64_t)program->image.length).text,

@@ -100,14 +100,19 @@ static void emit_launch(Emitter *e, const Group *group) {
     arena_free(&scratch);
 }
 
-// By id: the smallest table that the value ends up indexing, or 0. Random data keeps below it.
-static int64_t *find_index_bounds(const Fusion *f, Arena *arena) {
+// By id: the smallest table that the value ends up indexing, or 2 if it only has to be positive, or else 0.
+static int64_t *find_bounds(const Fusion *f, Arena *arena) {
     int64_t *bounds = NEW_ARRAY(arena, int64_t, f->graph->nodes.count);
     for (int id = f->graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = f->graph->nodes.items[id];
         bool passes_on = node->op->kind == KIND_VIEW || node->op == &op_cat || node->op == &op_cast ||
                          node->op == &op_copy || node->op == &op_where;
-        int64_t bound = node->op == &op_check_index ? node->attrs[0].i : passes_on ? bounds[id] : 0;
+        bool needs_positive =
+            node->op == &op_log || node->op == &op_log1p || node->op == &op_sqrt || node->op == &op_pow;
+        int64_t bound = node->op == &op_check_index ? node->attrs[0].i
+                        : needs_positive            ? 2
+                        : passes_on                 ? bounds[id]
+                                                    : 0;
         for (int i = 0; bound && i < node->count; i++) {
             int64_t *known = &bounds[node->in[i]->id];
             *known = *known ? min64(*known, bound) : bound;
@@ -125,14 +130,14 @@ static Port port_for(Emitter *e, const char *name, const Node *node) {
 static void emit_ports(Emitter *e, int loss_root) {
     Program *program = e->program;
     const Graph *graph = e->f->graph;
-    const int64_t *bounds = find_index_bounds(e->f, &e->f->arena);
+    const int64_t *bounds = find_bounds(e->f, &e->f->arena);
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
         program->scales_loss |=
             node->op == &op_setting && e->f->uses[id] && node->attrs[SOURCE_VALUE].i == SETTING_LOSS_SCALE;
         if (node->op != &op_input || !e->f->uses[id]) continue;
         Port port = port_for(e, e->signature->inputs.items[node->attrs[SOURCE_VALUE].i].tensor.name, node);
-        port.index_bound = bounds[id];
+        port.bound = bounds[id];
         VEC_PUSH(&program->arena, program->inputs, port);
     }
     for (int i = 0; i < graph->roots.count; i++) {

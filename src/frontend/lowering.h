@@ -34,6 +34,11 @@ typedef struct {
 
 typedef VEC(Value) Values;
 
+// Users know their own lines, not the standard library's.
+static inline SourcePos users_position(const Scope *scope, SourcePos pos) {
+    return scope->depth && starts_with(pos.file, LIBRARY_PREFIX) ? scope->call_site : pos;
+}
+
 // declarations.c
 MUST_USE bool declare_inputs(Lowering *l, Scope *scope, const Json *inputs);
 MUST_USE bool declare_params(Lowering *l, Scope *scope, const Json *params);

@@ -106,8 +106,7 @@ static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
 
     const char *label = arena_format(l->arena, "node '%s%s' (%s)", scope->prefix ? scope->prefix : "",
                                      names.items[0], op_name->string);
-    // Users know their own lines, not the standard library's.
-    if (!scope->depth || !starts_with(node->pos.file, LIBRARY_PREFIX)) scope->call_site = node->pos;
+    scope->call_site = users_position(scope, node->pos);
     const Json *precision = json_get(node, "precision");
     int asked = 0;
     if (precision && !json_expect_word(precision, dtype_names + F16, "'precision'", &asked, l->error))

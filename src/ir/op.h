@@ -139,6 +139,8 @@ enum { FLASH_Q, FLASH_K, FLASH_V, FLASH_BIAS, FLASH_KEY, FLASH_OUT, FLASH_STATS,
 
 // The first attribute of cat, scan, gather and scatter_add is the axis.
 static inline int node_axis(const Node *node) { return (int)node->attrs[0].i; }
+// The nearest node that is not a view.
+Node *beneath_views(const Node *node);
 // The value of a `full` node.
 Scalar full_value(const Node *node);
 bool is_full_of(const Node *node, double value);

@@ -92,7 +92,7 @@ static void code_port(Codec *c, Port *port) {
     port->tensor.dtype = (DType)code_up_to(c, port->tensor.dtype, F32);
     code_shape(c, &port->tensor.shape);
     code_number(c, &port->offset);
-    code_number(c, &port->index_bound);
+    code_number(c, &port->bound);
     port->role = (Role)code_up_to(c, port->role, ROLE_GRADIENT);
 }
 

@@ -45,8 +45,8 @@ typedef enum { ROLE_PLAIN, ROLE_LOSS, ROLE_GRADIENT } Role;
 typedef struct {
     TensorSpec tensor;
     int64_t offset;
-    int64_t index_bound; // for an input that indexes something, the smallest size that it must stay under
-    Role role;           // of a result
+    int64_t bound; // of an input: unless it is 0, random data should be from 0 to just under this
+    Role role;     // of a result
 } Port;
 
 // What a kernel writes when an index is out of range. There is one for each IndexCheck.

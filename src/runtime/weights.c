@@ -6,12 +6,14 @@
 #include "runtime/files/safetensors.h"
 #include "runtime/random.h"
 
-void weights_initialize(const ParamSpec *param, char *store, uint64_t seed) {
+static void initialize(const ParamSpec *param, char *store, uint64_t seed) {
     const TensorSpec *tensor = &param->tensor;
     char *data = store + param->offset;
     int64_t count = shape_size(tensor->shape);
     uint64_t stream = random_stream(seed, tensor->name);
-    if (param->init == INIT_NORMAL)
+    if (param->init == INIT_UNSPECIFIED)
+        fill_normal(data, tensor->dtype, count, 0.02, stream);
+    else if (param->init == INIT_NORMAL)
         fill_normal(data, tensor->dtype, count, param->init_value, stream);
     else if (param->init == INIT_UNIFORM)
         fill_uniform(data, tensor->dtype, count, param->init_value, stream);
@@ -97,7 +99,7 @@ static bool match_params(const Signature *signature, const WeightSource *source,
             if (!missing) suggest_keys(&near, &file->by_name);
             missing = true;
             list(&faults, arena_format(&file->arena, "'%s' is missing%s", name, did_you_mean(&near).text));
-        } else if (param->init == INIT_UNSPECIFIED) {
+        } else if (param->init == INIT_UNSPECIFIED && !source->lenient) {
             list(&faults, arena_format(&file->arena, "'%s' has no \"init\"", name));
         }
     }
@@ -123,7 +125,7 @@ bool weights_load(const Signature *signature, const WeightSource *source, char *
         if (tensors[i])
             ok = read_whole_tensor(tensors[i], param->tensor.dtype, store + param->offset, error);
         else
-            weights_initialize(param, store, source->seed);
+            initialize(param, store, source->seed);
     }
     tensor_file_close(&file);
     return ok;

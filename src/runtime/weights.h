@@ -8,9 +8,8 @@ typedef struct {
     const char *path;     // NULL to initialise every parameter
     Strings init_missing; // patterns for the parameters that the file may lack
     uint64_t seed;
+    bool lenient; // a parameter that has no "init" is drawn from a normal of deviation 0.02
 } WeightSource;
-
-void weights_initialize(const ParamSpec *param, char *store, uint64_t seed);
 MUST_USE bool weights_load(const Signature *signature, const WeightSource *source, char *store, Sink warnings,
                            Error *error);
 MUST_USE bool weights_save(const Signature *signature, const char *store, const char *path, Error *error);

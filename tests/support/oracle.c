@@ -125,7 +125,7 @@ static const void *compiled_value(const Trial *t, const Root *root, int *next_re
                                          : device->state.data + s->states.items[index].offset;
 }
 
-static void expect_same_roots(const Trial *t, const Graph *graph, Scalar *const *expected) {
+static void expect_same_roots(const Trial *t, const Graph *graph, Scalar *const *expected, double tolerance) {
     for (int i = 0, next_result = 0; i < graph->roots.count; i++) {
         const Root *root = &graph->roots.items[i];
         const void *memory = compiled_value(t, root, &next_result);
@@ -137,10 +137,10 @@ static void expect_same_roots(const Trial *t, const Graph *graph, Scalar *const 
             want[j] = scalar_number(expected[i][j], dtype);
         }
         // A sum of sines may cancel to nothing, so the loss is judged on the scale of its terms.
-        double error = relative_error(got, want, size, size == 1 ? 1 : 1e-2), allowed = dtype == F32 ? 5e-5
-                                                                                        : dtype_is_half(dtype)
-                                                                                            ? 1e-3
-                                                                                            : 0;
+        double error = relative_error(got, want, size, size == 1 ? 1 : 1e-2),
+               allowed = dtype == F32           ? tolerance
+                         : dtype_is_half(dtype) ? 1e-3
+                                                : 0;
         if (error > allowed)
             fail_test(FORMAT("'%s' is off by %g in %s", root->name, error, read_text("model.json")));
     }
@@ -180,8 +180,9 @@ void expect_agreement(const char *model_path, OracleOptions options) {
     Trial t = {0};
     Request request;
     EXPECT(engine_open(&t.engine,
-                       &(EngineOptions){model_path, .target = options.target, .threads = options.threads,
-                                        .will_run = true},
+                       &(EngineOptions){model_path, .autocast = options.autocast,
+                                        .param_dtype = options.storage, .state_dtype = options.storage,
+                                        .threads = options.threads, .will_run = true},
                        &t.error) &&
                engine_main_request(&t.engine, &request, &t.error),
            &t.error);
@@ -194,16 +195,17 @@ void expect_agreement(const char *model_path, OracleOptions options) {
         .step = 3, .total_steps = 10, .seed = 5, .rates = t.model->signature.train.rates};
     EXPECT(engine_step(&t.engine, t.executable, &settings, NULL, 0, &t.error), &t.error);
 
-    const Graph *forward = t.model->builder.graph;
-    PassContext context = {&t.model->signature, request.goal, options.training ? 0 : forward->roots.count - 1,
-                           .error = &t.error};
-    Graph *backward = request.goal == GOAL_FORWARD ? NULL : autodiff(forward, &context);
-    Graph *whole = request.goal == GOAL_TRAIN ? add_optimizer(backward, &context) : NULL;
-    const Graph *graph = whole ? whole : backward ? backward : forward;
-    expect_same_roots(&t, graph, interpreted(&t, graph));
-    if (backward && !options.skip_slopes)
-        expect_slopes(&t, context.loss_root, backward, interpreted(&t, backward));
-    graph_free(whole);
-    graph_free(backward);
+    PassContext context = engine_pass_context(t.model, request.goal, &t.error);
+    Graph *step = build_step(t.model->builder.graph, &context);
+    EXPECT(step, &t.error);
+    // Where low precision rounds a value, f32 and f64 now and then fall on opposite sides of a midpoint.
+    expect_same_roots(&t, step, interpreted(&t, step), options.autocast ? 2e-3 : 5e-5);
+    graph_free(step);
+    if (request.goal != GOAL_FORWARD && !options.skip_slopes) {
+        context.goal = GOAL_GRADIENTS;
+        step = build_step(t.model->builder.graph, &context);
+        expect_slopes(&t, context.loss_root, step, interpreted(&t, step));
+        graph_free(step);
+    }
     engine_close(&t.engine);
 }

@@ -10,8 +10,8 @@ const char *small_model(const char *sources, const char *nodes);
 
 typedef struct {
     int threads;
-    bool training; // a whole step with dropout on, comparing the updates too
-    const char *target;
+    bool training;                  // a whole step with dropout on, comparing the updates too
+    const char *autocast, *storage; // the flags' values; `storage` is for parameters and state alike
     bool skip_slopes; // for a graph whose gradient is not the slope of its value, as with detach
 } OracleOptions;
 

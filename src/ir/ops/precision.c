@@ -41,11 +41,6 @@ static Node *viewed_like(Builder *b, const Node *x, Node *base) {
     return base;
 }
 
-static Node *beneath_views(Node *x) {
-    while (x->op->kind == KIND_VIEW) x = x->in[0];
-    return x;
-}
-
 Node *half_behind(Builder *b, Node *x) {
     Node *base = beneath_views(x);
     return widens(base) ? viewed_like(b, x, base->in[0]) : NULL;

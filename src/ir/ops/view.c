@@ -5,6 +5,11 @@
 
 static Shape attr_shape(const Node *node) { return shape_from(node->attrs[0].ints, node->attrs[0].count); }
 
+Node *beneath_views(const Node *node) {
+    while (node->op->kind == KIND_VIEW) node = node->in[0];
+    return (Node *)node;
+}
+
 // reshape
 
 Node *ir_reshape(Builder *b, Node *x, Shape shape) {
