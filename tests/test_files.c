@@ -114,7 +114,7 @@ static void write_bare_shards(const char *from, const char *folder) {
 
 static void gpt2_loads_with_and_without_its_prefix(void **state) {
     write_config("full", "");
-    write_config("bare", "");
+    write_config("bare", ", 'torch_dtype': 'float16'");
     shell(0,
           "echo {} >bare/tokenizer.json; tpcc import full -o full.json && tpcc train full.json --data '" FILES
           "/tokens.npy' --steps 1 -o full");
@@ -124,7 +124,8 @@ static void gpt2_loads_with_and_without_its_prefix(void **state) {
         shell(0, "tpcc run %s.json --weights %s --inputs '" FILES "/tokens.npy' -o out%d && cmp out0 out%d",
               i / 2 ? "bare" : "full", i % 2 ? "bare" : "full", i, i);
     shell(0, "tpcc train bare.json --weights bare --data '" FILES
-             "/tokens.npy' --steps 1 -o tuned && cmp bare/config.json tuned/config.json && test -f "
+             "/tokens.npy' --steps 1 -o tuned && sed s/float16/float32/ bare/config.json | cmp - "
+             "tuned/config.json && test -f "
              "tuned/tokenizer.json");
     assert_int_equal(read_tensor("tuned/model.safetensors", "h.0.attn.c_attn.weight").shape.dims[1], 24);
 }

@@ -143,6 +143,16 @@ bool weights_save(const Signature *signature, const char *store, const char *pat
     return writer_finish(&writer, ok && new_file_sync(&writer.file, error), error);
 }
 
+// transformers loads weights in the type that the config names, so an old half type there would round ours.
+static Bytes with_f32_dtype(Bytes config, Arena *arena) {
+    static const char *const stale[] = {"dtype\": \"float16", "dtype\": \"bfloat16"};
+    for (int i = 0; i < COUNT_OF(stale); i++)
+        for (const char *at; (at = strstr(config.data, stale[i]));)
+            config.data = arena_format(arena, "%.*sdtype\": \"float32%s", (int)(at - config.data),
+                                       config.data, at + strlen(stale[i]));
+    return (Bytes){config.data, strlen(config.data)};
+}
+
 bool copy_hugging_face_files(const char *source, const char *folder, Error *error) {
     static const char *const names[] = {"config.json",       "generation_config.json",
                                         "tokenizer.json",    "tokenizer_config.json",
@@ -155,7 +165,8 @@ bool copy_hugging_face_files(const char *source, const char *folder, Error *erro
         const char *from = path_join(&scratch, source, names[i]);
         Bytes contents;
         ok = !path_exists(from) || (read_file(&scratch, from, &contents, error) &&
-                                    write_file(path_join(&scratch, folder, names[i]), contents, error));
+                                    write_file(path_join(&scratch, folder, names[i]),
+                                               i ? contents : with_f32_dtype(contents, &scratch), error));
     }
     arena_free(&scratch);
     return ok;
