@@ -2,9 +2,13 @@
 """Hold tpcc against transformers on a pretrained GPT-2: logits, gradients, training losses, the saved folder.
 
 Errors are relative L2, by tensor. Dropout is off on both sides. Exits 1 if any is over its limit.
+
+Gradients are held against transformers in float64. PyTorch's f32 cross-entropy on a CPU rounds away small terms
+of the softmax's denominator, and GPT-2's gradients magnify that far past the limit. Those distances are shown too.
 """
 
 import argparse
+import copy
 import json
 import subprocess
 import sys
@@ -73,21 +77,43 @@ def verdict(what: str, value: float, limit: float) -> bool:
     return value <= limit
 
 
-def forward(model: GPT2LMHeadModel, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+def forward(
+    model: GPT2LMHeadModel, batch: dict[str, Tensor], loss_dtype: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor]:
     logits = model(batch["input_ids"]).logits
-    return logits, torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+    return logits, torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1).to(loss_dtype), batch["targets"].flatten()
+    )
+
+
+def gradients(model: GPT2LMHeadModel, batch: dict[str, Tensor], loss_dtype: torch.dtype) -> dict[str, Tensor]:
+    model.zero_grad()
+    logits, loss = forward(model, batch, loss_dtype)
+    loss.backward()
+    named = {"grad." + name.removeprefix("transformer."): p.grad for name, p in model.named_parameters()}
+    return named | {"logits": logits.detach()}
+
+
+def worst_gradient(got: dict[str, Tensor], want: dict[str, Tensor]) -> float:
+    return float(torch.tensor([error(got[name], want[name]) for name in want if name != "logits"]).max())
 
 
 def compare_gradients(setup: Setup, model: GPT2LMHeadModel) -> list[bool]:
     got = {name.replace("transformer.", ""): t for name, t in setup.run(setup.weights, "--grads").items()}
-    logits, loss = forward(model, setup.batch(0))
-    loss.backward()
-    want = {"grad." + name.removeprefix("transformer."): p.grad for name, p in model.named_parameters()}
-    errors = torch.tensor([error(got[name], gradient) for name, gradient in want.items()])
-    worst = list(want)[int(errors.argmax())]
+    single = gradients(model, setup.batch(0), torch.float32)
+    mixed = gradients(model, setup.batch(0), torch.float64)
+    exact = gradients(copy.deepcopy(model).double(), setup.batch(0), torch.float64)
+    print(f"     worst gradient of transformers in f32, against float64: {worst_gradient(single, exact):.1e}")
+    print(f"     the same with only its loss in float64: {worst_gradient(mixed, exact):.1e}")
+    print(f"     worst gradient of tpcc, against transformers in f32: {worst_gradient(got, single):.1e}")
     return [
-        verdict("logits", error(got["logits"], logits), LOGITS_LIMIT),
-        verdict(f"worst of {len(want)} gradients, {worst}", float(errors.max()), GRADIENT_LIMIT),
+        verdict("logits, against f32", error(got["logits"], single["logits"]), LOGITS_LIMIT),
+        verdict("logits, against float64", error(got["logits"], exact["logits"]), LOGITS_LIMIT),
+        verdict(
+            f"worst of {len(exact) - 1} gradients, against float64",
+            worst_gradient(got, exact),
+            GRADIENT_LIMIT,
+        ),
     ]
 
 

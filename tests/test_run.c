@@ -139,7 +139,11 @@ static void a_long_sum_keeps_its_small_terms(void **state) {
     run_corner(
         "'params': {'w': {'shape': [60001]}}, 'nodes': [{'out': 'y', 'op': 'sum', 'in': ['w']}, " SUM_OF_Y
         "]");
-    expect_tensor("out.safetensors", (TestTensor){"y", F32, SCALAR_SHAPE, VALUES(1.003)}, 2e-5);
+    expect_tensor("out.safetensors", (TestTensor){"y", F32, SCALAR_SHAPE, VALUES(1.003)}, 2e-6);
+    x[COUNT / 2] = INFINITY;
+    WRITE_TENSORS("in.safetensors", {"w", F32, SHAPE(COUNT), x});
+    shell(0, "tpcc run m.json --inputs in.safetensors --weights in.safetensors -o out.safetensors");
+    expect_tensor("out.safetensors", (TestTensor){"y", F32, SCALAR_SHAPE, VALUES(INFINITY)}, 0);
 }
 
 static void usage_errors_exit_2_and_help(void **state) {

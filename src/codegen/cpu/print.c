@@ -13,7 +13,7 @@ static void print_vector_step(Printer *p, int stage) {
 
 // A long row's sum is set aside every so often. Otherwise, once it has met one large term, as a softmax's
 // has, it would round away tens of thousands of small ones.
-enum { LONG_ROW = 2048, SUMMED_TOGETHER = 512 };
+enum { LONG_ROW = 2048, SUMMED_TOGETHER = 128 };
 typedef enum { BEFORE_SWEEP, WITHIN_SWEEP, AFTER_SWEEP } Moment;
 
 static void print_long_sums(Printer *p, int stage, Moment moment) {
@@ -26,8 +26,8 @@ static void print_long_sums(Printer *p, int stage, Moment moment) {
         else if (moment == AFTER_SWEEP)
             print_line(p, "v%d += aside%d;", i, i);
         else
-            print_line(p, "if ((u64)column %% %d < LANES) aside%d += v%d, v%d = splat_f32(0);",
-                       SUMMED_TOGETHER, i, i, i);
+            print_line(p, "if ((u64)column %% %d < LANES) v%d = set_aside(&aside%d, v%d);", SUMMED_TOGETHER,
+                       i, i, i);
     }
 }
 

@@ -72,6 +72,13 @@ INTEGER_OPS(i64)
 #define ACCUMULATE(op, t, total, x, lanes)                                                                   \
     ((lanes) == LANES ? op##_##t(total, x) : where_##t(lanes_in_use(lanes), op##_##t(total, x), total))
 
+// Adds `recent` to `total`, and returns what that addition rounded away.
+INLINE vf32 set_aside(vf32 *total, vf32 recent) {
+    const vf32 before = *total;
+    *total += recent;
+    return where_f32(abs_f32(*total) < INFINITE, recent - (*total - before), splat_f32(0));
+}
+
 // A butterfly, after which every lane holds the result.
 #define PARTNER(lane, distance) (((lane) ^ (distance)) % LANES)
 #define ACROSS(op, t)                                                                                        \
