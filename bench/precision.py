@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Hold autocast against f32 on gpt-mini: step time in interleaved rounds, memory, and the loss after training."""
+"""Hold autocast against f32 on gpt-mini: interleaved step times, memory, and the loss after training."""
 
 import argparse
 import json

@@ -3,8 +3,9 @@
 
 Errors are relative L2, by tensor. Dropout is off on both sides. Exits 1 if any is over its limit.
 
-Gradients are held against transformers in float64. PyTorch's f32 cross-entropy on a CPU rounds away small terms
-of the softmax's denominator, and GPT-2's gradients magnify that far past the limit. Those distances are shown too.
+Gradients are held against transformers in float64. PyTorch's f32 cross-entropy on a CPU rounds away small
+terms of the softmax's denominator, and GPT-2's gradients magnify that far past the limit. The distances to
+the f32 gradients are shown too.
 """
 
 import argparse
