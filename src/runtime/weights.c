@@ -47,7 +47,8 @@ static void list(Listing *listing, const char *item) {
 // transformers saves a model with a head under a prefix, and the same model without a head under none.
 static const StoredTensor *find_param(TensorFile *file, const char *name, int param_count) {
     static const char *const prefixes[] = {"transformer.", "model."};
-    if (file->unnamed) return param_count == 1 ? file->tensors.items[0] : NULL;
+    if (file->unnamed) name = param_count == 1 ? file->tensors.items[0]->name : NULL;
+    if (!name) return NULL;
     const StoredTensor *found = tensor_find(file, name);
     for (int i = 0; i < COUNT_OF(prefixes) && !found; i++)
         found = tensor_find(file, starts_with(name, prefixes[i])

@@ -43,7 +43,7 @@ INLINE vf32 read_words(const void *from, i64 lanes) {
         for (int i = 0; i < lanes; i++) x[i] = from[i * stride + index[i] * index_stride];                   \
         return x;                                                                                            \
     }                                                                                                        \
-    INLINE void write_##vector(element *to, i64 stride, i64 lanes, vector x) {                               \
+    INLINE void write_##vector(element to[], i64 stride, i64 lanes, vector x) {                              \
         if (lanes == ONCE)                                                                                   \
             *to = x[0];                                                                                      \
         else if (stride == 1 && __builtin_constant_p(lanes))                                                 \
@@ -65,13 +65,13 @@ INLINE vbyte narrow_bool(vbool x) { return __builtin_convertvector(x & 1, vbyte)
 
 INLINE vf32 round_bf16(vf32 x) {
     vu32 bits = (vu32)x;
-    return (vf32)(((bits + 0x7fff + (bits >> 16 & 1)) | (vu32)(x != x)) & 0xffff0000);
+    return (vf32)(((bits + 0x7fff + (bits >> 16 & 1)) | (vu32)nan_lanes(x)) & 0xffff0000);
 }
 
 // Rounds away from zero with a probability equal to the share of the gap that x has crossed.
 INLINE vf32 round_randomly_f32(vf32 x, vf32 uniform) {
     vu32 noise = (vu32) __builtin_convertvector(uniform * 65536, vi32);
-    return (vf32)((((vu32)x + noise) | (vu32)(x != x)) & 0xffff0000);
+    return (vf32)((((vu32)x + noise) | (vu32)nan_lanes(x)) & 0xffff0000);
 }
 
 #if NATIVE_X86

@@ -35,8 +35,8 @@ INLINE vbool logical_not_bool(vbool x) { return ~x; }
 INLINE vf32 div_f32(vf32 x, vf32 y) { return x / y; }
 INLINE vf32 abs_f32(vf32 x) { return (vf32)((vu32)x & 0x7fffffff); }
 // All ones is a NaN, so or-ing in the mask passes on a NaN in y. One in x comes through by itself.
-INLINE vf32 maximum_f32(vf32 x, vf32 y) { return (vf32)((vi32)max_or_second(y, x) | (y != y)); }
-INLINE vf32 minimum_f32(vf32 x, vf32 y) { return (vf32)((vi32)min_or_second(y, x) | (y != y)); }
+INLINE vf32 maximum_f32(vf32 x, vf32 y) { return (vf32)((vi32)max_or_second(y, x) | nan_lanes(y)); }
+INLINE vf32 minimum_f32(vf32 x, vf32 y) { return (vf32)((vi32)min_or_second(y, x) | nan_lanes(y)); }
 
 static __attribute__((cold, noinline, unused)) void raise_fault(Fault *fault, int position, i64 value) {
     if (!__atomic_exchange_n(&fault->raised, 1, __ATOMIC_RELAXED)) *fault = (Fault){1, position, value};

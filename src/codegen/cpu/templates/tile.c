@@ -7,26 +7,26 @@ INLINE void multiply_tile(const Product *p, const int rows, const int vectors) {
     float *c = p->c;
     const i64 a_row = p->a_row, a_step = p->a_step, b_step = p->b_step, c_row = p->c_row;
     UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = splat_f32(0);
+        UNROLLED for (i64 j = 0; j < vectors; j++) sums[i][j] = splat_f32(0);
     }
     // Two pointers and one stride reach all six rows in x86 addressing.
     const float *upper = p->a, *lower = p->a + 3 * a_row, *b = p->b;
 #pragma GCC unroll 2
     for (i64 k = p->depth; k; k--, upper += a_step, lower += a_step, b += b_step) {
         vf32 row[TILE_VECTORS];
-        UNROLLED for (int j = 0; j < vectors; j++) row[j] = load_vector(b + j * LANES);
+        UNROLLED for (i64 j = 0; j < vectors; j++) row[j] = load_vector(b + j * LANES);
         UNROLLED for (int i = 0; i < rows; i++) {
             vf32 factor = splat_f32((i < 3 ? upper : lower)[i % 3 * a_row]);
-            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(factor, row[j], sums[i][j]);
+            UNROLLED for (i64 j = 0; j < vectors; j++) sums[i][j] = multiply_add(factor, row[j], sums[i][j]);
         }
     }
     if (p->accumulate) {
         UNROLLED for (int i = 0; i < rows; i++) {
-            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += load_vector(c + i * c_row + j * LANES);
+            UNROLLED for (i64 j = 0; j < vectors; j++) sums[i][j] += load_vector(c + i * c_row + j * LANES);
         }
     }
     UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < vectors; j++) store_vector(c + i * c_row + j * LANES, sums[i][j]);
+        UNROLLED for (i64 j = 0; j < vectors; j++) store_vector(c + i * c_row + j * LANES, sums[i][j]);
     }
 }
 

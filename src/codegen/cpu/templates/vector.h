@@ -123,3 +123,6 @@ INLINE int any_lane(vbool x) {
     return any;
 #endif
 }
+
+// All ones in each lane that holds a NaN.
+INLINE vi32 nan_lanes(vf32 x) { return x != x; } // NOLINT(misc-redundant-expression)
