@@ -24,9 +24,7 @@ static bool timed_step(Engine *engine, Executable *executable, StepSettings *set
     double start = seconds_now();
     if (!engine_step(engine, executable, settings, NULL, 0, error)) return false;
     *milliseconds = 1e3 * (seconds_now() - start);
-    if (result->trains)
-        result->last_loss =
-            scalar_load(F32, device_port(&engine->device, &result->program->results.items[STEP_LOSS]), 0).f;
+    if (result->trains) result->last_loss = executable_scalar(executable, STEP_LOSS);
     if (settings->step == 1) result->first_loss = result->last_loss;
     return true;
 }
@@ -38,10 +36,10 @@ bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Err
     if (!executable) return false;
     const Program *program = executable->program;
     *result = (BenchResult){program, request.goal == GOAL_TRAIN};
-    if (!weights_load(&engine->resident->signature, &(WeightSource){.lenient = true},
-                      engine->device.weights.data, engine->warnings, error))
+    if (!weights_load(&engine->resident->signature, &(WeightSource){.lenient = true}, &engine->device,
+                      engine->warnings, error))
         return false;
-    fill_random_batch(&engine->device, program);
+    fill_random_batch(executable);
 
     int64_t most = steps ? steps : MOST_DEFAULT_STEPS;
     double *times = NEW_ARRAY(&executable->arena, double, most);

@@ -32,11 +32,11 @@ static bool run_step(Trial *t) {
     }
     t->executable = engine_load(engine, &t->request, t->error);
     Sink warnings = t->setup == SETUP_F32 ? t->options->engine.warnings : (Sink){0};
-    if (!t->executable || !weights_load(&engine->resident->signature, &t->options->weights,
-                                        engine->device.weights.data, warnings, t->error))
+    if (!t->executable || !weights_load(&engine->resident->signature, &t->options->weights, &engine->device,
+                                        warnings, t->error))
         return false;
     if (!t->options->data) {
-        fill_random_batch(&engine->device, t->executable->program);
+        fill_random_batch(t->executable);
         return engine_step(engine, t->executable, &t->settings, NULL, 0, t->error);
     }
     for (int64_t i = 0; i < t->feeder.batch; i++) t->feeder.rows[i] = i;
@@ -64,12 +64,11 @@ static bool list_params(Trial *t) {
 
 // The gradients are the program's last results, in the order of the trainable parameters.
 static const float *gradient_of(const Trial *t, int index) {
-    const Program *program = t->executable->program;
-    return device_port(&t->engine.device,
-                       &program->results.items[program->results.count - t->report->params.count + index]);
+    return (const float *)
+        t->executable->results[t->executable->program->results.count - t->report->params.count + index];
 }
 
-static void measure(Trial *t) {
+static bool measure(Trial *t) {
     CheckReport *report = t->report;
     const Program *program = t->executable->program;
     const Signature *signature = &t->engine.resident->signature;
@@ -85,14 +84,18 @@ static void measure(Trial *t) {
     }
     for (int i = 0, index = 0; i < signature->params.count; i++) {
         const ParamSpec *spec = &signature->params.items[i];
-        if (spec->trainable && !report->params.items[index].unreachable)
-            measure_update(&report->params.items[index].in[t->setup], spec,
-                           t->engine.device.weights.data + spec->offset, gradient_of(t, index),
+        if (spec->trainable && !report->params.items[index].unreachable) {
+            const char *weights = device_read(&t->engine.device, SPACE_WEIGHTS, spec->offset,
+                                              tensor_bytes(&spec->tensor), t->error);
+            if (!weights) return false;
+            measure_update(&report->params.items[index].in[t->setup], spec, weights, gradient_of(t, index),
                            &signature->train, setup->grad_norm);
+        }
         index += spec->trainable;
     }
-    setup->loss = scalar_load(F32, device_port(&t->engine.device, &program->results.items[STEP_LOSS]), 0).f;
+    setup->loss = executable_scalar(t->executable, STEP_LOSS);
     setup->loss_scale = program->scales_loss ? t->settings.loss_scale : 0;
+    return true;
 }
 
 static bool is_broken(const ParamReport *param, int setup) {
@@ -166,7 +169,8 @@ static bool try_setup(Trial *t) {
     EngineOptions options = t->options->engine;
     options.autocast = autocast ? report->autocast : "none";
     options.param_dtype = narrow_params ? "bf16" : "f32";
-    options.warnings = (Sink){0}; // the findings say the same, and more
+    // The findings say what the compiler's warnings would, and more.
+    if (t->setup != SETUP_F32) options.warnings = (Sink){0};
     report->setups[t->setup].name =
         t->setup == SETUP_F32
             ? "f32"
@@ -175,10 +179,9 @@ static bool try_setup(Trial *t) {
     report->setups[t->setup].flags =
         arena_format(&report->arena, "--param-dtype %s --autocast %s", options.param_dtype, options.autocast);
 
-    bool ok = engine_open(&t->engine, &options, t->error) && run_step(t) &&
-              (t->setup != SETUP_F32 || list_params(t));
-    if (ok) measure(t);
-    ok = ok && explain_faults(t);
+    bool ok = engine_open(&t->engine, &options, t->error);
+    t->engine.warnings = (Sink){0};
+    ok = ok && run_step(t) && (t->setup != SETUP_F32 || list_params(t)) && measure(t) && explain_faults(t);
     feeder_close(&t->feeder);
     engine_close(&t->engine);
     return ok;

@@ -2,9 +2,11 @@
 
 #include <string.h>
 
+#include "api/choose_target.h"
 #include "base/files.h"
 #include "base/process.h"
 #include "codegen/emit.h"
+#include "runtime/cpu/pool.h"
 
 static bool read_source(Engine *engine, const char *path, Error *error) {
     Plan *plan = &engine->plan;
@@ -21,30 +23,6 @@ static bool read_source(Engine *engine, const char *path, Error *error) {
     for (int i = 0; i < plan->files.count; i++)
         sources_add(&engine->sources, plan->files.items[i].name, plan->files.items[i].contents);
     return true;
-}
-
-static bool runs_here(const char *target_text) {
-    Target target;
-    Error foreign = {0};
-    return target_parse(target_text, &target, &foreign) && target.cpu && target.cpu->supported();
-}
-
-static bool choose_target(Engine *engine, const EngineOptions *options, Error *error) {
-    Plan *plan = &engine->plan;
-    if (!options->target && plan->target && options->will_run && starts_with(plan->target, "cpu") &&
-        !runs_here(plan->target)) {
-        sink_printf(engine->warnings, "%s is for %s, which this processor lacks; rebuilding its kernels",
-                    options->path, plan->target);
-        plan->target = NULL;
-    }
-    if (options->target || !plan->target)
-        plan->target = arena_string(&plan->arena, options->target ? options->target : "cpu");
-    if (!target_parse(plan->target, &engine->target, error)) return false;
-    if (!options->will_run || runs_here(plan->target)) return true;
-    return engine->target.cpu
-               ? FAIL_ENVIRONMENT(error, "this processor cannot run code for %s", plan->target)
-               : FAIL_ENVIRONMENT(
-                     error, "this version of tpcc compiles for CUDA but cannot run on it; add --target cpu");
 }
 
 static void set_flag(Plan *plan, const char *name, const char *value) {
@@ -83,7 +61,13 @@ bool engine_open(Engine *engine, const EngineOptions *options, Error *error) {
                                     type_flag(plan, "--param-dtype", options->param_dtype),
                                     type_flag(plan, "--state-dtype", options->state_dtype)};
 
-    return choose_target(engine, options, error);
+    if (options->tf32) set_flag(plan, "--tf32", "on");
+    TargetWish wish = {options->target, options->will_run, options->path, options->warnings};
+    if (!choose_target(plan, &wish, &engine->target, error)) return false;
+    engine->device.kind = engine->target.cpu ? &cpu_device : &cuda_device;
+    engine->device.warnings = options->warnings;
+    return !options->tf32 || !engine->target.cpu ||
+           FAIL(error, "--tf32 needs a GPU's tensor cores, but the target is %s", plan->target);
 }
 
 void engine_close(Engine *engine) {
@@ -142,11 +126,12 @@ Model *engine_lower(Engine *engine, const Request *request, Error *error) {
 }
 
 // Everything that can differ between two programs of one plan, except the target.
-static const char *program_key(Model *model, const Request *request) {
+static const char *program_key(const Engine *engine, Model *model, const Request *request) {
     Text key = {0};
     Precision types = model->signature.precision;
     text_printf(&key, "goal %d%s; types %d %d %d;", request->goal, is_summary(request) ? " summary" : "",
                 types.autocast, types.params, types.state);
+    if (find_flag(&engine->plan, "--tf32")) text_put(&key, " tf32;");
     for (int i = 0; i < model->dims.dims.capacity; i++) {
         const char *name = model->dims.dims.slots[i].key;
         double value;
@@ -164,7 +149,7 @@ static Program **find_program(const Engine *engine, const char *key) {
          program++) {
         bool suits = strcmp(plan->target, "cpu")
                          ? !strcmp((*program)->target, target_name(engine->target).text)
-                         : runs_here((*program)->target);
+                         : cpu_runs((*program)->target);
         if (suits && !strcmp((*program)->key, key)) return program;
     }
     return NULL;
@@ -175,20 +160,25 @@ static void keep_warning(void *context, const char *text) {
     VEC_PUSH(&program->arena, program->warnings, arena_string(&program->arena, text));
 }
 
-PassContext engine_pass_context(const Model *model, Goal goal, Error *error) {
-    return (PassContext){&model->signature, goal, loss_root(model), .error = error,
-                         .autocast = model->signature.precision.autocast};
+PassContext engine_pass_context(const Engine *engine, const Model *model, Goal goal, Error *error) {
+    return (PassContext){&model->signature,
+                         goal,
+                         loss_root(model),
+                         .error = error,
+                         .autocast = model->signature.precision.autocast,
+                         .cuda = !engine->target.cpu,
+                         .tf32 = find_flag(&engine->plan, "--tf32")};
 }
 
 static Program *compile(Engine *engine, const Model *model, const Request *request, const char *key,
                         Error *error) {
     Program *program = program_new();
     program->key = arena_string(&program->arena, key);
-    PassContext context = engine_pass_context(model, request->goal, error);
+    PassContext context = engine_pass_context(engine, model, request->goal, error);
     context.dump = engine->dump;
     context.dumps = engine->dumps;
     context.warnings = (Sink){keep_warning, program};
-    if (engine->dump && request->goal < first_goal_with_pass(engine->dump))
+    if (engine->dump && skips_pass(&context, engine->dump))
         sink_printf(engine->warnings, "there is nothing to dump: this program has no %s pass", engine->dump);
     engine->dump = NULL;
     Fusion *fusion = run_pipeline(model->builder.graph, &context);
@@ -206,7 +196,7 @@ static const Program *program_for(Engine *engine, Model *model, const Request *r
                   "an --inference plan has no backward pass; compile the model without that flag");
         return NULL;
     }
-    const char *key = program_key(model, request);
+    const char *key = program_key(engine, model, request);
     Program **found = find_program(engine, key);
     Program *program = found && !engine->dump ? *found : compile(engine, model, request, key, error);
     if (!program) return NULL;
@@ -277,8 +267,9 @@ bool engine_write_plan(Engine *engine, const char *path, Error *error) {
 
 bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, const int64_t *rows,
                  int64_t row_count, Error *error) {
-    int index;
-    if (run_with_loss_scaling(&engine->device, executable, settings, &engine->scaler, &index)) return true;
+    if (!run_with_loss_scaling(&engine->device, executable, settings, &engine->scaler, error)) return false;
+    int index = executable_fault(executable);
+    if (index < 0) return true;
     const IndexCheck *check = &executable->program->checks.items[index];
     const Fault *fault = &executable->faults[index];
     error_set(error, STATUS_BAD_INPUT, "%s: index %" PRId64 " is out of range: it must be from 0 to %" PRId64,

@@ -11,13 +11,14 @@
 typedef struct {
     const char *path;
     DimSettings dims;
-    const char *target; // NULL for the plan's, or this machine
+    const char *target; // NULL for the plan's, or else this machine's GPU or processor
     bool inference;
     int threads;      // 0 for one on each processor
     bool will_run;    // so the target must be one that this machine can run
     const char *dump; // the pass to dump, for the first program
     Sink dumps, warnings;
     const char *autocast, *param_dtype, *state_dtype; // names of types, or "none"
+    bool tf32;
 } EngineOptions;
 
 typedef struct {
@@ -48,7 +49,7 @@ void engine_close(Engine *engine);
 // The model at the request's dims, with its results as roots. The caller frees it.
 Model *engine_lower(Engine *engine, const Request *request, Error *error);
 // How the passes are set up for that model.
-PassContext engine_pass_context(const Model *model, Goal goal, Error *error);
+PassContext engine_pass_context(const Engine *engine, const Model *model, Goal goal, Error *error);
 // From the plan if it is there, and compiled into the plan if not.
 const Program *engine_program(Engine *engine, const Request *request, Error *error);
 Executable *engine_load(Engine *engine, const Request *request, Error *error);

@@ -54,6 +54,7 @@ bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request reque
         return false;
     feeder->batch = feeder->data.batched ? min64(feeder->model->signature.batch_size, feeder->data.rows) : 1;
     feeder->rows = NEW_ARRAY(&feeder->data.file.arena, int64_t, feeder->batch);
+    feeder->early_rows = NEW_ARRAY(&feeder->data.file.arena, int64_t, feeder->batch);
     return feeder_program(feeder, feeder->batch, error);
 }
 
@@ -75,37 +76,61 @@ Executable *feeder_program(Feeder *feeder, int64_t count, Error *error) {
     return *slot;
 }
 
-const Program *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error) {
-    Executable *executable = feeder_program(feeder, count, error);
-    if (!executable) return NULL;
-    const Program *program = executable->program;
-    for (const Port *port = program->inputs.items; port < program->inputs.items + program->inputs.count;
-         port++) {
-        int input = signature_find_input(&feeder->model->signature, port->tensor.name);
+static bool read_batch(Feeder *feeder, Executable *executable, const int64_t *rows, int64_t count,
+                       Error *error) {
+    for (int i = 0; i < executable->program->inputs.count; i++) {
+        const TensorSpec *tensor = &executable->program->inputs.items[i].tensor;
+        int input = signature_find_input(&feeder->model->signature, tensor->name);
         const Column *column = &feeder->data.columns[input];
-        if (shape_size(port->tensor.shape) != column->row_size * (column->batched ? count : 1)) {
-            error_set(error, STATUS_BAD_INPUT,
-                      "the input '%s' depends on the batch size beyond its first axis, so the rows must fill "
-                      "whole batches",
-                      port->tensor.name);
-            return NULL;
-        }
-        if (!dataset_read(&feeder->data, input, port->tensor.dtype, feeder->rows, count,
-                          device_port(&feeder->engine->device, port), error))
-            return NULL;
+        if (shape_size(tensor->shape) != column->row_size * (column->batched ? count : 1))
+            return FAIL(
+                error,
+                "the input '%s' depends on the batch size beyond its first axis, so the rows must fill "
+                "whole batches",
+                tensor->name);
+        if (!dataset_read(&feeder->data, input, tensor->dtype, rows, count, executable_input(executable, i),
+                          error))
+            return false;
     }
+    return true;
+}
+
+// A batch that cannot be read now is read again in its turn, and reported then.
+static void read_early(void *context) {
+    Feeder *feeder = context;
+    Error later = {0};
+    feeder->has_early = feeder->look_ahead(feeder->context, feeder->early_rows) &&
+                        read_batch(feeder, feeder->full, feeder->early_rows, feeder->batch, &later);
+}
+
+const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error) {
+    Executable *executable = feeder_program(feeder, count, error);
+    bool full = count == feeder->batch,
+         early = full && feeder->has_early &&
+                 !memcmp(feeder->rows, feeder->early_rows, (size_t)count * sizeof(int64_t));
+    feeder->has_early = false;
+    if (!executable || (!early && !read_batch(feeder, executable, feeder->rows, count, error))) return NULL;
+    if (full && feeder->look_ahead) feeder->engine->device.errand = (Errand){read_early, feeder};
     return engine_step(feeder->engine, executable, settings, feeder->data.batched ? feeder->rows : NULL,
                        count, error)
-               ? program
+               ? executable
                : NULL;
 }
 
-const Program *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error) {
+static bool following_rows(void *context, int64_t *rows) {
+    const Feeder *feeder = context;
+    for (int64_t i = 0; i < feeder->batch; i++) rows[i] = feeder->rows[i] + feeder->batch;
+    return rows[feeder->batch - 1] < feeder->data.rows;
+}
+
+const Executable *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error) {
     enum { BATCHES_PER_RELEASE = 16 };
     int64_t first = index * feeder->batch, span = BATCHES_PER_RELEASE * feeder->batch;
     *count = min64(feeder->batch, feeder->data.rows - first);
     for (int64_t i = 0; i < *count; i++) feeder->rows[i] = first + i;
     if (first && first % span == 0)
         dataset_release(&feeder->data, &feeder->model->signature, first - span, span);
+    feeder->look_ahead = following_rows;
+    feeder->context = feeder;
     return feeder_run(feeder, *count, &(StepSettings){0}, error);
 }

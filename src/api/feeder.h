@@ -13,6 +13,12 @@ typedef struct {
     Executable *full, *short_one;
     int64_t short_count; // the rows that `short_one` takes
     int64_t *rows;       // the caller puts the next batch's row numbers here
+    // Optional. Writes the rows of the batch after that one, if it will be a full one, so that a GPU can get
+    // it early.
+    bool (*look_ahead)(void *context, int64_t *rows);
+    void *context;
+    int64_t *early_rows; // those that `full` has been given already, if `has_early`
+    bool has_early;
 } Feeder;
 
 // Loads the program for full batches. Close it after a failure too.
@@ -26,8 +32,8 @@ static inline int64_t feeder_last_count(const Feeder *feeder) {
 }
 // The program for a batch of `count` rows, built if need be.
 Executable *feeder_program(Feeder *feeder, int64_t count, Error *error);
-// Runs the first `count` of `feeder->rows`. Returns the program, whose results stay until anything else runs
-// or loads.
-const Program *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error);
+// Runs the first `count` of `feeder->rows`. Returns the executable, whose results stay until anything else
+// runs or loads.
+const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error);
 // Runs batch `index` of the file, in its own order.
-const Program *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error);
+const Executable *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error);

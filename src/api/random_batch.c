@@ -18,8 +18,7 @@ static void fill_input(const Port *port, void *data) {
     }
 }
 
-void fill_random_batch(const Device *device, const Program *program) {
-    for (const Port *port = program->inputs.items; port < program->inputs.items + program->inputs.count;
-         port++)
-        fill_input(port, device_port(device, port));
+void fill_random_batch(Executable *executable) {
+    for (int i = 0; i < executable->program->inputs.count; i++)
+        fill_input(&executable->program->inputs.items[i], executable_input(executable, i));
 }

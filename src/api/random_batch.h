@@ -5,4 +5,4 @@
 
 // Seeded values that the model accepts: ids stay inside their tables, and what feeds a log or root is
 // positive.
-void fill_random_batch(const Device *device, const Program *program);
+void fill_random_batch(Executable *executable);

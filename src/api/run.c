@@ -60,14 +60,13 @@ static bool write_results(Feeder *feeder, TensorWriter *writer, const char *path
         return FAIL(error, "the model has no \"outputs\" and no \"loss\"; choose values with --outputs");
     if (!declare_results(feeder, writer, numbers, error) || !writer_begin(writer, path, error)) return false;
     for (int64_t batch = 0, count; batch < feeder_batches(feeder); batch++) {
-        const Program *program = feeder_run_in_order(feeder, batch, &count, error);
-        if (!program) return false;
-        for (int i = 0; i < program->results.count; i++) {
-            const Port *port = &program->results.items[i];
+        const Executable *ran = feeder_run_in_order(feeder, batch, &count, error);
+        if (!ran) return false;
+        for (int i = 0; i < full->results.count; i++) {
+            const Port *port = &ran->program->results.items[i];
             int64_t offset = batch * tensor_bytes(&full->results.items[i].tensor);
             if (numbers[i] >= 0 &&
-                !writer_put(writer, numbers[i], offset, device_port(&feeder->engine->device, port),
-                            tensor_bytes(&port->tensor), error))
+                !writer_put(writer, numbers[i], offset, ran->results[i], tensor_bytes(&port->tensor), error))
                 return false;
         }
     }
@@ -79,8 +78,8 @@ bool run_file(Engine *engine, const RunOptions *options, Error *error) {
     TensorWriter writer = {0};
     Request request = {options->gradients ? GOAL_GRADIENTS : GOAL_FORWARD, .outputs = options->outputs};
     bool ok = feeder_open(&feeder, engine, options->inputs, request, error) &&
-              weights_load(&engine->resident->signature, &options->weights, engine->device.weights.data,
-                           engine->warnings, error) &&
+              weights_load(&engine->resident->signature, &options->weights, &engine->device, engine->warnings,
+                           error) &&
               write_results(&feeder, &writer, options->output, error);
     feeder_close(&feeder);
     return writer_finish(&writer, ok, error);

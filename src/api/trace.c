@@ -30,7 +30,7 @@ static Graph *with_probes(const Graph *step, Nodes *measured, Arena *arena, Erro
 }
 
 static Program *compile_probes(Engine *engine, Trace *trace, Nodes *measured, Error *error) {
-    PassContext context = engine_pass_context(trace->model, GOAL_GRADIENTS, error);
+    PassContext context = engine_pass_context(engine, trace->model, GOAL_GRADIENTS, error);
     trace->step = build_step(trace->model->builder.graph, &context);
     Graph *probed = trace->step ? with_probes(trace->step, measured, &trace->model->arena, error) : NULL;
     Fusion *fusion = probed ? plan_step(probed, &context) : NULL;
@@ -44,19 +44,21 @@ static Program *compile_probes(Engine *engine, Trace *trace, Nodes *measured, Er
 }
 
 // Loading may move the arena, so the inputs are carried across.
-static Executable *load_with_inputs_of(Engine *engine, const Program *program, const Program *last,
+static Executable *load_with_inputs_of(Engine *engine, const Program *program, const Executable *last,
                                        Arena *arena, Error *error) {
     Map inputs = {0};
-    for (const Port *port = last->inputs.items; port < last->inputs.items + last->inputs.count; port++)
-        map_put(arena, &inputs, port->tensor.name,
-                arena_copy(arena, device_port(&engine->device, port), (size_t)tensor_bytes(&port->tensor)));
+    for (int i = 0; i < last->program->inputs.count; i++) {
+        const TensorSpec *tensor = &last->program->inputs.items[i].tensor;
+        map_put(arena, &inputs, tensor->name,
+                arena_copy(arena, last->inputs[i], (size_t)tensor_bytes(tensor)));
+    }
     Executable *executable = device_load(&engine->device, program, error);
-    for (const Port *port = program->inputs.items;
-         executable && port < program->inputs.items + program->inputs.count; port++) {
-        const void *values = map_get(&inputs, port->tensor.name);
-        size_t bytes = (size_t)tensor_bytes(&port->tensor);
+    for (int i = 0; executable && i < program->inputs.count; i++) {
+        const TensorSpec *tensor = &program->inputs.items[i].tensor;
+        const void *values = map_get(&inputs, tensor->name);
+        size_t bytes = (size_t)tensor_bytes(tensor);
         // An input that `last` had optimised away cannot have mattered.
-        memcpy(device_port(&engine->device, port), values ? values : arena_alloc(arena, bytes), bytes);
+        memcpy(executable_input(executable, i), values ? values : arena_alloc(arena, bytes), bytes);
     }
     return executable;
 }
@@ -68,16 +70,13 @@ bool trace_step(Engine *engine, const Request *request, const Executable *last, 
     Arena *arena = &trace->model->arena;
     Nodes measured = {0};
     const Program *program = compile_probes(engine, trace, &measured, error);
-    Executable *executable =
-        program ? load_with_inputs_of(engine, program, last->program, arena, error) : NULL;
-    int fault;
-    if (!executable) return false;
-    if (!device_run(&engine->device, executable, settings, &fault))
-        return FAIL(error, "%s: an index is out of range", program->checks.items[fault].where);
+    Executable *executable = program ? load_with_inputs_of(engine, program, last, arena, error) : NULL;
+    if (!executable || !device_run(&engine->device, executable, settings, false, error)) return false;
+    int fault = executable_fault(executable);
+    if (fault >= 0) return FAIL(error, "%s: an index is out of range", program->checks.items[fault].where);
     trace->peaks = NEW_ARRAY(arena, double, trace->step->nodes.count);
     for (int i = 0; i < measured.count; i++)
-        trace->peaks[measured.items[i]->id] =
-            scalar_load(F32, device_port(&engine->device, program->results.items), i).f;
+        trace->peaks[measured.items[i]->id] = scalar_load(F32, executable->results[0], i).f;
     return true;
 }
 

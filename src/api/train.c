@@ -27,10 +27,6 @@ typedef struct {
 
 static const Signature *signature_of(const Trainer *t) { return &t->engine->resident->signature; }
 
-static double result(const Trainer *t, const Program *program, int index) {
-    return scalar_load(F32, device_port(&t->engine->device, &program->results.items[index]), 0).f;
-}
-
 static void name_values(Trainer *t) {
     const Program *program = t->batches.full->program;
     Strings *names = &t->progress.sum_names;
@@ -64,8 +60,7 @@ static bool start_afresh(Trainer *t) {
     t->progress.seed = max64(options->seed, 0);
     t->progress.shuffle = !options->no_shuffle;
     WeightSource source = {options->weights, options->init_missing, (uint64_t)t->progress.seed};
-    return weights_load(signature_of(t), &source, t->engine->device.weights.data, t->engine->warnings,
-                        t->error);
+    return weights_load(signature_of(t), &source, &t->engine->device, t->engine->warnings, t->error);
 }
 
 static bool choose_settings(Trainer *t) {
@@ -102,6 +97,23 @@ static bool load_remaining_programs(Trainer *t) {
             feeder_program(&t->evaluation, feeder_last_count(&t->evaluation), t->error));
 }
 
+static void choose_rows(const Trainer *t, int64_t epoch, int64_t first, int64_t count, int64_t *rows) {
+    const Progress *at = &t->progress;
+    uint64_t order = hash_combine(random_stream(t->settings.seed, "shuffle"), (uint64_t)epoch);
+    for (int64_t i = 0; i < count; i++)
+        rows[i] = at->shuffle ? shuffled_index(first + i, at->data_rows, order) : first + i;
+}
+
+// Called during a step with a full batch.
+static bool look_ahead(void *context, int64_t *rows) {
+    const Trainer *t = context;
+    const Progress *at = &t->progress;
+    int64_t batch = t->batches.batch, first = (at->row + batch) % at->data_rows;
+    if (first + batch > at->data_rows || t->settings.step == t->settings.total_steps) return false;
+    choose_rows(t, at->epoch + !first, first, batch, rows);
+    return true;
+}
+
 static bool prepare(Trainer *t) {
     const TrainOptions *options = t->options;
     t->checkpoint = path_join(&t->arena, options->folder, "checkpoint.safetensors");
@@ -112,6 +124,8 @@ static bool prepare(Trainer *t) {
                     has_checkpoint ? "a run" : "a model.safetensors, but no checkpoint",
                     has_checkpoint ? "--resume to continue it, or " : "");
     if (!feeder_open(&t->batches, t->engine, options->data, (Request){GOAL_TRAIN}, t->error)) return false;
+    t->batches.look_ahead = look_ahead;
+    t->batches.context = t;
     name_values(t);
     return (has_checkpoint && options->resume ? resume(t) : start_afresh(t)) && choose_settings(t) &&
            load_remaining_programs(t) && make_folders(options->folder, 0777, t->error) &&
@@ -125,7 +139,7 @@ static bool save(Trainer *t) {
     const TrainOptions *options = t->options;
     Arena scratch = {0};
     bool ok = checkpoint_save(t->checkpoint, signature_of(t), &t->engine->device, &t->progress, t->error) &&
-              weights_save(signature_of(t), t->engine->device.weights.data,
+              weights_save(signature_of(t), &t->engine->device,
                            path_join(&scratch, options->folder, "model.safetensors"), t->error) &&
               (!options->weights || copy_hugging_face_files(options->weights, options->folder, t->error));
     arena_free(&scratch);
@@ -136,10 +150,10 @@ static bool evaluate(Trainer *t) {
     int count = t->progress.sum_names.count;
     memset(t->eval_means, 0, (size_t)count * sizeof(double));
     for (int64_t batch = 0, rows; batch < feeder_batches(&t->evaluation); batch++) {
-        const Program *program = feeder_run_in_order(&t->evaluation, batch, &rows, t->error);
-        if (!program) return false;
+        const Executable *ran = feeder_run_in_order(&t->evaluation, batch, &rows, t->error);
+        if (!ran) return false;
         for (int i = 0; i < count; i++)
-            t->eval_means[i] += result(t, program, i) * (double)rows / (double)t->evaluation.data.rows;
+            t->eval_means[i] += executable_scalar(ran, i) * (double)rows / (double)t->evaluation.data.rows;
     }
     return true;
 }
@@ -171,25 +185,23 @@ static bool take_step(Trainer *t, StepReport *report) {
     const Progress *at = &t->progress;
     double start = seconds_now();
     int64_t count = min64(t->batches.batch, at->data_rows - at->row);
-    uint64_t order = hash_combine(random_stream(t->settings.seed, "shuffle"), (uint64_t)at->epoch);
-    for (int64_t i = 0; i < count; i++)
-        t->batches.rows[i] = at->shuffle ? shuffled_index(at->row + i, at->data_rows, order) : at->row + i;
+    choose_rows(t, at->epoch, at->row, count, t->batches.rows);
     t->settings.step = at->step + 1;
-    const Program *program = feeder_run(&t->batches, count, &t->settings, t->error);
-    if (!program) return false;
+    const Executable *ran = feeder_run(&t->batches, count, &t->settings, t->error);
+    if (!ran) return false;
 
     for (int i = 0; i < at->sum_names.count; i++)
-        t->values[i] = result(t, program, i ? STEP_FIRST_METRIC + i - 1 : STEP_LOSS);
+        t->values[i] = executable_scalar(ran, i ? STEP_FIRST_METRIC + i - 1 : STEP_LOSS);
     *report = (StepReport){t->settings.step,
                            t->settings.total_steps,
                            at->epoch + 1,
-                           result(t, program, STEP_GRAD_NORM),
-                           result(t, program, STEP_LR),
+                           executable_scalar(ran, STEP_GRAD_NORM),
+                           executable_scalar(ran, STEP_LR),
                            at->sum_names,
                            t->values,
                            .examples = count,
                            .tokens = count * t->tokens_per_row,
-                           .loss_scale = program->scales_loss ? t->settings.loss_scale : 0,
+                           .loss_scale = ran->program->scales_loss ? t->settings.loss_scale : 0,
                            .seconds = seconds_now() - start};
     if (isfinite(t->values[0]) && isfinite(report->grad_norm)) return true;
     error_set(t->error, STATUS_FAILED,

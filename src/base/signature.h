@@ -73,6 +73,7 @@ typedef enum {
     SETTING_LR,
     SETTING_WEIGHT_DECAY,
     SETTING_LOSS_SCALE,
+    SETTING_HALT, // 0, until a CUDA kernel finds an index out of range
     SETTING_FIRST_RANDOM_KEY,
 } Setting;
 

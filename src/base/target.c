@@ -32,13 +32,11 @@ static const CpuKind cpu_kinds[] = {
 };
 
 static bool parse_cuda(const char *text, Target *target, Error *error) {
-    if (!strcmp(text, "cuda"))
-        return FAIL_ENVIRONMENT(error, "this version of tpcc cannot run on a GPU; name an architecture, as "
-                                       "in --target cuda:sm_90, to compile for one");
     char *end = NULL;
     long sm = starts_with(text, "cuda:sm_") ? strtol(text + strlen("cuda:sm_"), &end, 10) : 0;
     if (!end || *end || sm < 80 || sm > 999)
-        return FAIL(error, "'%s' is not a CUDA target: write cuda:sm_80 or a later architecture", text);
+        return FAIL(error, "'%s' is not a CUDA target: write cuda, or cuda:sm_80 or a later architecture",
+                    text);
     target->sm = (int)sm;
     return true;
 }
@@ -53,7 +51,7 @@ bool target_parse(const char *text, Target *target, Error *error) {
     }
     error_set(error, STATUS_BAD_INPUT, "unknown target '%s'; this build has cpu,", text);
     for (int i = 0; i < COUNT_OF(cpu_kinds); i++) error_append(error, " cpu:%s,", cpu_kinds[i].name);
-    error_append(error, " and cuda:sm_NN");
+    error_append(error, " cuda and cuda:sm_NN");
     return false;
 }
 

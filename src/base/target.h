@@ -16,6 +16,6 @@ typedef struct {
     int sm;             // 90 for sm_90
 } Target;
 
-// Takes "cpu", "cpu:NAME" or "cuda:sm_NN"; NULL means this machine.
+// Takes "cpu", "cpu:NAME" or "cuda:sm_NN"; NULL means this processor.
 MUST_USE bool target_parse(const char *text, Target *target, Error *error);
 Phrase target_name(Target target);

@@ -16,7 +16,7 @@ typedef struct {
     const char *autocast, *param_dtype, *state_dtype;
     Strings dims;
     int64_t threads;
-    bool inference, gradients, json, profile, quiet;
+    bool inference, tf32, launches, gradients, json, profile, quiet;
     TrainOptions train; // also holds the weights, the seed and the steps of other commands
 } Arguments;
 
@@ -33,8 +33,8 @@ void print_overview(Text *out);
 void print_help(CommandId id, Text *out);
 
 // What `inspect`, `bench` and `check` print.
-void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains, bool json,
-                 Text *out);
+void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains,
+                 const Arguments *arguments, Text *out);
 void report_bench(const Engine *engine, const BenchResult *result, bool json, Text *out);
 
 void report_check(const CheckReport *report, bool json, Text *out);

@@ -7,6 +7,7 @@
 #include "api/run.h"
 #include "base/files.h"
 #include "cli/cli.h"
+#include "runtime/cpu/pool.h"
 
 static void print_warning(void *context, const char *text) { fprintf(stderr, "tpcc: warning: %s\n", text); }
 static void print_dump(void *stream, const char *text) { fputs(text, stream); }
@@ -28,7 +29,8 @@ static bool engine_options(Arguments *arguments, EngineOptions *options, Error *
                                .warnings = {print_warning},
                                .autocast = arguments->autocast,
                                .param_dtype = arguments->param_dtype,
-                               .state_dtype = arguments->state_dtype};
+                               .state_dtype = arguments->state_dtype,
+                               .tf32 = arguments->tf32};
     if (arguments->threads > MOST_THREADS) return FAIL(error, "--threads is at most %d", MOST_THREADS);
     options->threads = (int)max64(arguments->threads, 0);
     int pass;
@@ -116,7 +118,7 @@ static bool describe_plan(Engine *engine, Arguments *arguments, Text *out, Error
         engine_main_request(engine, &request, error) ? engine_program(engine, &request, error) : NULL;
     Model *model = program ? engine_lower(engine, &request, error) : NULL;
     if (!model) return false;
-    report_plan(engine, model, program, request.goal == GOAL_TRAIN, arguments->json, out);
+    report_plan(engine, model, program, request.goal == GOAL_TRAIN, arguments, out);
     model_free(model);
     return true;
 }
@@ -190,7 +192,7 @@ const Command commands[COMMAND_COUNT] = {
     [BENCH] = {"bench", "PLAN [--steps N] [--json]", "time training steps on random data",
                "Times whole steps: forward, backward, clipping and the optimizer. " PLAN_OR_MODEL,
                bench_command},
-    [INSPECT] = {"inspect", "PLAN [--json]", "show a step's parameters, memory and kernels",
+    [INSPECT] = {"inspect", "PLAN [--launches] [--json]", "show a step's parameters, memory and kernels",
                  "Shows what one training step takes, without running it. " PLAN_OR_MODEL, inspect_command},
     [CHECK] = {"check", "PLAN [--weights W] [--data FILE] [--autocast f16] [--json]",
                "diagnose gradients, and choose the precision",

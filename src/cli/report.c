@@ -3,11 +3,24 @@
 
 #include "cli/cli.h"
 
-static int64_t total_flops(const Program *program) {
-    int64_t flops = 0;
-    for (int i = 0; i < program->launches.count; i++)
-        flops += program->kernels.items[program->launches.items[i].kernel].flops;
-    return flops;
+typedef struct {
+    int64_t flops, bytes, other_bytes; // the last is outside matmuls and attention
+    int64_t nanoseconds, most_registers, spilled_bytes;
+} Totals;
+
+static Totals add_up(const Program *program) {
+    Totals t = {0};
+    for (int i = 0; i < program->launches.count; i++) {
+        const KernelInfo *kernel = launch_kernel(program, i);
+        t.flops += kernel->flops;
+        t.bytes += kernel->bytes;
+        if (!starts_with(kernel->summary, "matmul") && !starts_with(kernel->summary, "attention"))
+            t.other_bytes += kernel->bytes;
+        t.nanoseconds += kernel->nanoseconds;
+        t.most_registers = max64(t.most_registers, kernel->cuda.registers);
+        t.spilled_bytes += kernel->cuda.spilled_bytes;
+    }
+    return t;
 }
 
 static int64_t trainable_count(const Signature *signature) {
@@ -32,8 +45,57 @@ void put_number(Text *out, const char *key, double value) {
     text_json_float(out, (float)value);
 }
 
+static void launch_as_json(const Program *program, int index, Text *out) {
+    const KernelInfo *kernel = launch_kernel(program, index);
+    put_string(out, index ? ", {" : "{", "kernel", kernel->summary);
+    put_string(out, ", ", "label", program->launches.items[index].label);
+    put_count(out, "bytes", kernel->bytes);
+    put_count(out, "flops", kernel->flops);
+    if (program->toolkit && !is_gemm(kernel)) {
+        put_count(out, "registers", kernel->cuda.registers);
+        put_count(out, "spilled_bytes", kernel->cuda.spilled_bytes);
+        put_count(out, "shared_bytes", kernel->cuda.shared_bytes);
+        put_count(out, "blocks", kernel->pieces);
+        put_count(out, "threads", kernel->cuda.block_threads);
+    }
+    if (program->toolkit) put_number(out, "modelled_h100_us", 1e-3 * (double)kernel->nanoseconds);
+    text_put(out, "}");
+}
+
+static void list_launches(const Program *program, Text *out) {
+    text_printf(out, "\n launch         MB      GFLOP%s  kernel\n",
+                program->toolkit ? "  registers  modelled us" : "");
+    for (int i = 0; i < program->launches.count; i++) {
+        const KernelInfo *kernel = launch_kernel(program, i);
+        text_printf(out, "%7d %10.3f %10.4f", i, 1e-6 * (double)kernel->bytes, 1e-9 * (double)kernel->flops);
+        if (program->toolkit)
+            text_printf(out, " %10s %12.1f",
+                        is_gemm(kernel) ? "cuBLASLt" : phrase_count(kernel->cuda.registers).text,
+                        1e-3 * (double)kernel->nanoseconds);
+        text_printf(out, "  %s  (%s)\n", kernel->summary, program->launches.items[i].label);
+    }
+}
+
+static void describe_work(const Program *program, Text *out) {
+    Totals totals = add_up(program);
+    text_printf(out, "work         %.6g GFLOP in %d launches of %d unique kernels\n",
+                1e-9 * (double)totals.flops, program->launches.count, program->kernels.count);
+    text_printf(out, "traffic      %s, of which %s outside matmuls and attention\n",
+                phrase_bytes(totals.bytes).text, phrase_bytes(totals.other_bytes).text);
+    text_printf(out, "code         %s %s\n", phrase_bytes((int64_t)program->image.length).text,
+                program->toolkit ? "cubin, with its PTX" : "of machine code");
+    if (!program->toolkit) return;
+    text_printf(out, "registers    at most %" PRId64 " a thread; %s spilled\n", totals.most_registers,
+                totals.spilled_bytes ? phrase_bytes(totals.spilled_bytes).text : "none");
+    text_printf(
+        out,
+        "modelled     %.4g ms at an H100's peak rates, not a measurement; --launches lists each launch\n",
+        1e-6 * (double)totals.nanoseconds);
+}
+
 static void plan_as_json(const Signature *signature, const Program *program, Footprint memory, bool trains,
-                         Text *out) {
+                         bool launches, Text *out) {
+    Totals totals = add_up(program);
     put_string(out, "{", "name", signature->name);
     put_string(out, ", ", "target", program->target);
     put_string(out, ", ", "step", trains ? "train" : "forward");
@@ -48,18 +110,28 @@ static void plan_as_json(const Signature *signature, const Program *program, Foo
     put_count(out, "scratch_bytes", memory.scratch);
     put_count(out, "launches", program->launches.count);
     put_count(out, "unique_kernels", program->kernels.count);
-    put_count(out, "flops", total_flops(program));
+    put_count(out, "flops", totals.flops);
+    put_count(out, "traffic_bytes", totals.bytes);
+    put_count(out, "other_traffic_bytes", totals.other_bytes);
+    if (program->toolkit) {
+        put_count(out, "registers", totals.most_registers);
+        put_count(out, "spilled_bytes", totals.spilled_bytes);
+        put_number(out, "modelled_h100_ms", 1e-6 * (double)totals.nanoseconds);
+    }
+    if (launches) text_put(out, ", \"schedule\": [");
+    for (int i = 0; launches && i < program->launches.count; i++) launch_as_json(program, i, out);
+    if (launches) text_put(out, "]");
     put_count(out, "code_bytes", (int64_t)program->image.length);
     // A plan runs on one device, so it has no collectives.
     text_put(out, ", \"collectives\": {\"all_gather\": 0, \"reduce_scatter\": 0, \"all_reduce\": 0}}\n");
 }
 
-void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains, bool json,
-                 Text *out) {
+void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains,
+                 const Arguments *arguments, Text *out) {
     const Signature *signature = &model->signature;
     Footprint memory = program_footprint(program, engine->device.threads);
-    if (json) {
-        plan_as_json(signature, program, memory, trains, out);
+    if (arguments->json) {
+        plan_as_json(signature, program, memory, trains, arguments->launches, out);
         return;
     }
     text_printf(out, "%s: one %s on %s\n\n", signature->name, trains ? "training step" : "forward pass",
@@ -79,16 +151,15 @@ void report_plan(const Engine *engine, const Model *model, const Program *progra
     if (signature->precision.autocast)
         text_printf(out, "autocast     %s%s\n", dtype_names[signature->precision.autocast],
                     program->scales_loss ? ", with loss scaling" : "");
-    text_printf(out, "work         %.4g GFLOP in %d launches of %d unique kernels\n",
-                1e-9 * (double)total_flops(program), program->launches.count, program->kernels.count);
-    text_printf(out, "code         %s %s\n", phrase_bytes((int64_t)program->image.length).text,
-                engine->target.cpu ? "of machine code" : "cubin, with its PTX");
+    describe_work(program, out);
     text_printf(out, "peak memory  %s\n", phrase_bytes(memory.total).text);
     text_printf(out,
                 "  %10s  weights\n  %10s  optimizer state\n  %10s  activations and gradients\n  %10s  "
-                "scratch for the threads\n",
+                "%s\n",
                 phrase_bytes(memory.weights).text, phrase_bytes(memory.state).text,
-                phrase_bytes(memory.arena).text, phrase_bytes(memory.scratch).text);
+                phrase_bytes(memory.arena).text, phrase_bytes(memory.scratch).text,
+                program->toolkit ? "workspace" : "scratch for the threads");
+    if (arguments->launches) list_launches(program, out);
 }
 
 typedef struct {
@@ -142,11 +213,12 @@ static void put_profile(const BenchResult *result, bool json, Text *out) {
 
 void report_bench(const Engine *engine, const BenchResult *result, bool json, Text *out) {
     const char *name = engine->resident->signature.name;
-    double gflops = 1e-6 * (double)total_flops(result->program) / result->step_ms;
+    double gflops = 1e-6 * (double)add_up(result->program).flops / result->step_ms;
     int64_t planned = program_footprint(result->program, engine->device.threads).total;
     if (json) {
         put_string(out, "{", "name", name);
         put_string(out, ", ", "step", result->trains ? "train" : "forward");
+        put_string(out, ", ", "target", result->program->target);
         put_number(out, "step_ms", result->step_ms);
         text_printf(out, ", \"step_ms_quartiles\": [%.7g, %.7g]", result->quartiles_ms[0],
                     result->quartiles_ms[1]);
@@ -161,9 +233,13 @@ void report_bench(const Engine *engine, const BenchResult *result, bool json, Te
         text_printf(out, "%s: %.4g ms a %s (median of %" PRId64 "; quartiles %.4g and %.4g)\n", name,
                     result->step_ms, result->trains ? "training step" : "forward pass", result->steps,
                     result->quartiles_ms[0], result->quartiles_ms[1]);
-        text_printf(out, "%.1f GFLOP/s on %d thread%s; peak RSS %s, of which %s planned\n", gflops,
-                    engine->device.threads, plural(engine->device.threads),
-                    phrase_bytes(peak_resident_bytes()).text, phrase_bytes(planned).text);
+        if (result->program->toolkit)
+            text_printf(out, "%.1f GFLOP/s on %s, in %s of its memory\n", gflops, result->program->target,
+                        phrase_bytes(planned).text);
+        else
+            text_printf(out, "%.1f GFLOP/s on %d thread%s; peak RSS %s, of which %s planned\n", gflops,
+                        engine->device.threads, plural(engine->device.threads),
+                        phrase_bytes(peak_resident_bytes()).text, phrase_bytes(planned).text);
     }
     if (result->launch_seconds) put_profile(result, json, out);
     if (json) text_put(out, "}\n");

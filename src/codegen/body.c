@@ -37,8 +37,7 @@ const char *layout_expression(const Layout *layout, const char *index, Arena *ar
     return text.length ? text_finish(&text, arena).data : "0";
 }
 
-// The offset of the first lane. The part that depends on `run` is hoisted out of the inner loop.
-static const char *offset_of(const Kernel *k, const Instr *instr, Arena *arena) {
+const char *offset_of(const Kernel *k, const Instr *instr, Arena *arena) {
     Layout by_run = instr->layout;
     Digit inner = layout_innermost(&by_run);
     if (by_run.count) by_run.digits[by_run.count - 1] = (Digit){inner.extent / k->run, inner.stride * k->run};
@@ -49,7 +48,7 @@ static const char *offset_of(const Kernel *k, const Instr *instr, Arena *arena) 
                              : arena_format(arena, "%s + at * %" PRId64, start, inner.stride);
 }
 
-static const char *constant_of(Scalar value, DType dtype, Arena *arena) {
+const char *constant_of(Scalar value, DType dtype, Arena *arena) {
     if (!dtype_is_float(dtype))
         return value.i == INT64_MIN ? "-9223372036854775807 - 1" : arena_format(arena, "%" PRId64, value.i);
     float number = (float)value.f;
@@ -57,7 +56,7 @@ static const char *constant_of(Scalar value, DType dtype, Arena *arena) {
     return arena_format(arena, "%#.9gf", (double)number);
 }
 
-static const char *register_type(DType dtype) { return dtype_names[dtype_widened(dtype)]; }
+const char *register_type(DType dtype) { return dtype_names[dtype_widened(dtype)]; }
 
 static const char *apply_expression(const Kernel *k, const Instr *instr, Arena *arena) {
     const char *from = register_type(k->body.items[instr->in[instr->count - 1]].dtype),
@@ -74,21 +73,19 @@ static const char *apply_expression(const Kernel *k, const Instr *instr, Arena *
     return arena_format(arena, "%s)", call);
 }
 
-// The address, stride and lane count that every memory function starts with.
-static const char *access_of(const Kernel *k, const Instr *instr, const char *more_offset, Arena *arena) {
+const char *access_of(const Kernel *k, const Instr *instr, const char *more_offset, Arena *arena) {
     return arena_format(arena, "a%d + (%s)%s, %" PRId64 ", %s", instr->arg, offset_of(k, instr, arena),
                         more_offset, layout_innermost(&instr->layout).stride,
                         instr->varies ? "lanes" : "ONCE");
 }
 
-// An index that is the same along the row just moves the address, and the access stays contiguous.
-static const char *row_index_offset(const Kernel *k, const Instr *instr, Arena *arena) {
+const char *row_index_offset(const Kernel *k, const Instr *instr, Arena *arena) {
     return k->body.items[instr->in[0]].varies
                ? NULL
                : arena_format(arena, " + (i64)first_lane(v%d) * %" PRId64, instr->in[0], instr->extent);
 }
 
-static const char *value_expression(const Kernel *k, const Instr *instr, Arena *arena) {
+const char *value_expression(const Kernel *k, const Instr *instr, Arena *arena) {
     const char *type = dtype_names[instr->dtype];
     switch (instr->kind) {
     case INSTR_CONSTANT:
@@ -113,93 +110,19 @@ static const char *value_expression(const Kernel *k, const Instr *instr, Arena *
     }
 }
 
-static void print_effect(Printer *p, const Instr *instr, Arena *arena) {
-    const Kernel *k = p->kernel;
-    const char *type = dtype_names[instr->dtype];
-    int x = instr->in[0], y = instr->in[1];
-    if (instr->kind == INSTR_STORE) {
-        print_line(p, "store_%s(%s, v%d);", type, access_of(k, instr, "", arena), x);
-    } else if (instr->kind == INSTR_SCATTER) {
-        const char *moved = row_index_offset(k, instr, arena),
-                   *access = access_of(k, instr, moved ? moved : "", arena);
-        if (moved)
-            print_line(p, "store_f32(%s, add_f32(load_f32(%s), v%d));", access, access, y);
-        else
-            print_line(p, "scatter_add_f32(%s, v%d, %" PRId64 ", v%d);", access, x, instr->extent, y);
-    } else {
-        int64_t rows_joined = instr->kind == INSTR_SCAN ? 1 : k->block;
-        const char *here = arena_format(arena, "a%d + row / %" PRId64 " * %" PRId64 " + column", instr->arg,
-                                        rows_joined, k->columns);
-        const char *joined =
-            instr->kind == INSTR_SCAN
-                ? arena_format(arena, "add_%s(mul_%s(v%d, load_%s(%s - %" PRId64 ", 1, lanes)), v%d)", type,
-                               type, y, type, here, k->columns, x)
-                : arena_format(arena, "%s_%s(load_%s(%s, 1, lanes), v%d)", instr->op->combine->name, type,
-                               type, here, x);
-        print_line(p, "store_%s(%s, 1, lanes, row %% %" PRId64 " ? %s : v%d);", type, here, k->block, joined,
-                   x);
-    }
-}
-
-static void print_instr(Printer *p, int i, Arena *arena) {
-    const Instr *instr = &p->kernel->body.items[i];
-    if (instr_is_effect(instr))
-        print_effect(p, instr, arena);
-    else
-        print_line(p, "const v%s v%d = %s;", register_type(instr->dtype), i,
-                   value_expression(p->kernel, instr, arena));
-}
-
-static bool is_purpose_of(const Instr *instr, int stage) {
+bool is_purpose_of(const Instr *instr, int stage) {
     return instr_accumulates_in(instr, stage) ||
            (instr_is_effect(instr) && instr->varies && instr->stage == stage);
 }
 
-// A sweep recomputes the values that it needs. Effects come last, so a store may overwrite what was loaded.
-void print_sweep_body(Printer *p, int stage) {
-    const Kernel *k = p->kernel;
-    Arena arena = {0};
-    bool *needed = NEW_ARRAY(&arena, bool, k->body.count);
+bool *sweep_needs(const Kernel *k, int stage, Arena *arena) {
+    bool *needed = NEW_ARRAY(arena, bool, k->body.count);
     for (int i = k->body.count - 1; i >= 0; i--) {
         const Instr *instr = &k->body.items[i];
         for (int j = 0; j < instr->count && (needed[i] || is_purpose_of(instr, stage)); j++)
             needed[instr->in[j]] = k->body.items[instr->in[j]].varies;
     }
-    for (int i = 0; i < k->body.count; i++)
-        if (needed[i]) print_instr(p, i, &arena);
-    for (int i = 0; i < k->body.count; i++) {
-        const Instr *instr = &k->body.items[i];
-        if (instr_accumulates_in(instr, stage))
-            print_line(p, "v%d = ACCUMULATE(%s, %s, v%d, v%d, lanes);", i, instr->op->combine->name,
-                       register_type(instr->dtype), i, instr->in[0]);
-        else if (is_purpose_of(instr, stage))
-            print_instr(p, i, &arena);
-    }
-    arena_free(&arena);
-}
-
-void print_row(Printer *p, void (*sweep)(Printer *, int stage)) {
-    const Kernel *k = p->kernel;
-    Arena arena = {0};
-    for (int stage = 0; stage < k->stages; stage++) {
-        bool sweeps = false;
-        for (int i = 0; i < k->body.count; i++) {
-            const Instr *instr = &k->body.items[i];
-            const char *type = register_type(instr->dtype);
-            sweeps |= is_purpose_of(instr, stage);
-            if (instr_accumulates_in(instr, stage))
-                print_line(p, "v%s v%d = splat_%s(%s);", type, i, type,
-                           constant_of(reduction_neutral(instr->op, instr->dtype), instr->dtype, &arena));
-            else if (instr->stage != stage || instr->varies)
-                continue;
-            else if (instr->kind == INSTR_REDUCE_ROW)
-                print_line(p, "v%d = across_%s_%s(v%d);", i, instr->op->combine->name, type, i);
-            else
-                print_instr(p, i, &arena);
-        }
-        if (sweeps) sweep(p, stage);
-    }
-    arena_free(&arena);
+    return needed;
 }
 
 void print_attention_shape(Printer *p) {

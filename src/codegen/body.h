@@ -22,9 +22,19 @@ PRINTF_LIKE(2) void print_line(Printer *p, const char *format, ...);
 const char *arg_type(const KernelArg *arg);
 // A C expression for the layout's offset at `index`.
 const char *layout_expression(const Layout *layout, const char *index, Arena *arena);
-// `sweep` prints the target's loop along the row around print_sweep_body. The rest of a row is printed here.
-void print_row(Printer *p, void (*sweep)(Printer *, int stage));
-void print_sweep_body(Printer *p, int stage);
+// The offset of the first lane. The part that depends on `run` is hoisted out of the inner loop.
+const char *offset_of(const Kernel *k, const Instr *instr, Arena *arena);
+// The address, stride and lane count that every memory function starts with.
+const char *access_of(const Kernel *k, const Instr *instr, const char *more_offset, Arena *arena);
+// An index that is the same along the row just moves the address, by this much. NULL for any other index.
+const char *row_index_offset(const Kernel *k, const Instr *instr, Arena *arena);
+const char *constant_of(Scalar value, DType dtype, Arena *arena);
+const char *register_type(DType dtype);
+const char *value_expression(const Kernel *k, const Instr *instr, Arena *arena);
+// Whether the instruction is a reduction or an effect that the sweep exists for.
+bool is_purpose_of(const Instr *instr, int stage);
+// By instruction: whether the sweep must compute that value, afresh, for each element.
+bool *sweep_needs(const Kernel *k, int stage, Arena *arena);
 // The initialiser of the templates' AttentionShape.
 void print_attention_shape(Printer *p);
 // The initialiser of the templates' SelectionShape.

@@ -19,6 +19,7 @@ static void place_constants(Emitter *e) {
     for (int id = 0; id < e->f->graph->nodes.count; id++) {
         const Node *node = e->f->graph->nodes.items[id];
         if (node->op != &op_constant || !e->f->uses[id]) continue;
+        while (e->constants.length % TENSOR_ALIGNMENT) text_append(&e->constants, "", 1);
         e->f->of[id].buffer->offset = (int64_t)e->constants.length;
         for (int64_t i = 0; i < node_size(node); i++)
             text_append(&e->constants, &(float){(float)node->attrs[SOURCE_VALUE].numbers[i]}, sizeof(float));
@@ -36,20 +37,28 @@ static Address address_of(const Emitter *e, const Node *node) {
     return (Address){owner->op == &op_constant ? SPACE_CONSTANTS : SPACE_ARENA, buffer->offset};
 }
 
-static Address resolve_arg(Emitter *e, const KernelArg *arg) {
+static Use use_of(const Emitter *e, const Kernel *kernel, const Node *node) {
+    const Placement *own = &e->f->of[node->id];
+    if (own->group != kernel->group) return USE_READ;
+    return own->buffer->in_arena && own->buffer->first == own->group->time && !kernel->launch ? USE_FILL
+                                                                                              : USE_WRITE;
+}
+
+static Address resolve_arg(Emitter *e, const Kernel *kernel, const KernelArg *arg) {
     Program *program = e->program;
-    if (!arg->node) return (Address){SPACE_NONE};
+    if (!arg->node) return arg->fixed;
     if (arg->fault) {
         SourcePos pos = arg->node->origin.pos;
         const char *where = arena_format(&program->arena, "%s:%d:%d: %s", pos.file, pos.line, pos.column,
                                          arg->node->origin.label);
+        int64_t offset = program->checks.count * (int64_t)sizeof(Fault);
         VEC_PUSH(&program->arena, program->checks,
                  (IndexCheck){where, arg->node->attrs[0].i, arg->node->shape});
-        return (Address){SPACE_FAULTS, (program->checks.count - 1) * (int64_t)sizeof(Fault)};
+        return (Address){SPACE_FAULTS, offset, offset, sizeof(Fault), USE_WRITE};
     }
-    Address address = address_of(e, arg->node);
-    address.offset += arg->offset * dtype_bytes(arg->node->dtype);
-    return address;
+    Address start = address_of(e, arg->node);
+    return (Address){start.space, start.offset + arg->offset * dtype_bytes(arg->node->dtype), start.offset,
+                     e->f->of[arg->node->id].buffer->bytes, use_of(e, kernel, arg->node)};
 }
 
 static const char *with_symbol(const char *source, const char *symbol, Arena *arena) {
@@ -60,18 +69,23 @@ static const char *with_symbol(const char *source, const char *symbol, Arena *ar
     return text_finish(&text, arena).data;
 }
 
-static int64_t intern_kernel(Emitter *e, const Kernel *kernel) {
+static int64_t intern_kernel(Emitter *e, Kernel **kernels, int count) {
     Program *program = e->program;
     Arena *scratch = &e->f->arena;
-    KernelInfo info = {.flops = kernel->flops, .bytes = kernel->bytes};
+    KernelInfo info = {.flops = kernels[0]->flops, .bytes = kernels[0]->bytes};
     Text text = {0};
-    e->backend->print(kernel, &info, &text);
+    if (count > 1)
+        e->backend->print_batch(kernels, count, &info, &text);
+    else
+        e->backend->print(kernels[0], &info, &text);
     int64_t *number = map_get(&e->kernels, text.data);
     if (!number) {
         number = NEW(scratch, int64_t);
         *number = program->kernels.count;
         info.symbol = arena_format(&program->arena, "kernel%" PRId64, *number);
-        info.summary = kernel_summary(kernel, &program->arena);
+        info.summary = kernel_summary(kernels[0], &program->arena);
+        if (count > 1)
+            info.summary = arena_format(&program->arena, "batch of %d, led by %s", count, info.summary);
         VEC_PUSH(&program->arena, program->kernels, info);
         VEC_PUSH(
             scratch, e->sources,
@@ -88,16 +102,36 @@ static const char *group_label(const Group *group) {
     return group_anchor(group)->origin.label ? group_anchor(group)->origin.label : "";
 }
 
-static void emit_launch(Emitter *e, const Group *group) {
+static void emit_launch(Emitter *e, Kernel **kernels, int count) {
     Program *program = e->program;
-    Arena scratch = {0};
-    const Kernel *kernel = kernel_from_group(e->f, group, &scratch);
-    Launch launch = {intern_kernel(e, kernel), arena_string(&program->arena, group_label(group))};
-    for (int i = 0; i < kernel->args.count; i++)
-        VEC_PUSH(&program->arena, launch.args, resolve_arg(e, &kernel->args.items[i]));
+    Launch launch = {intern_kernel(e, kernels, count)};
+    launch.label = arena_string(&program->arena, group_label(kernels[0]->group));
+    for (int k = 0; k < count; k++)
+        for (int i = 0; i < kernels[k]->args.count; i++)
+            VEC_PUSH(&program->arena, launch.args, resolve_arg(e, kernels[k], &kernels[k]->args.items[i]));
     launch.checks_end = program->checks.count;
     VEC_PUSH(&program->arena, program->launches, launch);
+}
+
+// Emits the groups that share a time with the one at `first`, and returns the place of the next.
+static int emit_groups(Emitter *e, int first) {
+    const Groups *groups = &e->f->groups;
+    Arena scratch = {0};
+    VEC(Kernel *) kernels = {0};
+    int next = first, launches = 0;
+    for (; next < groups->count && groups->items[next]->time == groups->items[first]->time; next++) {
+        // A cat's parts are computed straight into it, so it has no kernel.
+        if (group_anchor(groups->items[next])->op == &op_cat) continue;
+        Kernel *kernel = kernel_from_group(e->f, groups->items[next], &scratch);
+        launches = e->backend->adapt ? e->backend->adapt(kernel, &scratch) : 1;
+        VEC_PUSH(&scratch, kernels, kernel);
+    }
+    for (int launch = 0; launch < launches; launch++) {
+        kernels.items[0]->launch = launch;
+        emit_launch(e, kernels.items, kernels.count);
+    }
     arena_free(&scratch);
+    return next;
 }
 
 // By id: the smallest table that the value ends up indexing, or 2 if it only has to be positive, or else 0.
@@ -158,9 +192,7 @@ bool emit_program(Fusion *fusion, Target target, const PassContext *context, Pro
     program->state_bytes = context->goal == GOAL_TRAIN ? context->signature->state_bytes : 0;
     place_constants(&e);
     emit_ports(&e, context->loss_root);
-    // A cat's parts are computed straight into it, so it has no kernel.
-    for (int i = 0; i < fusion->groups.count; i++)
-        if (group_anchor(fusion->groups.items[i])->op != &op_cat) emit_launch(&e, fusion->groups.items[i]);
+    for (int next = 0; next < fusion->groups.count;) next = emit_groups(&e, next);
 
     if (wants_dump(context, "emit")) {
         Text text = {0};

@@ -13,7 +13,7 @@ typedef struct {
 
 static int add_arg(Lowerer *l, KernelArg arg) {
     Kernel *k = l->kernel;
-    for (int i = 0; i < k->args.count && k->kind != KERNEL_ATTENTION; i++)
+    for (int i = 0; i < k->args.count && k->kind != KERNEL_ATTENTION && k->kind != KERNEL_GEMM; i++)
         if (k->args.items[i].node == arg.node && k->args.items[i].offset == arg.offset &&
             k->args.items[i].fault == arg.fault)
             return i;
@@ -21,13 +21,16 @@ static int add_arg(Lowerer *l, KernelArg arg) {
     return k->args.count - 1;
 }
 
+int64_t layout_bytes(const Layout *layout, DType dtype) {
+    int64_t bytes = dtype_bytes(dtype);
+    for (int i = 0; i < layout->count; i++) bytes *= layout->digits[i].stride ? layout->digits[i].extent : 1;
+    return bytes;
+}
+
 // Moves the layout's offset into the argument, and counts the traffic.
 static int memory_arg(Lowerer *l, const Node *node, Layout *layout) {
-    int64_t touched = dtype_bytes(node->dtype);
-    for (int i = 0; i < layout->count; i++)
-        touched *= layout->digits[i].stride ? layout->digits[i].extent : 1;
     int known = l->kernel->args.count, arg = add_arg(l, (KernelArg){node, layout->offset});
-    if (arg == known) l->kernel->bytes += touched;
+    if (arg == known) l->kernel->bytes += layout_bytes(layout, node->dtype);
     layout->offset = 0;
     return arg;
 }
@@ -98,6 +101,7 @@ static int lower_value(Lowerer *l, const Node *node) {
     case KIND_SCATTER:
         instr.kind = INSTR_SCATTER;
         address_indexed(l, &instr, node, node, home);
+        l->kernel->bytes += node_bytes(node->in[2]); // it reads what it adds to
         break;
     case KIND_SCAN:
         instr.kind = INSTR_SCAN;
@@ -190,6 +194,37 @@ static void lower_product(Lowerer *l, const Node *node) {
     l->kernel->flops = 2 * node_size(node) * p->depth;
 }
 
+static GemmType gemm_type(DType dtype) {
+    return dtype == F32 ? GEMM_F32 : dtype == BF16 ? GEMM_BF16 : GEMM_F16;
+}
+
+static void lower_gemm(Lowerer *l, const Node *node) {
+    Shape left = node->in[GEMM_LEFT]->shape;
+    Gemm *g = &l->kernel->gemm;
+    *g = (Gemm){shape_span(left, 0, left.rank - 2),
+                left.dims[left.rank - 2],
+                shape_last(node->shape),
+                shape_last(left),
+                .operand_type = gemm_type(node->in[GEMM_LEFT]->dtype),
+                gemm_type(node->dtype),
+                (Activation)node->attrs[GEMM_ACTIVATION].i,
+                (int)node->attrs[GEMM_TF32].i};
+    const Node *before = l->group->members.count > 1 ? l->group->members.items[1] : NULL;
+    for (int i = 0; i < GEMM_ARGS; i++) {
+        const Node *tensor = i < GEMM_RESULT ? node->in[i] : i == GEMM_RESULT ? node : before;
+        if (!tensor || tensor->op == &op_full) {
+            add_arg(l, (KernelArg){0});
+            continue;
+        }
+        View view = *view_of(&l->f->views, tensor);
+        memory_arg(l, view.base, &view.layout);
+        Shape matrices = i ? SHAPE(g->batch, g->depth, g->columns) : SHAPE(g->batch, g->rows, g->depth);
+        bool suits = i > GEMM_RIGHT || layout_as_gemm_operand(&view.layout, matrices, &g->operands[i]);
+        INVARIANT(suits); // legalize saw to it
+    }
+    l->kernel->flops = 2 * node_size(node) * g->depth;
+}
+
 // A tensor that is absent, or a constant that stands for none, becomes a null argument.
 static void add_attention_arg(Lowerer *l, const Node *tensor, bool result) {
     if (!tensor || tensor->op == &op_full) {
@@ -246,6 +281,7 @@ static void lower_selection(Lowerer *l, const Node *node) {
 
 static KernelKind kind_of(const Node *anchor) {
     if (anchor->op == &op_select) return KERNEL_SELECTION;
+    if (anchor->op == &op_gemm) return KERNEL_GEMM;
     return anchor->op->kind == KIND_LIBRARY  ? KERNEL_ATTENTION
            : anchor->op->kind == KIND_MATMUL ? KERNEL_MATMUL
                                              : KERNEL_LOOP;
@@ -256,8 +292,11 @@ Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena) {
     Kernel *k = NEW(arena, Kernel);
     Lowerer l = {fusion, group, k, arena};
     k->kind = kind_of(anchor);
+    k->group = group;
     if (anchor->op->kind == KIND_LIBRARY) {
-        (k->kind == KERNEL_ATTENTION ? lower_attention : lower_selection)(&l, anchor);
+        (k->kind == KERNEL_ATTENTION ? lower_attention
+         : k->kind == KERNEL_GEMM    ? lower_gemm
+                                     : lower_selection)(&l, anchor);
         return k;
     }
     if (k->kind == KERNEL_MATMUL) lower_product(&l, anchor);
@@ -265,35 +304,4 @@ Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena) {
     choose_domain(k, group);
     assign_stages(k);
     return k;
-}
-
-const char *kernel_summary(const Kernel *k, Arena *arena) {
-    const Product *p = &k->product;
-    const Attention *a = &k->attention;
-    Text text = {0};
-    if (k->kind == KERNEL_ATTENTION)
-        text_printf(&text, "attention%s %s", a->backward ? " backward" : "",
-                    phrase_shape(SHAPE(a->batch, a->heads, a->queries, a->keys, a->size)).text);
-    else if (k->kind == KERNEL_SELECTION)
-        text_printf(&text, "top %" PRId64 " of %s", k->selection.count,
-                    phrase_shape(SHAPE(k->rows, k->columns)).text);
-    else if (k->kind == KERNEL_MATMUL)
-        text_printf(&text, "matmul %s %c%c",
-                    phrase_shape(p->batch > 1 ? SHAPE(p->batch, p->rows, p->columns, p->depth)
-                                              : SHAPE(p->rows, p->columns, p->depth))
-                        .text,
-                    p->a.column_stride == 1 ? 'N' : 'T', p->b.column_stride == 1 ? 'N' : 'T');
-    else
-        text_printf(&text, "%s %s",
-                    k->reduces_rows ? "rows"
-                    : k->block > 1  ? "columns"
-                                    : "map",
-                    phrase_shape(SHAPE(k->rows, k->columns)).text);
-    Strings ops = {0};
-    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++) {
-        if (!instr->op || instr->kind == INSTR_PRODUCT || strings_find(&ops, instr->op->name) >= 0) continue;
-        text_printf(&text, "%s%s", ops.count ? " " : ": ", instr->op->name);
-        VEC_PUSH(arena, ops, instr->op->name);
-    }
-    return text_finish(&text, arena).data;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "passes/fusion.h"
+#include "runtime/program.h"
 
 typedef enum {
     // Values.
@@ -32,13 +33,16 @@ typedef struct {
     Scalar value;
     bool varies; // along the row; otherwise it runs once a row
     int stage;   // how many sweeps of the row come before it
+    int peak;    // if not 0: this sums exp(in[0] - that maximum), in the sweep that finds the maximum
 } Instr;
 
-// `offset` elements into the buffer of `node`, or the fault record of a check_index. A NULL node is unused.
+// `offset` elements into the buffer of `node`, or the fault record of a check_index. Without a node it is
+// `fixed`, which is a null pointer unless the back end added it.
 typedef struct {
     const Node *node;
     int64_t offset;
     bool fault;
+    Address fixed;
 } KernelArg;
 
 typedef struct {
@@ -68,10 +72,12 @@ typedef struct {
     bool largest;
 } Selection;
 
-typedef enum { KERNEL_LOOP, KERNEL_MATMUL, KERNEL_ATTENTION, KERNEL_SELECTION } KernelKind;
+typedef enum { KERNEL_LOOP, KERNEL_MATMUL, KERNEL_GEMM, KERNEL_ATTENTION, KERNEL_SELECTION } KernelKind;
 
 typedef struct {
     KernelKind kind;
+    const Group *group;
+    int launch; // which of its launches is being printed
     VEC(KernelArg) args;
     VEC(Instr) body; // of a matmul, its epilogue
     int64_t rows, columns;
@@ -80,6 +86,7 @@ typedef struct {
     int stages;
     bool reduces_rows;
     Product product;
+    Gemm gemm;
     Attention attention;
     Selection selection;
     int64_t flops, bytes;
@@ -88,6 +95,9 @@ typedef struct {
 Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena);
 // A few words on what it does, such as "matmul 512x768x3072 + add, store".
 const char *kernel_summary(const Kernel *kernel, Arena *arena);
+
+// The bytes that one sweep reads or writes through the layout.
+int64_t layout_bytes(const Layout *layout, DType dtype);
 
 static inline bool instr_is_effect(const Instr *instr) { return instr->kind >= INSTR_STORE; }
 

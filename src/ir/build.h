@@ -96,5 +96,7 @@ LogSoftmax ir_log_softmax(Builder *b, Node *x, Axes axes);
 Node *ir_scan(Builder *b, Node *x, Node *decay, int axis);
 // The same ids as i32. One outside [0, bound) is an error when the step runs.
 Node *ir_check_index(Builder *b, Node *ids, int64_t bound);
+// A library op's result; the first is the node itself.
+Node *ir_result(Builder *b, Node *x, int index);
 // The batch axes must be equal.
 Node *ir_matmul(Builder *b, Node *x, Node *y);

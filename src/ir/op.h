@@ -4,6 +4,7 @@
 // are already promoted and broadcast and axes are non-negative. Many ops are both.
 #pragma once
 
+#include "base/gemm.h"
 #include "ir/graph.h"
 
 typedef struct Builder Builder;
@@ -125,7 +126,8 @@ extern const Op op_add, op_sub, op_mul, op_div, op_pow, op_maximum, op_minimum;
 extern const Op op_eq, op_ne, op_lt, op_le, op_and, op_or, op_not, op_where;
 extern const Op op_reshape, op_expand, op_permute, op_slice, op_cat;
 extern const Op op_sum, op_amax, op_amin, op_scan;
-extern const Op op_check_index, op_gather, op_scatter_add, op_select, op_matmul;
+extern const Op op_check_index, op_gather, op_scatter_add, op_select, op_matmul, op_gemm;
+extern const Op op_relu, op_gelu, op_gelu_backward;
 extern const Op op_flash_attention, op_flash_attention_grad, op_result;
 
 // Places of attributes that are read outside the op's own file.
@@ -133,7 +135,8 @@ enum { SOURCE_SHAPE, SOURCE_DTYPE, SOURCE_VALUE }; // the value is an index, a c
 enum { REDUCE_DIM, REDUCE_KEEPDIM, REDUCE_BLOCK };
 enum { SLICE_DIM, SLICE_START, SLICE_END, SLICE_STEP };
 enum { SELECT_COUNT, SELECT_LARGEST };
-enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT };
+enum { GEMM_DTYPE, GEMM_ACTIVATION, GEMM_TF32 };
+enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT, FLASH_GRADIENT_DTYPE };
 // Operands of flash_attention, which has the first five, and of its gradient.
 enum { FLASH_Q, FLASH_K, FLASH_V, FLASH_BIAS, FLASH_KEY, FLASH_OUT, FLASH_STATS, FLASH_OUT_GRAD };
 
@@ -141,6 +144,8 @@ enum { FLASH_Q, FLASH_K, FLASH_V, FLASH_BIAS, FLASH_KEY, FLASH_OUT, FLASH_STATS,
 static inline int node_axis(const Node *node) { return (int)node->attrs[0].i; }
 // The nearest node that is not a view.
 Node *beneath_views(const Node *node);
+// Whether it turns a half-precision value into f32.
+bool is_widening(const Node *node);
 // The value of a `full` node.
 Scalar full_value(const Node *node);
 bool is_full_of(const Node *node, double value);

@@ -210,6 +210,7 @@ void fusion_print(const Fusion *fusion, Text *out) {
         const Group *group = fusion->groups.items[i];
         text_printf(out, "group %d: %" PRId64 " elements", group->index, group->size);
         if (group->columns) text_printf(out, " in rows of %" PRId64, group->columns);
+        if (group->batched) text_printf(out, ", in batch %d", group->time);
         text_put(out, "\n  reads");
         for (int r = 0; r < group->reads.count; r++) {
             text_put(out, " ");

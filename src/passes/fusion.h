@@ -7,11 +7,12 @@
 #include "passes/layout.h"
 
 // Memory for one or more values.
-typedef struct {
+typedef struct Buffer {
     const Node *owner; // a stored source, or the value that the buffer was made for
     bool in_arena;
     int64_t bytes, offset;
-    int first, last; // the groups between which it is live, by place in the schedule
+    int first, last;     // the times between which it is live
+    struct Buffer *host; // whose memory it takes over, in place
 } Buffer;
 
 // A placed node or stored source that a group's code refers to.
@@ -35,6 +36,8 @@ typedef struct Group {
     bool reduces_rows;
     int last_stage; // a row is swept once for each reduction that the next sweep needs
     int visited;    // scratch, for searches
+    int time;       // its launch's place in the schedule
+    bool batched;   // other groups run in the same launch
 } Group;
 
 typedef struct {
@@ -63,6 +66,7 @@ void fusion_free(Fusion *fusion);
 // Decides which nodes are placed.
 void place_nodes(Fusion *fusion);
 void schedule(Fusion *fusion);
+void batch_light_groups(Fusion *fusion);
 void plan_memory(Fusion *fusion);
 void fusion_print(const Fusion *fusion, Text *out);
 void memory_print(const Fusion *fusion, Text *out);

@@ -64,6 +64,19 @@ bool layout_strides(const Layout *layout, Shape shape, int64_t *strides) {
     return true;
 }
 
+bool layout_as_gemm_operand(const Layout *layout, Shape shape, struct GemmOperand *operand) {
+    int64_t strides[3];
+    if (!layout_strides(layout, shape, strides) || strides[0] < 0) return false;
+    for (int transposed = 0; transposed < 2; transposed++) {
+        int along = 2 - transposed, across = 1 + transposed;
+        *operand = (struct GemmOperand){
+            transposed, shape.dims[across] > 1 ? strides[across] : shape.dims[along], strides[0]};
+        if ((strides[along] == 1 || shape.dims[along] == 1) && operand->leading >= shape.dims[along])
+            return true;
+    }
+    return false;
+}
+
 bool layout_apply(Layout *layout, const Node *view) {
     if (!view->op->axis_source) return true;
     Layout axes[MAX_RANK], result = {.offset = layout->offset};

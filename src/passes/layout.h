@@ -31,6 +31,8 @@ Digit layout_innermost(const Layout *layout);
 MUST_USE bool layout_split(const Layout *layout, Shape shape, Layout *axes);
 // One stride for each axis, if one is enough.
 MUST_USE bool layout_strides(const Layout *layout, Shape shape, int64_t *strides);
+// How a library would address the [batch, rows, columns] matrices, if it can.
+MUST_USE bool layout_as_gemm_operand(const Layout *layout, Shape shape, struct GemmOperand *operand);
 // From a view node's operand to the node, if strides can express it.
 MUST_USE bool layout_apply(Layout *layout, const Node *view);
 

@@ -13,13 +13,15 @@ enum {
     ROW_PIECE = 1 << 13,   // into pieces of about this length
     SHORTEST_BLOCK = 32,   // rows summed into one row of column partials
     MOST_BLOCKS = 128,
-    LONGEST_MIDDLE = 1024, // a longer reduction between kept axes is moved to the front first
-    FEWEST_COLUMNS = 8,    // narrower than this, a column reduction wastes its vectors
+    MOST_CUDA_BLOCKS = 256, // two for each multiprocessor of a large GPU
+    LONGEST_MIDDLE = 1024,  // a longer reduction between kept axes is moved to the front first
+    FEWEST_COLUMNS = 8,     // narrower than this, a column reduction wastes its vectors
 };
 
 typedef struct {
     Rewriter r; // first, so that a rule can reach the rest
     Views views;
+    bool cuda;
 } Legalizer;
 
 static Node *copy(Legalizer *l, Node *x) { return ir_unary(&l->r.b, &op_copy, x); }
@@ -46,11 +48,33 @@ static Node *addressable(Legalizer *l, Node *x, Axes axes) {
     return x;
 }
 
+// A library takes matrices whose rows or columns are contiguous and apart, with one stride between matrices.
+static Node *library_matrix(Legalizer *l, Node *x) {
+    Shape shape = SHAPE(shape_span(x->shape, 0, x->shape.rank - 2), x->shape.dims[x->shape.rank - 2],
+                        shape_last(x->shape));
+    const View *stored = view(l, x);
+    bool in_memory = stored->base->op != &op_full && stored->base->op != &op_iota;
+    return in_memory && layout_as_gemm_operand(&stored->layout, shape, &(struct GemmOperand){0}) ? x
+                                                                                                 : copy(l, x);
+}
+
+static Node *dense(Legalizer *l, Node *x) {
+    const View *stored = view(l, x);
+    return view_is_whole(stored) && stored->base->op != &op_full && stored->base->op != &op_iota ? x
+                                                                                                 : copy(l, x);
+}
+
+static Node *legalize_gemm(Legalizer *l, const Node *old, Node **in) {
+    for (int i = 0; i < old->count; i++)
+        if (in[i]->shape.rank) in[i] = (i <= GEMM_RIGHT ? library_matrix : dense)(l, in[i]);
+    return emit_like(&l->r.b, old, in);
+}
+
 // Reductions
 
 static Node *reduce_columns(Legalizer *l, const Op *op, Node *x, int64_t rows, int64_t columns, bool finish) {
     int64_t block = SHORTEST_BLOCK;
-    while (block * MOST_BLOCKS < rows) block *= 2;
+    while (block * (l->cuda ? MOST_CUDA_BLOCKS : MOST_BLOCKS) < rows) block *= 2;
     if (rows <= 2 * block) block = rows;
     x = ir_reduce_blocks(&l->r.b, op, ir_reshape(&l->r.b, x, SHAPE(rows, columns)), block);
     return finish && block < rows ? ir_reduce_blocks(&l->r.b, op, x, x->shape.dims[0]) : x;
@@ -71,10 +95,10 @@ static Node *reduce_rows(Legalizer *l, const Op *op, Node *x, int64_t rows, int6
                      reduce_rows(l, op, ir_slice(b, x, 1, even, columns), rows, columns - even));
 }
 
-// Down the columns first, because that fuses into whatever makes the tensor, even a matmul.
+// On a CPU it goes down the columns first, because that fuses into whatever makes the tensor, even a matmul.
 static Node *reduce_everything(Legalizer *l, const Op *op, Node *x) {
     int64_t columns = shape_last(x->shape), rows = node_size(x) / columns;
-    if (rows > 2 * (int64_t)SHORTEST_BLOCK && columns >= 4 * (int64_t)FEWEST_COLUMNS)
+    if (!l->cuda && rows > 2 * (int64_t)SHORTEST_BLOCK && columns >= 4 * (int64_t)FEWEST_COLUMNS)
         x = reduce_columns(l, op, x, rows, columns, false);
     return reduce_rows(l, op, x, 1, node_size(x));
 }
@@ -123,6 +147,7 @@ static bool refines(Shape fine, Shape coarse) {
 static bool writes_anywhere(const Legalizer *l, const Node *part) {
     const Node *base = part->op == &op_reshape ? part->in[0] : part;
     OpKind kind = base->op->kind;
+    if ((kind == KIND_RESULT ? base->in[0] : base)->op == &op_gemm) return false;
     return (kind == KIND_CAT || kind == KIND_LIBRARY || kind == KIND_RESULT) && l->r.uses[part->id] == 1 &&
            l->r.uses[base->id] == 1 && refines(base->shape, part->shape);
 }
@@ -133,12 +158,15 @@ static Node *legalize_node(Rewriter *r, const Node *old, Node **in) {
     case KIND_VIEW: return emit_view(l, old, in[0]);
     case KIND_REDUCE: return ir_reshape(&r->b, legalize_reduction(l, old, in[0]), old->shape);
     case KIND_GATHER: in[0] = addressable(l, in[0], all_axes(in[0])); break;
-    case KIND_SCATTER: in[0] = copy(l, in[0]); break;
+    case KIND_SCATTER:
+        if (in[0]->op != &op_gemm || r->uses[old->in[0]->id] > 1) in[0] = copy(l, in[0]);
+        break;
     case KIND_MATMUL:
         for (int i = 0; i < old->count; i++)
             in[i] = addressable(l, in[i], last_axis(old) | last_axis(old) >> 1);
         break;
     case KIND_LIBRARY:
+        if (old->op == &op_gemm) return legalize_gemm(l, old, in);
         for (int i = 0; i < old->count; i++)
             if (in[i]->op != &op_full || in[i]->shape.rank) in[i] = addressable(l, in[i], all_axes(in[i]));
         break;
@@ -164,7 +192,7 @@ static void legalize_root(Legalizer *l, Root root) {
 }
 
 Graph *legalize(const Graph *graph, const PassContext *context) {
-    Legalizer l = {rewriter_new(graph, context->error)};
+    Legalizer l = {rewriter_new(graph, context->error), .cuda = context->cuda};
     l.views = (Views){l.r.b.graph, &l.r.scratch};
     // Taking a further result of a library op does not read its first. One use must remain, to keep it live.
     for (int id = 0; id < graph->nodes.count; id++) {

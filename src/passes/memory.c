@@ -67,44 +67,57 @@ static void touch(Buffer *buffer, int time) {
 }
 
 static void find_lifetimes(Fusion *f) {
-    for (int time = 0; time < f->groups.count; time++) {
-        const Group *group = f->groups.items[time];
-        for (int i = 0; i < group->members.count; i++) touch(f->of[group->members.items[i]->id].buffer, time);
+    for (int g = 0; g < f->groups.count; g++) {
+        const Group *group = f->groups.items[g];
+        for (int i = 0; i < group->members.count; i++)
+            touch(f->of[group->members.items[i]->id].buffer, group->time);
         for (int i = 0; i < group->reads.count; i++)
-            touch(f->of[group->reads.items[i].view->base->id].buffer, time);
+            touch(f->of[group->reads.items[i].view->base->id].buffer, group->time);
     }
     for (int i = 0; i < f->graph->roots.count; i++)
         touch(placement_under(f, f->graph->roots.items[i].value)->buffer, INT_MAX);
 }
 
+static Buffer *memory_of(Buffer *buffer) { return buffer->host ? buffer->host : buffer; }
+
 // Whether the group is the last to need `value`, and reads each element only where it would overwrite it.
-static bool can_overwrite(const Fusion *f, int time, const Node *value, const Node *with) {
-    const Group *group = f->groups.items[time];
-    const Buffer *buffer = f->of[value->id].buffer;
-    if (!buffer->in_arena || buffer->last != time || buffer->bytes != node_bytes(with) ||
-        node_size(value) != node_size(with))
+static bool can_overwrite(const Fusion *f, const Group *group, const Node *value, const Node *with) {
+    const Placement *own = &f->of[with->id];
+    const Buffer *buffer = memory_of(f->of[value->id].buffer);
+    if (!buffer->in_arena || buffer->last != group->time || buffer->bytes != own->buffer->bytes ||
+        dtype_bytes(value->dtype) != dtype_bytes(with->dtype))
         return false;
     for (int i = 0; i < group->reads.count; i++) {
         Read read = group->reads.items[i];
-        if (read.view->base == value && !(read.aligned && view_is_whole(read.view))) return false;
+        if (read.view->base == value && !(read.aligned && layout_equal(&read.view->layout, &own->home)))
+            return false;
     }
     return true;
 }
 
-static void reuse_in_place(Fusion *f, int time) {
-    const Group *group = f->groups.items[time];
-    for (int m = 0; m < group->members.count; m++) {
+static bool shares_buffer(const Fusion *f, const Group *group, const Node *member) {
+    for (int i = 0; i < group->members.count; i++)
+        if (group->members.items[i] != member &&
+            f->of[group->members.items[i]->id].buffer == f->of[member->id].buffer)
+            return true;
+    return false;
+}
+
+// The first part of a cat to be computed can bring the whole cat along, as a padded gradient does.
+static void reuse_in_place(Fusion *f, const Group *group) {
+    for (int m = 0; m < group->members.count && !group->batched; m++) {
         const Node *member = group->members.items[m];
-        Placement *own = &f->of[member->id];
-        if (!own->stored || own->buffer->owner != member || member->op->kind != KIND_POINTWISE ||
-            own->per_row || own->stage < group->last_stage)
+        const Placement *own = &f->of[member->id];
+        if (!own->stored || !own->buffer->in_arena || own->buffer->first != group->time ||
+            member->op->kind != KIND_POINTWISE || own->per_row || own->stage < group->last_stage ||
+            shares_buffer(f, group, member))
             continue;
         for (int i = 0; i < group->reads.count; i++) {
             const Node *value = group->reads.items[i].view->base;
-            if (!can_overwrite(f, time, value, member)) continue;
+            if (!can_overwrite(f, group, value, member)) continue;
             own->buffer->in_arena = false;
-            touch(f->of[value->id].buffer, own->buffer->last);
-            own->buffer = f->of[value->id].buffer;
+            own->buffer->host = memory_of(f->of[value->id].buffer);
+            touch(own->buffer->host, own->buffer->last);
             break;
         }
     }
@@ -146,7 +159,9 @@ static void assign_offsets(Fusion *f) {
 void plan_memory(Fusion *f) {
     assign_homes(f);
     find_lifetimes(f);
-    for (int time = 0; time < f->groups.count; time++) reuse_in_place(f, time);
+    for (int i = 0; i < f->groups.count; i++) reuse_in_place(f, f->groups.items[i]);
+    for (int id = 0; id < f->graph->nodes.count; id++)
+        if (f->of[id].buffer) f->of[id].buffer = memory_of(f->of[id].buffer);
     assign_offsets(f);
 }
 

@@ -12,6 +12,7 @@ typedef struct {
     const char *name;
     Graph *(*run)(const Graph *, const PassContext *);
     Goal least_goal;
+    bool cuda_only;
 } Pass;
 
 static const Pass building[] = {
@@ -22,19 +23,27 @@ static const Pass building[] = {
 };
 
 static const Pass planning[] = {
+    {"epilogues", add_epilogues, .cuda_only = true},
     {"decompose", decompose},
     {"simplify", simplify},
     {"legalize", legalize},
     {0},
 };
 
-const char *const pass_names[] = {"lower",    "autocast", "autodiff", "optimizer", "decompose", "simplify",
-                                  "legalize", "fuse",     "schedule", "memory",    "emit",      NULL};
+const char *const pass_names[] = {"lower",     "autocast", "autodiff", "optimizer", "epilogues",
+                                  "decompose", "simplify", "legalize", "fuse",      "schedule",
+                                  "memory",    "emit",     NULL};
 
-Goal first_goal_with_pass(const char *pass) {
-    for (const Pass *known = building; known->name; known++)
-        if (!strcmp(known->name, pass)) return known->least_goal;
-    return GOAL_FORWARD;
+static bool applies(const Pass *pass, const PassContext *context) {
+    return context->goal >= pass->least_goal && (context->cuda || !pass->cuda_only);
+}
+
+bool skips_pass(const PassContext *context, const char *name) {
+    const Pass *const lists[] = {building, planning};
+    for (int i = 0; i < COUNT_OF(lists); i++)
+        for (const Pass *pass = lists[i]; pass->name; pass++)
+            if (!strcmp(pass->name, name)) return !applies(pass, context);
+    return false;
 }
 
 bool wants_dump(const PassContext *context, const char *pass) {
@@ -67,7 +76,7 @@ static void dump_fusion(const Fusion *fusion, const PassContext *context, const 
 static Graph *run_passes(const Graph *from, const Pass *passes, const PassContext *context) {
     Graph *graph = NULL;
     for (const Pass *pass = passes; pass->name; pass++) {
-        if (context->goal < pass->least_goal) continue;
+        if (!applies(pass, context)) continue;
         Graph *next = pass->run(graph ? graph : from, context);
         graph_free(graph);
         graph = next;
@@ -88,6 +97,7 @@ Fusion *plan_step(const Graph *step, const PassContext *context) {
     Fusion *fusion = fuse(graph);
     dump_fusion(fusion, context, "fuse", fusion_print);
     schedule(fusion);
+    if (context->cuda) batch_light_groups(fusion);
     dump_fusion(fusion, context, "schedule", fusion_print);
     plan_memory(fusion);
     dump_fusion(fusion, context, "memory", memory_print);

@@ -14,13 +14,14 @@ typedef struct {
     Sink dumps, warnings;
     Error *error;
     DType autocast; // or NO_DTYPE
-
+    bool cuda, tf32;
 } PassContext;
 
 // Each makes a new graph, or returns NULL after an error.
 Graph *autocast(const Graph *graph, const PassContext *context);
 Graph *autodiff(const Graph *graph, const PassContext *context);
 Graph *add_optimizer(const Graph *graph, const PassContext *context);
+Graph *add_epilogues(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);
 Graph *legalize(const Graph *graph, const PassContext *context);
 
@@ -33,8 +34,8 @@ Fusion *run_pipeline(const Graph *lowered, const PassContext *context);
 Graph *build_step(const Graph *lowered, const PassContext *context);
 // The passes that decide how.
 Fusion *plan_step(const Graph *step, const PassContext *context);
-// The least goal whose pipeline has that pass.
-Goal first_goal_with_pass(const char *pass);
+// Whether this goal or target has no use for the pass.
+bool skips_pass(const PassContext *context, const char *name);
 bool wants_dump(const PassContext *context, const char *pass);
 // Sends `body` under a heading, and frees it.
 void send_dump(const PassContext *context, const char *pass, Text *body);

@@ -60,6 +60,7 @@ void schedule(Fusion *f) {
     for (int i = 0; i < count; i++) {
         INVARIANT(ready.count > 0); // fusion makes no cycles
         Group *group = f->groups.items[i] = heap_pop(&ready);
+        group->time = i;
         for (int u = 0; u < group->users.count; u++)
             if (!--waiting[group->users.items[u]->index]) heap_push(&ready, group->users.items[u]);
     }

@@ -11,23 +11,23 @@
 // A parameter or a piece of optimizer state, under its name in the file.
 typedef struct {
     TensorSpec tensor;
-    char *data;
+    Space space;
+    int64_t offset;
 } Piece;
 
 typedef VEC(Piece) Pieces;
 
-static Pieces list_pieces(const Signature *signature, const Device *device, Arena *arena) {
+static Pieces list_pieces(const Signature *signature, Arena *arena) {
     Pieces pieces = {0};
     for (int i = 0; i < signature->params.count; i++) {
         const ParamSpec *param = &signature->params.items[i];
-        Piece piece = {param->tensor, device->weights.data + param->offset};
+        Piece piece = {param->tensor, SPACE_WEIGHTS, param->offset};
         piece.tensor.name = arena_format(arena, "param/%s", param->tensor.name);
         VEC_PUSH(arena, pieces, piece);
     }
     for (int i = 0; i < signature->states.count; i++)
         VEC_PUSH(arena, pieces,
-                 (Piece){signature->states.items[i].tensor,
-                         device->state.data + signature->states.items[i].offset});
+                 (Piece){signature->states.items[i].tensor, SPACE_STATE, signature->states.items[i].offset});
     return pieces;
 }
 
@@ -50,14 +50,18 @@ static uint32_t counters_checksum(const Progress *progress) {
     return sum;
 }
 
-static uint32_t piece_checksum(const Piece *piece) {
-    return checksum(0, piece->data, (size_t)tensor_bytes(&piece->tensor));
+static uint32_t piece_checksum(const Piece *piece, const char *data) {
+    return checksum(0, data, (size_t)tensor_bytes(&piece->tensor));
 }
 
-bool checkpoint_save(const char *path, const Signature *signature, const Device *device,
-                     const Progress *progress, Error *error) {
+static const char *piece_data(const Piece *piece, Device *device, Error *error) {
+    return device_read(device, piece->space, piece->offset, tensor_bytes(&piece->tensor), error);
+}
+
+bool checkpoint_save(const char *path, const Signature *signature, Device *device, const Progress *progress,
+                     Error *error) {
     TensorWriter writer = {0};
-    Pieces pieces = list_pieces(signature, device, &writer.arena);
+    Pieces pieces = list_pieces(signature, &writer.arena);
     writer_note(&writer, "tpcc_checkpoint", "%d", CHECKPOINT_FORMAT_VERSION);
     writer_note(&writer, "optimizer", "%s", optimizer_names[signature->train.optimizer]);
     for (int i = 0; i < COUNT_OF(counters); i++)
@@ -68,14 +72,19 @@ bool checkpoint_save(const char *path, const Signature *signature, const Device 
     for (int i = 0; i < progress->sum_names.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "sum/%s", progress->sum_names.items[i]), "%.17g",
                     progress->sums[i]);
-    for (int i = 0; i < pieces.count; i++) {
-        writer_declare(&writer, pieces.items[i].tensor);
-        writer_note(&writer, arena_format(&writer.arena, "crc32/%s", pieces.items[i].tensor.name), "%" PRIu32,
-                    piece_checksum(&pieces.items[i]));
+    bool ok = true;
+    for (const Piece *piece = pieces.items; ok && piece < pieces.items + pieces.count; piece++) {
+        const char *data = piece_data(piece, device, error);
+        ok = data;
+        writer_declare(&writer, piece->tensor);
+        writer_note(&writer, arena_format(&writer.arena, "crc32/%s", piece->tensor.name), "%" PRIu32,
+                    ok ? piece_checksum(piece, data) : 0);
     }
-    bool ok = writer_begin(&writer, path, error);
-    for (int i = 0; ok && i < pieces.count; i++)
-        ok = writer_put(&writer, i, 0, pieces.items[i].data, tensor_bytes(&pieces.items[i].tensor), error);
+    ok = ok && writer_begin(&writer, path, error);
+    for (int i = 0; ok && i < pieces.count; i++) {
+        const char *data = piece_data(&pieces.items[i], device, error);
+        ok = data && writer_put(&writer, i, 0, data, tensor_bytes(&pieces.items[i].tensor), error);
+    }
     return writer_finish(&writer, ok && new_file_sync(&writer.file, error), error);
 }
 
@@ -113,7 +122,7 @@ static bool read_progress(TensorFile *file, const Signature *signature, Progress
     return true;
 }
 
-static bool read_piece(TensorFile *file, const Piece *piece, Error *error) {
+static bool read_piece(TensorFile *file, const Piece *piece, Device *device, Error *error) {
     const char *name = piece->tensor.name;
     const StoredTensor *tensor = tensor_find(file, name);
     if (!tensor) return FAIL(error, "%s is from another model: it has no '%s'", file->path, name);
@@ -121,8 +130,10 @@ static bool read_piece(TensorFile *file, const Piece *piece, Error *error) {
         return FAIL(error, "%s is from another model: '%s' is %s %s there, but %s %s now", file->path, name,
                     tensor->type_name, phrase_shape(tensor->shape).text, dtype_names[piece->tensor.dtype],
                     phrase_shape(piece->tensor.shape).text);
-    return read_whole_tensor(tensor, piece->tensor.dtype, piece->data, error) &&
-           (noted_number(file, arena_format(&file->arena, "crc32/%s", name)) == piece_checksum(piece) ||
+    char *data = device_write(device, piece->space, piece->offset, tensor_bytes(&piece->tensor), error);
+    return data && read_whole_tensor(tensor, piece->tensor.dtype, data, error) &&
+           device_write_back(device, error) &&
+           (noted_number(file, arena_format(&file->arena, "crc32/%s", name)) == piece_checksum(piece, data) ||
             FAIL(error, "%s is damaged: '%s' fails its checksum", file->path, name));
 }
 
@@ -130,8 +141,8 @@ bool checkpoint_load(const char *path, const Signature *signature, Device *devic
                      Error *error) {
     TensorFile file;
     bool ok = tensor_file_open(&file, path, false, error) && read_progress(&file, signature, progress, error);
-    Pieces pieces = list_pieces(signature, device, &file.arena);
-    for (int i = 0; ok && i < pieces.count; i++) ok = read_piece(&file, &pieces.items[i], error);
+    Pieces pieces = list_pieces(signature, &file.arena);
+    for (int i = 0; ok && i < pieces.count; i++) ok = read_piece(&file, &pieces.items[i], device, error);
     ok = ok && (file.tensors.count == pieces.count ||
                 FAIL(error, "%s is from another model: it has %d tensors, not %d", path, file.tensors.count,
                      pieces.count));

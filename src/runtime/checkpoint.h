@@ -19,7 +19,7 @@ typedef struct {
     double *sums;      // each summed over this epoch's rows so far
 } Progress;
 
-MUST_USE bool checkpoint_save(const char *path, const Signature *signature, const Device *device,
+MUST_USE bool checkpoint_save(const char *path, const Signature *signature, Device *device,
                               const Progress *progress, Error *error);
 // `progress->sum_names` says which sums to read.
 MUST_USE bool checkpoint_load(const char *path, const Signature *signature, Device *device,

@@ -13,20 +13,23 @@ static bool all_finite(const TensorSpec *tensor, const void *data) {
     return true;
 }
 
-bool results_are_finite(const Device *device, const Program *program, Role role) {
-    for (const Port *port = program->results.items; port < program->results.items + program->results.count;
-         port++)
-        if (port->role == role && !all_finite(&port->tensor, device_port(device, port))) return false;
+static bool results_are_finite(const Executable *executable, Role role) {
+    for (int i = 0; i < executable->program->results.count; i++) {
+        const Port *port = &executable->program->results.items[i];
+        if (port->role == role && !all_finite(&port->tensor, executable->results[i])) return false;
+    }
     return true;
 }
 
 bool run_with_loss_scaling(Device *device, Executable *executable, StepSettings *settings, LossScaler *scaler,
-                           int *fault) {
-    const Program *program = executable->program;
+                           Error *error) {
     for (settings->loss_scale = scaler->scale;; settings->loss_scale /= 2) {
-        if (!device_run(device, executable, settings, fault)) return false;
-        if (!program->scales_loss || !results_are_finite(device, program, ROLE_LOSS)) return true;
-        if (results_are_finite(device, program, ROLE_GRADIENT)) break;
+        if (!device_run(device, executable, settings, settings->loss_scale < scaler->scale, error))
+            return false;
+        if (!executable->program->scales_loss || executable_fault(executable) >= 0 ||
+            !results_are_finite(executable, ROLE_LOSS))
+            return true;
+        if (results_are_finite(executable, ROLE_GRADIENT)) break;
         if (settings->loss_scale <= SMALLEST_SCALE) return true;
     }
     if (settings->loss_scale < scaler->scale) *scaler = (LossScaler){settings->loss_scale};

@@ -10,9 +10,7 @@ typedef struct {
 
 #define FIRST_LOSS_SCALER ((LossScaler){65536})
 
-// Whether every result of that role is finite.
-bool results_are_finite(const Device *device, const Program *program, Role role);
 // As device_run, but a step whose gradients overflow, and which therefore changed nothing, is redone at half
 // the scale. If no scale helps, the results stay non-finite. `settings` is left with the scale that was used.
 MUST_USE bool run_with_loss_scaling(Device *device, Executable *executable, StepSettings *settings,
-                                    LossScaler *scaler, int *fault);
+                                    LossScaler *scaler, Error *error);

@@ -70,14 +70,18 @@ static void code_shape(Codec *c, Shape *shape) {
 static void code_kernel(Codec *c, KernelInfo *kernel) {
     code_string(c, &kernel->symbol);
     code_string(c, &kernel->summary);
-    int64_t *numbers[] = {&kernel->pieces, &kernel->block_threads, &kernel->scratch_bytes,
-                          &kernel->flops,  &kernel->bytes,         &kernel->nanoseconds};
+    int64_t *numbers[] = {&kernel->pieces, &kernel->scratch_bytes, &kernel->flops, &kernel->bytes,
+                          &kernel->nanoseconds};
     for (int i = 0; i < COUNT_OF(numbers); i++) code_number(c, numbers[i]);
+    code_raw(c, &kernel->cuda, sizeof kernel->cuda);
 }
 
 static void code_address(Codec *c, Address *address) {
     address->space = (Space)code_up_to(c, address->space, SPACE_COUNT - 1);
     code_number(c, &address->offset);
+    code_number(c, &address->start);
+    code_number(c, &address->bytes);
+    address->use = (Use)code_up_to(c, address->use, USE_FILL);
 }
 
 static void code_launch(Codec *c, Launch *launch) {
@@ -118,8 +122,8 @@ static void code_program(Codec *c, Program **slot) {
     CODE_VEC(c, program->results, code_port);
     CODE_VEC(c, program->checks, code_check);
     CODE_VEC(c, program->warnings, code_string);
-    int64_t *numbers[] = {&program->arena_bytes, &program->random_keys, &program->scales_loss,
-                          &program->weight_bytes, &program->state_bytes};
+    int64_t *numbers[] = {&program->arena_bytes,  &program->random_keys, &program->scales_loss,
+                          &program->weight_bytes, &program->state_bytes, &program->toolkit};
     for (int i = 0; i < COUNT_OF(numbers); i++) code_number(c, numbers[i]);
     c->arena = outer;
 }

@@ -2,10 +2,11 @@
 // list.
 #pragma once
 
+#include "base/gemm.h"
 #include "base/shape.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/2"
+#define PROGRAM_ABI TPCC_VERSION "/3"
 
 typedef enum {
     SPACE_NONE,  // a null pointer
@@ -15,22 +16,38 @@ typedef enum {
     SPACE_CONSTANTS,
     SPACE_SETTINGS,
     SPACE_FAULTS,
+    SPACE_SCRATCH, // CUDA: one launch's, or shared with the next
     SPACE_COUNT,
 } Space;
+
+// To fill a tensor is to write it when nothing in it matters yet.
+typedef enum { USE_READ, USE_WRITE, USE_FILL } Use;
 
 typedef struct {
     Space space;
     int64_t offset;
+    int64_t start, bytes; // of the tensor that it points into, for tools that check accesses
+    Use use;
 } Address;
+
+// What only CUDA kernels have.
+typedef struct {
+    int64_t block_threads, shared_bytes;
+    int64_t by_table; // it takes one pointer, to a table of its arguments
+    int64_t registers, spilled_bytes;
+    Gemm gemm; // for a call to cuBLASLt, which has no symbol
+} CudaKernel;
 
 typedef struct {
     const char *symbol, *summary;
     int64_t pieces;        // CPU: the most parts that it divides into. CUDA: blocks in its grid.
-    int64_t block_threads; // CUDA only
-    int64_t scratch_bytes; // for each CPU thread
+    int64_t scratch_bytes; // on a CPU, for each thread
     int64_t flops, bytes;
-    int64_t nanoseconds; // a rough model of one CPU thread's time, for deciding how to divide it
+    int64_t nanoseconds; // modelled: on one CPU thread, for deciding how to divide it, or on an H100
+    CudaKernel cuda;
 } KernelInfo;
+
+static inline bool is_gemm(const KernelInfo *kernel) { return kernel->cuda.gemm.batch; }
 
 typedef struct {
     int64_t kernel;
@@ -67,6 +84,7 @@ typedef struct {
     const char *target; // "cpu:avx2", "cuda:sm_90"
     Bytes image;        // a shared object or a cubin
     Bytes ptx;
+    int64_t toolkit; // the major version of CUDA that compiled it, or 0 for a CPU
     Bytes constants;
     VEC(KernelInfo) kernels;
     VEC(Launch) launches;
@@ -79,5 +97,13 @@ typedef struct {
     int64_t weight_bytes, state_bytes; // the stores that it was compiled against
 } Program;
 
+static inline const KernelInfo *launch_kernel(const Program *program, int launch) {
+    return &program->kernels.items[program->launches.items[launch].kernel];
+}
+
+// The most scratch memory that a kernel needs.
+int64_t program_scratch(const Program *program);
+// With each of them aligned.
+int64_t ports_bytes(const Port *ports, int count);
 Program *program_new(void);
 void program_free(Program *program);

@@ -6,9 +6,8 @@
 #include "runtime/files/safetensors.h"
 #include "runtime/random.h"
 
-static void initialize(const ParamSpec *param, char *store, uint64_t seed) {
+static void initialize(const ParamSpec *param, char *data, uint64_t seed) {
     const TensorSpec *tensor = &param->tensor;
-    char *data = store + param->offset;
     int64_t count = shape_size(tensor->shape);
     uint64_t stream = random_stream(seed, tensor->name);
     if (param->init == INIT_UNSPECIFIED)
@@ -115,7 +114,7 @@ static bool match_params(const Signature *signature, const WeightSource *source,
     return !error->status;
 }
 
-bool weights_load(const Signature *signature, const WeightSource *source, char *store, Sink warnings,
+bool weights_load(const Signature *signature, const WeightSource *source, Device *device, Sink warnings,
                   Error *error) {
     TensorFile file = {0};
     bool ok = !source->path || tensor_file_open(&file, source->path, false, error);
@@ -123,23 +122,25 @@ bool weights_load(const Signature *signature, const WeightSource *source, char *
     ok = ok && match_params(signature, source, &file, tensors, warnings, error);
     for (int i = 0; ok && i < signature->params.count; i++) {
         const ParamSpec *param = &signature->params.items[i];
-        if (tensors[i])
-            ok = read_whole_tensor(tensors[i], param->tensor.dtype, store + param->offset, error);
-        else
-            initialize(param, store, source->seed);
+        char *data = device_write(device, SPACE_WEIGHTS, param->offset, tensor_bytes(&param->tensor), error);
+        if (data && !tensors[i]) initialize(param, data, source->seed);
+        ok = data && (!tensors[i] || read_whole_tensor(tensors[i], param->tensor.dtype, data, error)) &&
+             device_write_back(device, error);
     }
     tensor_file_close(&file);
     return ok;
 }
 
-bool weights_save(const Signature *signature, const char *store, const char *path, Error *error) {
+bool weights_save(const Signature *signature, Device *device, const char *path, Error *error) {
     TensorWriter writer = {0};
     for (int i = 0; i < signature->params.count; i++)
         writer_declare(&writer, signature->params.items[i].tensor);
     bool ok = writer_begin(&writer, path, error);
     for (int i = 0; ok && i < signature->params.count; i++) {
         const ParamSpec *param = &signature->params.items[i];
-        ok = writer_put(&writer, i, 0, store + param->offset, tensor_bytes(&param->tensor), error);
+        const char *data =
+            device_read(device, SPACE_WEIGHTS, param->offset, tensor_bytes(&param->tensor), error);
+        ok = data && writer_put(&writer, i, 0, data, tensor_bytes(&param->tensor), error);
     }
     return writer_finish(&writer, ok && new_file_sync(&writer.file, error), error);
 }

@@ -74,13 +74,27 @@ static Scalar *fill(const TensorSpec *tensor, int64_t bound, bool positive, void
     return values;
 }
 
+static void poison(Trial *t, Space space, int64_t bytes) {
+    char *memory = device_write(&t->engine.device, space, 0, bytes, &t->error);
+    EXPECT(memory && memset(memory, 0xff, (size_t)bytes) && device_write_back(&t->engine.device, &t->error),
+           &t->error);
+}
+
+static Scalar *fill_stored(Trial *t, Space space, int64_t offset, const TensorSpec *tensor, bool positive) {
+    Scalar *values = fill(tensor, 0, positive,
+                          device_write(&t->engine.device, space, offset, tensor_bytes(tensor), &t->error));
+    EXPECT(device_write_back(&t->engine.device, &t->error), &t->error);
+    return values;
+}
+
 // Parameters whose names start with "pos" are positive.
 static void fill_everything(Trial *t, bool training) {
     const Signature *s = &t->model->signature;
     const Program *program = t->executable->program;
     Device *device = &t->engine.device;
-    memset(device->temporaries.data, 0xff, (size_t)device->temporaries.bytes);
-    memset(device->scratch.data, 0xff, (size_t)device->scratch.bytes);
+    Footprint sizes = program_footprint(program, device->threads);
+    poison(t, SPACE_ARENA, program->arena_bytes);
+    poison(t, SPACE_SCRATCH, t->engine.target.cpu ? sizes.scratch : 0);
     t->inputs = NEW_ARRAY(&test_arena, Scalar *, s->inputs.count);
     t->params = NEW_ARRAY(&test_arena, Scalar *, s->params.count);
     t->states = NEW_ARRAY(&test_arena, Scalar *, s->states.count);
@@ -89,15 +103,15 @@ static void fill_everything(Trial *t, bool training) {
         void *memory = NULL;
         for (int p = 0; p < program->inputs.count; p++)
             if (!strcmp(program->inputs.items[p].tensor.name, tensor->name))
-                memory = device_port(device, &program->inputs.items[p]);
+                memory = executable_input(t->executable, p);
         t->inputs[i] = fill(tensor, bound_of(t, tensor->name), false, memory);
     }
     for (int i = 0; i < s->params.count; i++)
-        t->params[i] = fill(&s->params.items[i].tensor, 0, starts_with(s->params.items[i].tensor.name, "pos"),
-                            device->weights.data + s->params.items[i].offset);
+        t->params[i] = fill_stored(t, SPACE_WEIGHTS, s->params.items[i].offset, &s->params.items[i].tensor,
+                                   starts_with(s->params.items[i].tensor.name, "pos"));
     for (int i = 0; training && i < s->states.count; i++)
         t->states[i] =
-            fill(&s->states.items[i].tensor, 0, true, device->state.data + s->states.items[i].offset);
+            fill_stored(t, SPACE_STATE, s->states.items[i].offset, &s->states.items[i].tensor, true);
 }
 
 static const Scalar *feed(void *context, const Node *source) {
@@ -115,17 +129,19 @@ static Scalar **interpreted(Trial *t, const Graph *graph) {
     return results;
 }
 
-static const void *compiled_value(const Trial *t, const Root *root, int *next_result) {
-    const Device *device = &t->engine.device;
-    if (root->kind != ROOT_UPDATE)
-        return device_port(device, &t->executable->program->results.items[(*next_result)++]);
+static const void *compiled_value(Trial *t, const Root *root, int *next_result) {
+    if (root->kind != ROOT_UPDATE) return t->executable->results[(*next_result)++];
     int64_t index = root->target->attrs[SOURCE_VALUE].i;
     const Signature *s = &t->model->signature;
-    return root->target->op == &op_param ? device->weights.data + s->params.items[index].offset
-                                         : device->state.data + s->states.items[index].offset;
+    bool param = root->target->op == &op_param;
+    const char *values = device_read(&t->engine.device, param ? SPACE_WEIGHTS : SPACE_STATE,
+                                     param ? s->params.items[index].offset : s->states.items[index].offset,
+                                     node_bytes(root->target), &t->error);
+    EXPECT(values, &t->error);
+    return values;
 }
 
-static void expect_same_roots(const Trial *t, const Graph *graph, Scalar *const *expected, double tolerance) {
+static void expect_same_roots(Trial *t, const Graph *graph, Scalar *const *expected, double tolerance) {
     for (int i = 0, next_result = 0; i < graph->roots.count; i++) {
         const Root *root = &graph->roots.items[i];
         const void *memory = compiled_value(t, root, &next_result);
@@ -195,7 +211,7 @@ void expect_agreement(const char *model_path, OracleOptions options) {
         .step = 3, .total_steps = 10, .seed = 5, .rates = t.model->signature.train.rates};
     EXPECT(engine_step(&t.engine, t.executable, &settings, NULL, 0, &t.error), &t.error);
 
-    PassContext context = engine_pass_context(t.model, request.goal, &t.error);
+    PassContext context = engine_pass_context(&t.engine, t.model, request.goal, &t.error);
     Graph *step = build_step(t.model->builder.graph, &context);
     EXPECT(step, &t.error);
     // Where low precision rounds a value, f32 and f64 now and then fall on opposite sides of a midpoint.

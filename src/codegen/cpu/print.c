@@ -1,5 +1,4 @@
 // The CPU's loop skeletons. A kernel's body handles a rectangle of the domain, a vector of columns at a time.
-#include "codegen/body.h"
 #include "codegen/cpu/cpu.h"
 #include "codegen/cpu/templates/blocking.h"
 

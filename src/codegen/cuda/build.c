@@ -1,14 +1,20 @@
 // Compiles printed kernels with NVRTC into one cubin, and keeps the PTX that it came from for newer cards.
+#include <stdlib.h>
+#include <string.h>
+
 #include "base/embedded.h"
 #include "base/files.h"
 #include "codegen/cache.h"
 #include "codegen/cuda/cuda.h"
 #include "codegen/cuda/nvrtc.h"
 
-const Backend cuda_backend = {cuda_print, cuda_build};
+const Backend cuda_backend = {cuda_print, cuda_build, cuda_adapt, cuda_print_batch};
 
-static bool compile(const Nvrtc *nvrtc, const char *source, Strings options, Program *program, Arena *scratch,
-                    Error *error) {
+// What one compilation gives.
+enum { CUBIN, PTX, LOG, OUTPUTS };
+
+static bool compile(const Nvrtc *nvrtc, const char *source, Strings options, Program *program, Bytes *outputs,
+                    Arena *scratch, Error *error) {
     Strings headers = {0}, names = {0};
     for (const EmbeddedFile *file = embedded_files; file->name; file++) {
         if (!starts_with(file->name, "cuda/") && !starts_with(file->name, "shared/")) continue;
@@ -19,14 +25,30 @@ static bool compile(const Nvrtc *nvrtc, const char *source, Strings options, Pro
     int result = nvrtc->create(&unit, source, "kernels.cu", headers.count, headers.items, names.items);
     if (result) return FAIL_ENVIRONMENT(error, "NVRTC could not start: %s", nvrtc->error_string(result));
     result = nvrtc->compile(unit, options.count, options.items);
-    program->image = nvrtc_fetch(nvrtc->cubin, unit, &program->arena);
-    program->ptx = nvrtc_fetch(nvrtc->ptx, unit, &program->arena);
-    bool ok = (!result && program->image.length && program->ptx.length) ||
+    outputs[CUBIN] = nvrtc_fetch(nvrtc->cubin, unit, &program->arena);
+    outputs[PTX] = nvrtc_fetch(nvrtc->ptx, unit, &program->arena);
+    outputs[LOG] = nvrtc_fetch(nvrtc->log, unit, scratch);
+    bool ok = (!result && outputs[CUBIN].length && outputs[PTX].length) ||
               FAIL_ENVIRONMENT(error, "NVRTC %d.%d could not compile for %s: %s\n%.2000s", nvrtc->major,
-                               nvrtc->minor, program->target, nvrtc->error_string(result),
-                               nvrtc_fetch(nvrtc->log, unit, scratch).data);
+                               nvrtc->minor, program->target, nvrtc->error_string(result), outputs[LOG].data);
     nvrtc->destroy(&unit);
     return ok;
+}
+
+// ptxas reports, under "Function properties for NAME", "N bytes spill stores" and then "Used N registers".
+static bool read_resources(Program *program, const char *log, Arena *scratch, Error *error) {
+    for (int i = 0; i < program->kernels.count; i++) {
+        KernelInfo *kernel = &program->kernels.items[i];
+        if (is_gemm(kernel)) continue;
+        const char *report = strstr(log, arena_format(scratch, "properties for %s\n", kernel->symbol));
+        const char *spills = report ? strstr(report, "stack frame, ") : NULL,
+                   *registers = report ? strstr(report, "Used ") : NULL;
+        if (!spills || !registers)
+            return FAIL_ENVIRONMENT(error, "NVRTC did not report the registers of %s", kernel->symbol);
+        kernel->cuda.spilled_bytes = strtoll(spills + strlen("stack frame, "), NULL, 10);
+        kernel->cuda.registers = strtoll(registers + strlen("Used "), NULL, 10);
+    }
+    return true;
 }
 
 static bool build_through_cache(const Nvrtc *nvrtc, const Strings *sources, Target target, Program *program,
@@ -39,21 +61,33 @@ static bool build_through_cache(const Nvrtc *nvrtc, const Strings *sources, Targ
     Bytes source = text_finish(&text, scratch);
 
     // Contraction is off so that a recomputed value has the same bits in every kernel.
-    const char *flags[] = {arena_format(scratch, "--gpu-architecture=sm_%d", target.sm), "--std=c++17",
-                           "--fmad=false", "-w"};
-    Digest cubin_key = digest_templates("cuda/");
-    digest_add(&cubin_key, source);
-    digest_add_string(&cubin_key, arena_format(scratch, "%d.%d", nvrtc->major, nvrtc->minor));
-    for (int i = 0; i < COUNT_OF(flags); i++) digest_add_string(&cubin_key, flags[i]);
-    Digest ptx_key = cubin_key;
-    digest_add_string(&ptx_key, "ptx");
+    const char *flags[] = {arena_format(scratch, "--gpu-architecture=sm_%d", target.sm),
+                           "--std=c++17",
+                           "--fmad=false",
+                           "-default-device",
+                           "-w",
+                           "--ptxas-options=-v"};
+    Digest key = digest_templates("cuda/"), keys[OUTPUTS];
+    digest_add(&key, source);
+    digest_add_string(&key, arena_format(scratch, "%d.%d", nvrtc->major, nvrtc->minor));
+    for (int i = 0; i < COUNT_OF(flags); i++) digest_add_string(&key, flags[i]);
 
-    if (cache_get(cache, cubin_key, &program->arena, &program->image) &&
-        cache_get(cache, ptx_key, &program->arena, &program->ptx))
-        return true;
-    return compile(nvrtc, source.data, (Strings){flags, COUNT_OF(flags)}, program, scratch, error) &&
-           cache_put(cache, cubin_key, program->image, error) &&
-           cache_put(cache, ptx_key, program->ptx, error);
+    Bytes outputs[OUTPUTS];
+    bool cached = true;
+    for (int i = 0; i < OUTPUTS; i++) {
+        digest_add_string(&key, "next");
+        keys[i] = key;
+        cached = cached && cache_get(cache, key, i == LOG ? scratch : &program->arena, &outputs[i]);
+    }
+    if (!cached &&
+        !compile(nvrtc, source.data, (Strings){flags, COUNT_OF(flags)}, program, outputs, scratch, error))
+        return false;
+    for (int i = 0; i < OUTPUTS && !cached; i++)
+        if (!cache_put(cache, keys[i], outputs[i], error)) return false;
+    program->image = outputs[CUBIN];
+    program->ptx = outputs[PTX];
+    program->toolkit = nvrtc->major;
+    return read_resources(program, outputs[LOG].data, scratch, error);
 }
 
 bool cuda_build(const Strings *sources, Target target, Program *program, Error *error) {

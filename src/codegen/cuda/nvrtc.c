@@ -1,28 +1,11 @@
 #include "codegen/cuda/nvrtc.h"
 
 #include <dlfcn.h>
-#include <stdlib.h>
-#include <string.h>
 
-// Returns the prefix that it was found under, or NULL. The library stays loaded: it is slow to start.
-static const char *find_library(Nvrtc *nvrtc, Arena *arena) {
-    static const char *const names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"};
-    const char *const toolkits[] = {getenv("CUDA_HOME"), getenv("CUDA_PATH"), "", "/usr/local/cuda",
-                                    "/opt/cuda"};
-    for (int t = 0; t < COUNT_OF(toolkits); t++)
-        for (int n = 0; toolkits[t] && n < COUNT_OF(names); n++) {
-            const char *prefix = *toolkits[t] ? arena_format(arena, "%s/lib64/", toolkits[t]) : "";
-            nvrtc->library = dlopen(arena_format(arena, "%s%s", prefix, names[n]), RTLD_NOW);
-            if (nvrtc->library) return prefix;
-        }
-    return NULL;
-}
+#include "base/library.h"
 
-static bool find_functions(Nvrtc *nvrtc, Error *error) {
-    const struct {
-        const char *name;
-        void *pointer;
-    } functions[] = {
+static bool load_functions(Nvrtc *nvrtc, Error *error) {
+    const LibraryFunction functions[] = {
         {"nvrtcVersion", &nvrtc->version},        {"nvrtcGetErrorString", &nvrtc->error_string},
         {"nvrtcCreateProgram", &nvrtc->create},   {"nvrtcDestroyProgram", &nvrtc->destroy},
         {"nvrtcCompileProgram", &nvrtc->compile}, {"nvrtcGetProgramLogSize", &nvrtc->log.size},
@@ -30,11 +13,8 @@ static bool find_functions(Nvrtc *nvrtc, Error *error) {
         {"nvrtcGetPTX", &nvrtc->ptx.get},         {"nvrtcGetCUBINSize", &nvrtc->cubin.size},
         {"nvrtcGetCUBIN", &nvrtc->cubin.get},
     };
-    for (int i = 0; i < COUNT_OF(functions); i++) {
-        void *symbol = dlsym(nvrtc->library, functions[i].name);
-        if (!symbol) return FAIL_ENVIRONMENT(error, "this NVRTC is too old: it lacks %s", functions[i].name);
-        memcpy(functions[i].pointer, &symbol, sizeof symbol);
-    }
+    const char *missing = find_functions(nvrtc->library, functions, COUNT_OF(functions));
+    if (missing) return FAIL_ENVIRONMENT(error, "this NVRTC is too old: it lacks %s", missing);
     return !nvrtc->version(&nvrtc->major, &nvrtc->minor) ||
            FAIL_ENVIRONMENT(error, "NVRTC does not report its version");
 }
@@ -42,10 +22,13 @@ static bool find_functions(Nvrtc *nvrtc, Error *error) {
 bool nvrtc_open(Nvrtc *nvrtc, Error *error) {
     Arena arena = {0};
     *nvrtc = (Nvrtc){0};
-    const char *prefix = find_library(nvrtc, &arena);
-    bool ok = prefix ? find_functions(nvrtc, error)
-                     : FAIL_ENVIRONMENT(error, "cannot load NVRTC (libnvrtc.so); install the CUDA toolkit 12 "
-                                               "or later, or set CUDA_HOME to its folder");
+    static const char *const names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", NULL};
+    const char *prefix = NULL;
+    nvrtc->library = open_toolkit_library(names, &arena, &prefix);
+    bool ok = nvrtc->library
+                  ? load_functions(nvrtc, error)
+                  : FAIL_ENVIRONMENT(error, "cannot load NVRTC (libnvrtc.so); install the CUDA toolkit 12 "
+                                            "or later, or set CUDA_HOME to its folder");
     // NVRTC opens this by its bare name, which fails off the library path unless it is loaded already.
     if (ok)
         nvrtc->builtins =

@@ -13,12 +13,12 @@ static Node *relu_gradient(Builder *b, Node *y, Node *g, int operand) {
     return ir_zero_if(b, ir_with(b, &op_le, y, 0), g);
 }
 
-static const Op op_relu = {"relu",
-                           .operands = "x",
-                           .lower = lower_pointwise,
-                           .infer = infer_number,
-                           .gradient = relu_gradient,
-                           .decompose = decompose_relu};
+const Op op_relu = {"relu",
+                    .operands = "x",
+                    .lower = lower_pointwise,
+                    .infer = infer_number,
+                    .gradient = relu_gradient,
+                    .decompose = decompose_relu};
 
 // The slope of x * s, where s = sigmoid(u) and u has the slope `inner`.
 static Node *gated_slope(Builder *b, Node *x, Node *s, Node *inner) {
@@ -61,8 +61,8 @@ static Node *gelu_gate(Builder *b, const Node *y) {
 
 static Node *decompose_gelu(Builder *b, const Node *y) { return ir_mul(b, y->in[0], gelu_gate(b, y)); }
 
-static Node *gelu_gradient(Builder *b, Node *y, Node *g, int operand) {
-    Node *x = y->in[0], *gate = gelu_gate(b, y), *square = ir_square(b, x);
+static Node *decompose_gelu_backward(Builder *b, const Node *y) {
+    Node *x = y->in[0], *g = y->in[1], *gate = gelu_gate(b, y), *square = ir_square(b, x);
     if (y->attrs[0].i)
         return ir_mul(b, g,
                       gated_slope(b, x, gate, ir_shift(b, ir_scale(b, square, 3 * GELU_CUBIC), GELU_LINEAR)));
@@ -70,8 +70,16 @@ static Node *gelu_gradient(Builder *b, Node *y, Node *g, int operand) {
     return ir_mul(b, g, ir_add(b, gate, ir_mul(b, x, density)));
 }
 
-static const Op op_gelu = {ACTIVATION("gelu"), .attrs = {{"approximate", ATTR_WORD, .words = gelu_forms}},
-                           .gradient = gelu_gradient, .decompose = decompose_gelu};
+// Its operands are gelu's, and the gradient of its result. It stays whole so that a gemm can take it.
+const Op op_gelu_backward = {"gelu_backward", .attrs = {{"approximate", ATTR_WORD, .words = gelu_forms}},
+                             .infer = infer_float, .decompose = decompose_gelu_backward};
+
+static Node *gelu_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return emit(b, (Call){&op_gelu_backward, OPERANDS(y->in[0], g), .attrs = {y->attrs[0]}});
+}
+
+const Op op_gelu = {ACTIVATION("gelu"), .attrs = {{"approximate", ATTR_WORD, .words = gelu_forms}},
+                    .gradient = gelu_gradient, .decompose = decompose_gelu};
 
 enum { CLAMP_MIN, CLAMP_MAX };
 
@@ -106,4 +114,5 @@ static const Op op_clamp = {"clamp",
                             .gradient = clamp_gradient,
                             .decompose = decompose_clamp};
 
-const Op *const activation_ops[] = {&op_relu, &op_silu, &op_softplus, &op_gelu, &op_clamp, NULL};
+const Op *const activation_ops[] = {&op_relu,          &op_silu,  &op_softplus, &op_gelu,
+                                    &op_gelu_backward, &op_clamp, NULL};

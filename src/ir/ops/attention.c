@@ -5,9 +5,7 @@
 #include "ir/ops/rules.h"
 
 #define FLASH_ATTRS                                                                                          \
-    {                                                                                                        \
-        {"causal", ATTR_BOOL}, {"scale", ATTR_NUMBER}, { "dropout", ATTR_NUMBER }                            \
-    }
+    {"causal", ATTR_BOOL}, {"scale", ATTR_NUMBER}, { "dropout", ATTR_NUMBER }
 
 enum { BATCH, POSITIONS, HEADS, SIZE };
 // Results of flash_attention_grad. Keys and values get one gradient for each query head.
@@ -20,7 +18,7 @@ static bool infer_result(Builder *b, Node *y) {
 
 const Op op_result = {"result", KIND_RESULT, {{"index"}}, .infer = infer_result};
 
-static Node *result_of(Builder *b, Node *x, int index) {
+Node *ir_result(Builder *b, Node *x, int index) {
     return index ? emit(b, (Call){&op_result, OPERANDS(x), .attrs = {int_attr(index)}}) : x;
 }
 
@@ -55,21 +53,22 @@ static TensorSpec statistics_type(const Node *y, int result) {
 }
 
 static bool infer_flash_grad(Builder *b, Node *y) {
-    return check_operands(b, y) && set_type(y, F32, y->in[FLASH_Q]->shape);
+    return check_operands(b, y) &&
+           set_type(y, (DType)y->attrs[FLASH_GRADIENT_DTYPE].i, y->in[FLASH_Q]->shape);
 }
 
 static TensorSpec gradient_type(const Node *y, int result) {
     if (result == BIAS_GRAD) return (TensorSpec){NULL, F32, scores_shape(y->in[FLASH_Q], y->in[FLASH_K])};
-    return (TensorSpec){NULL, F32, shape_with(y->in[result]->shape, HEADS, y->shape.dims[HEADS])};
+    return (TensorSpec){NULL, y->dtype, shape_with(y->in[result]->shape, HEADS, y->shape.dims[HEADS])};
 }
 
 static Node *flash_gradient(Builder *b, Node *y, Node *g, int operand) {
     Node *const *in = y->in;
     Node *all = emit(b, (Call){&op_flash_attention_grad,
-                               OPERANDS(in[0], in[1], in[2], in[3], in[4], y, result_of(b, y, 1),
+                               OPERANDS(in[0], in[1], in[2], in[3], in[4], y, ir_result(b, y, 1),
                                         ir_convert(b, g, y->dtype)),
-                               .attrs = {y->attrs[0], y->attrs[1], y->attrs[2]}});
-    Node *gradient = result_of(b, all, operand);
+                               .attrs = {y->attrs[0], y->attrs[1], y->attrs[2], int_attr(F32)}});
+    Node *gradient = ir_result(b, all, operand);
     Shape shape = in[operand]->shape;
     if (shape_equal(gradient->shape, shape)) return gradient;
     Shape grouped = shape_insert(shape, SIZE, y->shape.dims[HEADS] / shape.dims[HEADS]);
@@ -166,13 +165,14 @@ static void evaluate_flash(const Evaluation *e) {
         weigh_keys(e, &row);
         (e->node->op == &op_flash_attention ? attend : attend_backward)(e, &row);
     }
-    for (int64_t i = 0; !e->result && i < node_size(e->node); i++)
-        e->out[i] = scalar_cast(e->out[i], F32, e->node->dtype);
+    TensorSpec type = e->result ? e->node->op->result_type(e->node, e->result)
+                                : (TensorSpec){NULL, e->node->dtype, e->node->shape};
+    for (int64_t i = 0; i < shape_size(type.shape); i++) e->out[i] = scalar_cast(e->out[i], F32, type.dtype);
 }
 
 const Op op_flash_attention = {"flash_attention",
                                KIND_LIBRARY,
-                               FLASH_ATTRS,
+                               {FLASH_ATTRS},
                                .infer = infer_flash,
                                .gradient = flash_gradient,
                                .narrow_operands = FLASH_V + 1,
@@ -180,7 +180,7 @@ const Op op_flash_attention = {"flash_attention",
                                .evaluate = evaluate_flash};
 const Op op_flash_attention_grad = {"flash_attention_grad",
                                     KIND_LIBRARY,
-                                    FLASH_ATTRS,
+                                    {FLASH_ATTRS, {"dtype", ATTR_WORD, .words = dtype_names}},
                                     .infer = infer_flash_grad,
                                     .result_type = gradient_type,
                                     .evaluate = evaluate_flash};
@@ -225,7 +225,7 @@ static Node *lower_attention(Builder *b, const Call *call) {
     return ir_transpose(b, emit(b, flash), 1, 2);
 }
 
-static const Op op_attention = {"attention", .attrs = FLASH_ATTRS, .operands = "q, k, v, mask?",
+static const Op op_attention = {"attention", .attrs = {FLASH_ATTRS}, .operands = "q, k, v, mask?",
                                 .lower = lower_attention};
 
 const Op *const attention_ops[] = {&op_attention, &op_flash_attention, &op_flash_attention_grad, &op_result,

@@ -42,11 +42,18 @@ static Node *cat_gradient(Builder *b, Node *y, Node *g, int operand) {
     return ir_slice(b, g, axis, start, start + y->in[operand]->shape.dims[axis]);
 }
 
-static Node *drop_empty_parts(Builder *b, const Node *y) {
-    Nodes kept = {0};
-    for (int i = 0; i < y->count; i++)
+// Drops empty parts, and joins widened parts while they are narrow.
+static Node *simplify_cat(Builder *b, const Node *y) {
+    Nodes kept = {0}, halves = {0};
+    for (int i = 0; i < y->count; i++) {
         if (node_size(y->in[i])) VEC_PUSH(&b->graph->arena, kept, y->in[i]);
-    return kept.count < y->count ? ir_cat(b, kept.items, kept.count, node_axis(y)) : NULL;
+        Node *half = half_behind(b, y->in[i]);
+        if (half && (!halves.count || half->dtype == halves.items[0]->dtype))
+            VEC_PUSH(&b->graph->arena, halves, half);
+    }
+    if (kept.count < y->count) return ir_cat(b, kept.items, kept.count, node_axis(y));
+    return halves.count == y->count ? ir_cast(b, ir_cat(b, halves.items, halves.count, node_axis(y)), F32)
+                                    : NULL;
 }
 
 // The gradients of a split's parts arrive padded with zeros; this turns their sum into one concatenation.
@@ -89,7 +96,7 @@ const Op op_cat = {"cat",
                    .lower = lower_cat,
                    .infer = infer_cat,
                    .gradient = cat_gradient,
-                   .simplify = drop_empty_parts,
+                   .simplify = simplify_cat,
                    .evaluate = evaluate_cat};
 
 enum { SPLIT_SIZES, SPLIT_DIM };

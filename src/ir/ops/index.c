@@ -110,7 +110,16 @@ static bool infer_scatter_add(Builder *b, Node *y) {
     return check_indexes(b, base, index, node_axis(y)) && set_type(y, F32, base->shape);
 }
 
-static Node *simplify_scatter_add(Builder *b, const Node *y) { return node_size(y->in[1]) ? NULL : y->in[0]; }
+// Adding into the start of a padded tensor spares copying that start out first.
+static Node *simplify_scatter_add(Builder *b, const Node *y) {
+    Node *base = y->in[0];
+    if (!node_size(y->in[1])) return base;
+    if (base->op != &op_slice || node_axis(base) != node_axis(y) || base->attrs[SLICE_START].i ||
+        base->attrs[SLICE_STEP].i != 1 || base->in[0]->op != &op_gemm)
+        return NULL;
+    Node *whole = emit_like(b, y, (Node *[]){base->in[0], y->in[1], y->in[2]});
+    return emit_like(b, base, &whole);
+}
 
 // A tied embedding's gradient then accumulates straight into the head's.
 Node *simplify_sum_with_scatter(Builder *b, Node *x, Node *y) {

@@ -21,15 +21,22 @@ static Node *cast_gradient(Builder *b, Node *y, Node *g, int operand) {
     return ir_cast(b, ir_cast(b, g, y->dtype), F32);
 }
 
+// Widening is exact, so narrowing again gives back what it started from.
+static Node *simplify_cast(Builder *b, const Node *y) {
+    Node *half = dtype_is_half(y->dtype) ? half_behind(b, y->in[0]) : NULL;
+    return half && half->dtype == y->dtype ? half : NULL;
+}
+
 const Op op_cast = {"cast",
                     KIND_POINTWISE,
                     DTYPE_ATTR,
                     .operands = "x",
                     .lower = lower_cast,
                     .infer = infer_cast,
-                    .gradient = cast_gradient};
+                    .gradient = cast_gradient,
+                    .simplify = simplify_cast};
 
-static bool widens(const Node *x) {
+bool is_widening(const Node *x) {
     return (x->op == &op_cast || x->op == &op_convert) && x->dtype == F32 && dtype_is_half(x->in[0]->dtype);
 }
 
@@ -43,14 +50,14 @@ static Node *viewed_like(Builder *b, const Node *x, Node *base) {
 
 Node *half_behind(Builder *b, Node *x) {
     Node *base = beneath_views(x);
-    return widens(base) ? viewed_like(b, x, base->in[0]) : NULL;
+    return is_widening(base) ? viewed_like(b, x, base->in[0]) : NULL;
 }
 
 // Converting beneath the views gives a weight one low-precision copy, however many ways it is used.
 Node *ir_convert(Builder *b, Node *x, DType dtype) {
     if (x->dtype == dtype) return x;
     Node *base = beneath_views(x), *converted;
-    if (widens(base) && base->in[0]->dtype == dtype) {
+    if (is_widening(base) && base->in[0]->dtype == dtype) {
         converted = base->in[0];
     } else if (base->op == &op_cat && base->phase == PHASE_FORWARD) {
         Node **parts = NEW_ARRAY(&b->graph->arena, Node *, base->count);

@@ -1,3 +1,4 @@
+// The CPU device: programs are shared objects, and every space is the host's own memory.
 #include "runtime/device.h"
 
 #include <dlfcn.h>
@@ -6,7 +7,19 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/hash.h"
+#include "runtime/cpu/pool.h"
+
+typedef struct {
+    Pool *pool;
+    Pages shared[SPACE_COUNT]; // the spaces that all programs share
+    int64_t scratch_stride;
+} Cpu;
+
+typedef struct {
+    void *library;
+    int library_file;
+    Job *jobs; // one for each launch
+} CpuProgram;
 
 // Handing work to another core costs about a microsecond, and then its data has to follow.
 enum { SHORTEST_PART_NS = 15000, LONGEST_PART_NS = 1500000, MOST_PARTS_EACH = 8 };
@@ -19,141 +32,109 @@ static int choose_parts(const KernelInfo *kernel, int threads) {
     return (int)max64(parts > threads ? parts / threads * threads : parts, 1);
 }
 
-static int64_t scratch_stride(const Program *program) {
-    enum { PAGE = 4096 };
-    int64_t bytes = 0;
-    for (int i = 0; i < program->kernels.count; i++)
-        bytes = max64(bytes, program->kernels.items[i].scratch_bytes);
-    return round_up(bytes, PAGE);
-}
-
-Footprint program_footprint(const Program *program, int threads) {
-    Footprint f = {program->weight_bytes, program->state_bytes, program->arena_bytes,
-                   scratch_stride(program) * threads};
-    f.total = f.weights + f.state + f.arena + f.scratch;
-    return f;
-}
-
-static bool reserve_memory(Device *device, const Program *program, Error *error) {
-    Footprint need = program_footprint(program, device->threads);
+static bool reserve_memory(Cpu *cpu, int threads, const Program *program, Error *error) {
+    Footprint need = program_footprint(program, threads);
+    Pages *shared = cpu->shared;
     if (need.total > machine_memory())
-        return FAIL_ENVIRONMENT(error,
-                                "out of memory: a step needs %s (weights %s, optimizer %s, activations and "
-                                "gradients %s), but this machine has %s",
-                                phrase_bytes(need.total).text, phrase_bytes(need.weights).text,
-                                phrase_bytes(need.state).text, phrase_bytes(need.arena).text,
-                                phrase_bytes(machine_memory()).text);
-    INVARIANT(!device->weights.data || device->weights.bytes == need.weights);
-    device->scratch_stride = max64(device->scratch_stride, scratch_stride(program));
-    return pages_reserve(&device->weights, need.weights, "the weights", error) &&
-           pages_reserve(&device->state, need.state, "the optimizer", error) &&
-           pages_reserve(&device->temporaries, need.arena, "activations and gradients", error) &&
-           pages_reserve(&device->scratch, device->scratch_stride * device->threads,
-                         "the threads' scratch memory", error);
+        return refuse_footprint(need, "this machine has", machine_memory(), error);
+    INVARIANT(!shared[SPACE_WEIGHTS].data || shared[SPACE_WEIGHTS].bytes == need.weights);
+    cpu->scratch_stride = max64(cpu->scratch_stride, program_scratch(program));
+    return pages_reserve(&shared[SPACE_WEIGHTS], need.weights, "the weights", error) &&
+           pages_reserve(&shared[SPACE_STATE], need.state, "the optimizer", error) &&
+           pages_reserve(&shared[SPACE_ARENA], need.arena, "activations and gradients", error) &&
+           pages_reserve(&shared[SPACE_SCRATCH], cpu->scratch_stride * threads, "the threads' scratch memory",
+                         error);
 }
 
 // The file stays open, because the loader would take another one with the same number for this library.
 static bool open_library(Executable *executable, Error *error) {
+    CpuProgram *own = executable->own;
     Bytes image = executable->program->image;
-    executable->library_file = memfd_create("tpcc-kernels", MFD_CLOEXEC);
-    if (executable->library_file < 0 ||
-        write(executable->library_file, image.data, image.length) != (ssize_t)image.length)
+    own->library_file = memfd_create("tpcc-kernels", MFD_CLOEXEC);
+    if (own->library_file < 0 || write(own->library_file, image.data, image.length) != (ssize_t)image.length)
         return FAIL_ENVIRONMENT(error, "cannot stage the compiled kernels: %s", strerror(errno));
-    executable->library =
-        dlopen(arena_format(&executable->arena, "/proc/self/fd/%d", executable->library_file), RTLD_NOW);
-    return executable->library || FAIL_ENVIRONMENT(error, "cannot load the compiled kernels: %s", dlerror());
+    own->library = dlopen(arena_format(&executable->arena, "/proc/self/fd/%d", own->library_file), RTLD_NOW);
+    return own->library || FAIL_ENVIRONMENT(error, "cannot load the compiled kernels: %s", dlerror());
 }
 
-static bool prepare_jobs(const Device *device, Executable *executable, Error *error) {
+static bool prepare_jobs(Executable *executable, int threads, Error *error) {
     const Program *program = executable->program;
+    CpuProgram *own = executable->own;
     Arena *arena = &executable->arena;
     executable->settings = NEW_ARRAY(arena, int32_t, SETTING_FIRST_RANDOM_KEY + program->random_keys);
     executable->faults = NEW_ARRAY(arena, Fault, program->checks.count);
-    executable->jobs = NEW_ARRAY(arena, Job, program->launches.count);
+    Job *jobs = NEW_ARRAY(arena, Job, program->launches.count);
     for (int i = 0; i < program->launches.count; i++) {
-        const Launch *launch = &program->launches.items[i];
-        const KernelInfo *kernel = &program->kernels.items[launch->kernel];
-        void *symbol = dlsym(executable->library, kernel->symbol);
+        const KernelInfo *kernel = launch_kernel(program, i);
+        void *symbol = dlsym(own->library, kernel->symbol);
         if (!symbol) return FAIL_ENVIRONMENT(error, "the compiled kernels lack %s", kernel->symbol);
-        executable->jobs[i] = (Job){.args = NEW_ARRAY(arena, void *, launch->args.count),
-                                    .parts = choose_parts(kernel, device->threads)};
-        memcpy(&executable->jobs[i].function, &symbol, sizeof symbol);
+        jobs[i] = (Job){.args = NEW_ARRAY(arena, void *, program->launches.items[i].args.count),
+                        .parts = choose_parts(kernel, threads)};
+        memcpy(&jobs[i].function, &symbol, sizeof symbol);
     }
+    own->jobs = jobs;
     return true;
 }
 
-static void resolve_addresses(const Device *device, const Executable *executable) {
+static void resolve_addresses(const Cpu *cpu, const Executable *executable) {
     const Program *program = executable->program;
+    Job *jobs = ((CpuProgram *)executable->own)->jobs;
     char *const bases[SPACE_COUNT] = {
-        [SPACE_ARENA] = device->temporaries.data,
-        [SPACE_WEIGHTS] = device->weights.data,
-        [SPACE_STATE] = device->state.data,
-        [SPACE_CONSTANTS] = (char *)program->constants.data,
-        [SPACE_SETTINGS] = (char *)executable->settings,
-        [SPACE_FAULTS] = (char *)executable->faults,
+        [SPACE_ARENA] = cpu->shared[SPACE_ARENA].data,   [SPACE_WEIGHTS] = cpu->shared[SPACE_WEIGHTS].data,
+        [SPACE_STATE] = cpu->shared[SPACE_STATE].data,   [SPACE_CONSTANTS] = (char *)program->constants.data,
+        [SPACE_SETTINGS] = (char *)executable->settings, [SPACE_FAULTS] = (char *)executable->faults,
     };
-    for (int i = 0; i < program->launches.count; i++)
+    for (int i = 0; jobs && i < program->launches.count; i++)
         for (int a = 0; a < program->launches.items[i].args.count; a++) {
             Address address = program->launches.items[i].args.items[a];
-            executable->jobs[i].args[a] =
-                address.space == SPACE_NONE ? NULL : bases[address.space] + address.offset;
+            jobs[i].args[a] = address.space == SPACE_NONE ? NULL : bases[address.space] + address.offset;
         }
+    for (int i = 0; i < program->inputs.count; i++)
+        executable->inputs[i] = bases[SPACE_ARENA] + program->inputs.items[i].offset;
+    for (int i = 0; i < program->results.count; i++)
+        executable->results[i] = bases[SPACE_ARENA] + program->results.items[i].offset;
 }
 
-Executable *device_load(Device *device, const Program *program, Error *error) {
-    for (int i = 0; i < device->loaded.count; i++)
-        if (device->loaded.items[i]->program == program) return device->loaded.items[i];
-    if (!device->pool) device->pool = pool_new(device->threads, error);
-    if (!device->pool || !reserve_memory(device, program, error)) return NULL;
-    Executable *executable = NEW(&device->arena, Executable);
-    executable->program = program;
-    VEC_PUSH(&device->arena, device->loaded, executable);
-    if (!open_library(executable, error) || !prepare_jobs(device, executable, error)) return NULL;
-    for (int i = 0; i < device->loaded.count; i++) resolve_addresses(device, device->loaded.items[i]);
-    return executable;
+static bool load(Device *device, Executable *executable, Error *error) {
+    if (!device->own) device->own = NEW(&device->arena, Cpu);
+    Cpu *cpu = device->own;
+    executable->own = arena_copy(&executable->arena, &(CpuProgram){.library_file = -1}, sizeof(CpuProgram));
+    if (!cpu->pool) cpu->pool = pool_new(device->threads, error);
+    if (!cpu->pool || !reserve_memory(cpu, device->threads, executable->program, error) ||
+        !open_library(executable, error) || !prepare_jobs(executable, device->threads, error))
+        return false;
+    for (int i = 0; i < device->loaded.count; i++) resolve_addresses(cpu, device->loaded.items[i]);
+    return true;
 }
 
-static void write_settings(const Executable *executable, const StepSettings *step) {
-    int32_t *cells = executable->settings;
-    cells[SETTING_STEP] = (int32_t)min64(step->step, INT32_MAX);
-    cells[SETTING_TOTAL_STEPS] = (int32_t)min64(step->total_steps, INT32_MAX);
-    cells[SETTING_WARMUP] = (int32_t)min64(step->rates.warmup, INT32_MAX);
-    cells[SETTING_SCHEDULE] = (int32_t)step->rates.schedule;
-    scalar_store(F32, cells, SETTING_LR, (Scalar){.f = step->rates.lr});
-    scalar_store(F32, cells, SETTING_WEIGHT_DECAY, (Scalar){.f = step->rates.weight_decay});
-    scalar_store(F32, cells, SETTING_LOSS_SCALE, (Scalar){.f = step->loss_scale});
-    uint64_t stream = hash_combine(hash_combine(hash_string("dropout"), step->seed), (uint64_t)step->step);
-    for (int64_t i = 0; i < executable->program->random_keys; i++)
-        cells[SETTING_FIRST_RANDOM_KEY + i] = (int32_t)hash_combine(stream, (uint64_t)i);
-}
-
-bool device_run(Device *device, Executable *executable, const StepSettings *settings, int *fault) {
+static bool run(Device *device, Executable *executable, bool again, Error *error) {
     const Program *program = executable->program;
-    write_settings(executable, settings);
+    const Cpu *cpu = device->own;
+    const CpuProgram *own = executable->own;
     memset(executable->faults, 0, (size_t)program->checks.count * sizeof(Fault));
-    *fault = 0;
-    for (int i = 0; i < program->launches.count; i++) {
+    for (int i = 0, check = 0; i < program->launches.count; i++) {
         double start = executable->seconds ? seconds_now() : 0;
-        pool_run(device->pool, &executable->jobs[i], device->scratch.data, device->scratch_stride);
+        pool_run(cpu->pool, &own->jobs[i], cpu->shared[SPACE_SCRATCH].data, cpu->scratch_stride);
         if (executable->seconds) executable->seconds[i] += seconds_now() - start;
-        for (; *fault < program->launches.items[i].checks_end; ++*fault)
-            if (executable->faults[*fault].raised) return false;
+        for (; check < program->launches.items[i].checks_end; check++)
+            if (executable->faults[check].raised) return true;
     }
     return true;
 }
 
-void device_close(Device *device) {
-    pool_free(device->pool);
-    for (int i = 0; i < device->loaded.count; i++) {
-        Executable *executable = device->loaded.items[i];
-        if (executable->library) dlclose(executable->library);
-        if (executable->library_file >= 0) close(executable->library_file);
-        arena_free(&executable->arena);
-    }
-    pages_free(&device->weights);
-    pages_free(&device->state);
-    pages_free(&device->temporaries);
-    pages_free(&device->scratch);
-    arena_free(&device->arena);
-    *device = (Device){0};
+static char *borrow(Device *device, Space space, int64_t offset, int64_t bytes, bool read, Error *error) {
+    return ((Cpu *)device->own)->shared[space].data + offset;
 }
+
+static void close_cpu(Device *device) {
+    Cpu *cpu = device->own;
+    pool_free(cpu->pool);
+    for (int i = 0; i < device->loaded.count; i++) {
+        const CpuProgram *own = device->loaded.items[i]->own;
+        if (own->library) dlclose(own->library);
+        if (own->library_file >= 0) close(own->library_file);
+    }
+    for (int space = 0; space < SPACE_COUNT; space++) pages_free(&cpu->shared[space]);
+}
+
+const DeviceKind cpu_device = {load, run, borrow, .close = close_cpu};

@@ -1,148 +1,229 @@
-// Plain attention for any head size: a warp streams the keys past one query, and never stores the scores.
-// Each sum has one owner, so the backward pass needs no atomics.
+// Flash attention. A block owns some rows of one head, and streams the other side past them, so the scores
+// are never stored. The backward pass runs twice, owning queries and then keys: every sum then has one owner,
+// and needs no atomics.
 #pragma once
 
-#include "scalar.cuh"
+#include "team.cuh"
+#include "tiles.cuh"
 
-// One head's row, spread over the lanes of a warp.
-template <int SIZE> struct Row {
-    enum { EACH = (SIZE + WARP - 1) / WARP };
-    float part[EACH] = {};
-
-    __device__ float dot(const Row &other) const {
-        float sum = 0;
-        for (int i = 0; i < EACH; i++) sum = fmaf(part[i], other.part[i], sum);
-        for (int distance = WARP / 2; distance; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
-        return sum;
-    }
-
-    __device__ void blend(float own_factor, const Row &other, float factor) {
-        for (int i = 0; i < EACH; i++) part[i] = fmaf(other.part[i], factor, part[i] * own_factor);
-    }
+// What the pass that owns keys needs to know about a query. The pass that owns queries writes it.
+struct alignas(16) QueryFacts {
+    float shift, inverse_total, average_slope, unused;
 };
 
-struct Head {
-    const AttentionShape &shape;
+template <auto JOIN> INLINE float along_row(float x) { return across_team<JOIN, 4>(x, 0); }
+
+// One block's share of the problem. With OWNS_KEYS the scores are transposed.
+template <typename P, bool OWNS_KEYS> struct Share {
+    static constexpr int QUERIES = P::shape().queries, KEYS = P::shape().keys, HEADS = P::shape().heads,
+                         TALL = P::fragments, WIDE = P::streamed / 8, OWNED = TALL * ATTENTION_ROWS,
+                         TILES = ((OWNS_KEYS ? KEYS : QUERIES) + OWNED - 1) / OWNED;
+    static constexpr bool CAUSAL = P::shape().causal, BIASED = P::present >> ARG_BIAS & 1;
+    static constexpr float SCALE = P::shape().scale, DROPOUT = P::shape().dropout, LOG2_E = 1.44269504089f;
+    // Scores are kept in bits, which saves a multiplication, unless a huge bias could then overflow.
+    static constexpr float UNIT = BIASED ? 1 : LOG2_E;
+    typedef Fragments<TALL, WIDE> Scores;
+    template <int ARG> using Owned = Tile<P, ARG, OWNED>;
+    template <int ARG> using Streamed = Tile<P, ARG, P::streamed>;
+    template <int ARG>
+    static constexpr int SLICE = Rows<P, ARG>::SIZE < ATTENTION_SLICE ? (Rows<P, ARG>::SIZE + 7) / 8
+                                                                      : ATTENTION_SLICE / 8;
+
     void *const *args;
-    i64 batch, head;
+    int left, top, head, batch;
 
-    __device__ i64 offset(int arg, i64 position, i64 i) const {
-        const i64 *strides = shape.strides[arg];
-        const i64 own_head = arg == ARG_K || arg == ARG_V ? head / (shape.heads / shape.key_heads) : head;
-        return batch * strides[0] + position * strides[1] + own_head * strides[2] + i * strides[3];
+    // Under a causal mask the last queries and the first keys have the most to do, so they start first.
+    MEMBER Share(void *const *args) : args(args), left(blockIdx.x % P::slices * ATTENTION_SLICE) {
+        const u32 place = blockIdx.x / P::slices;
+        top = (OWNS_KEYS ? place % TILES : TILES - 1 - place % TILES) * OWNED;
+        head = place / TILES % HEADS;
+        batch = place / TILES / HEADS;
     }
 
-    __device__ float at(int arg, i64 position, i64 i) const {
-        return read_element(args[arg], shape.formats[arg], offset(arg, position, i));
+    template <int ARG> MEMBER Rows<P, ARG> rows() const { return {args, batch, head}; }
+
+    template <int ARG> MEMBER Owned<ARG> own(int offset) const {
+        const Owned<ARG> tile = {rows<ARG>(), top, offset};
+        tile.start_copying();
+        return tile;
     }
 
-    __device__ void put(int arg, i64 position, i64 i, float x) const {
-        if (args[arg]) write_element(args[arg], shape.formats[arg], offset(arg, position, i), x);
+    // With `everything`, it also visits tiles that a causal mask hides.
+    template <int A, int B, typename Visit>
+    MEMBER void stream(int offset, bool everything, Visit visit) const {
+        int first = 0, end = OWNS_KEYS ? QUERIES : KEYS;
+        if (CAUSAL && OWNS_KEYS) first = max(top + QUERIES - KEYS, 0) / P::streamed * P::streamed;
+        if (CAUSAL && !OWNS_KEYS && !everything) end = min(top + OWNED + KEYS - QUERIES, KEYS);
+        stream_tiles<P, Streamed<A>, Streamed<B>>(rows<A>(), rows<B>(), first, end, offset, visit);
     }
 
-    __device__ float &bias(int arg, i64 query, i64 key) const {
-        const i64 *strides = shape.strides[arg];
-        return (
-            (float *)
-                args[arg])[batch * strides[0] + head * strides[1] + query * strides[2] + key * strides[3]];
+    MEMBER int row(int i, int e) const { return top + warp_top<TALL>() + i * MMA_ROWS + fragment_row(e); }
+    MEMBER int query(int first, int i, int j, int e) const {
+        return OWNS_KEYS ? first + j * 8 + fragment_column(e) : row(i, e);
+    }
+    MEMBER int key(int first, int i, int j, int e) const {
+        return OWNS_KEYS ? row(i, e) : first + j * 8 + fragment_column(e);
+    }
+    MEMBER i64 query_number(int query) const { return ((i64)batch * HEADS + head) * QUERIES + query; }
+    INLINE bool sees(int query, int key) {
+        return query < QUERIES && key < KEYS && (!CAUSAL || key <= query + KEYS - QUERIES);
     }
 
-    template <int SIZE> __device__ Row<SIZE> read(int arg, i64 position) const {
-        Row<SIZE> row;
-        for (int i = 0, e = threadIdx.x % WARP; i < row.EACH; i++, e += WARP)
-            row.part[i] = e < SIZE ? at(arg, position, e) : 0.0f;
-        return row;
+    template <int ARG> MEMBER float &per_score(int query, int key) const {
+        typedef Rows<P, ARG> By; // its strides are over [batch, heads, queries, keys]
+        return ((float *)args[ARG])[batch * By::BATCH + head * By::ROW + query * By::HEAD + key * By::STEP];
     }
 
-    template <int SIZE>
-    __device__ void write(int arg, i64 position, const Row<SIZE> &row, float factor) const {
-        for (int i = 0, e = threadIdx.x % WARP; i < row.EACH; i++, e += WARP)
-            if (e < SIZE) put(arg, position, e, row.part[i] * factor);
+    template <typename A, typename B> MEMBER void score(Scores &x, const A &owned, const B &streamed) const {
+        const int first = streamed.first, first_query = OWNS_KEYS ? first : top,
+                  last_query = first_query + (OWNS_KEYS ? P::streamed : OWNED) - 1,
+                  last_key = (OWNS_KEYS ? top + OWNED : first + P::streamed) - 1;
+        multiply_transposed<P>(x, owned, streamed);
+        EACH_ELEMENT(TALL, WIDE) x[i][j][e] *= SCALE * UNIT;
+        if (!BIASED && last_query < QUERIES && sees(first_query, last_key)) return;
+        EACH_ELEMENT(TALL, WIDE) {
+            const int q = query(first, i, j, e), k = key(first, i, j, e);
+            if (!sees(q, k))
+                x[i][j][e] = -INFINITE;
+            else if (BIASED)
+                x[i][j][e] += per_score<ARG_BIAS>(q, k);
+        }
     }
 
-    __device__ i64 visible_keys(i64 query) const {
-        return shape.causal ? query + 1 + shape.keys - shape.queries : shape.keys;
-    }
-    __device__ float score(float dot, i64 query, i64 key) const {
-        return dot * shape.scale + (args[ARG_BIAS] ? bias(ARG_BIAS, query, key) : 0.0f);
+    INLINE float weight(float score, float shift) {
+        float power;
+        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"((score - shift) * (LOG2_E / UNIT)));
+        return power;
     }
 
-    __device__ float dropout_factor(i64 query, i64 key) const {
-        if (!args[ARG_KEY]) return 1;
-        const i64 position = ((batch * shape.heads + head) * shape.queries + query) * shape.keys + key;
-        return random_uniform(*(const int *)args[ARG_KEY], position) >= shape.dropout
-                   ? 1 / (1 - shape.dropout)
+    MEMBER float dropped_out(float x, int first, int i, int j, int e) const {
+        if (!(P::present >> ARG_KEY & 1)) return x;
+        const i64 position = query_number(query(first, i, j, e)) * KEYS + key(first, i, j, e);
+        return random_uniform(__ldg((const int *)args[ARG_KEY]), position) >= DROPOUT
+                   ? x * (1 / (1 - DROPOUT))
                    : 0;
     }
+
+    // Whether this thread writes what there is one of for each row.
+    MEMBER bool speaks_for(int row) const { return row < QUERIES && !left && threadIdx.x % 4 == 0; }
 };
 
-template <int SIZE, int VALUE_SIZE> INLINE void attention(const AttentionShape &shape, void *const *args) {
-    const i64 warp = thread_index() / WARP, query = warp % shape.queries, index = warp / shape.queries;
-    const Head h = {shape, args, index / shape.heads, index % shape.heads};
-    if (h.batch >= shape.batch) return;
-    const Row<SIZE> q = h.read<SIZE>(ARG_Q, query);
-    Row<VALUE_SIZE> out;
-    float peak = -INFINITE, shift = 0, total = 0;
-    for (i64 key = 0; key < h.visible_keys(query); key++) {
-        const float score = h.score(q.dot(h.read<SIZE>(ARG_K, key)), query, key),
-                    highest = fmaxf(peak, score);
-        shift = highest == -INFINITE ? 0 : highest;
-        const float shrink = expf(peak - shift), weight = expf(score - shift);
-        out.blend(shrink, h.read<VALUE_SIZE>(ARG_V, key), weight * h.dropout_factor(query, key));
-        total = total * shrink + weight;
-        peak = highest;
+template <typename P> INLINE void attention(void *const *args) {
+    typedef Share<P, false> S;
+    constexpr int TALL = S::TALL, WIDE = S::WIDE, SLICE = S::template SLICE<ARG_V>;
+    const S share(args);
+    const auto q = share.template own<ARG_Q>(0);
+    Fragments<TALL, SLICE> out = {};
+    float peak[TALL][2], total[TALL][2] = {};
+    EACH_ELEMENT(TALL, 1) peak[i][e / 2] = -INFINITE;
+
+    share.template stream<ARG_K, ARG_V>(q.BYTES, false, [&](auto k, auto v) {
+        typename S::Scores x = {};
+        float shift[TALL][2], shrink[TALL][2];
+        share.score(x, q, k);
+        UNROLLED for (int i = 0; i < TALL; i++) UNROLLED for (int half = 0; half < 2; half++) {
+            float highest = peak[i][half];
+            UNROLLED for (int j = 0; j < WIDE; j++) highest =
+                fmaxf(highest, fmaxf(x[i][j][2 * half], x[i][j][2 * half + 1]));
+            highest = along_row<larger>(highest);
+            shift[i][half] = shift_for(highest);
+            shrink[i][half] = S::weight(peak[i][half], shift[i][half]);
+            total[i][half] *= shrink[i][half];
+            peak[i][half] = highest;
+        }
+        EACH_ELEMENT(TALL, SLICE) out[i][j][e] *= shrink[i][e / 2];
+        EACH_ELEMENT(TALL, WIDE) {
+            const float weight = S::weight(x[i][j][e], shift[i][e / 2]);
+            total[i][e / 2] += weight;
+            x[i][j][e] = share.dropped_out(weight, k.first, i, j, e);
+        }
+        multiply<P>(out, x, v, share.left);
+    });
+
+    const auto statistics = share.template rows<ARG_NEW_STATS>();
+    UNROLLED for (int i = 0; i < TALL; i++) UNROLLED for (int half = 0; half < 2; half++) {
+        const int query = share.row(i, 2 * half);
+        const float sum = along_row<add_f32>(total[i][half]);
+        total[i][half] = sum == 0 ? 0 : 1 / sum;
+        if (!statistics.PRESENT || !share.speaks_for(query)) continue;
+        statistics.put(query, 0, shift_for(peak[i][half]));
+        statistics.put(query, 1, total[i][half]);
     }
-    const float inverse = total == 0 ? 0 : 1 / total;
-    h.write(ARG_NEW_OUT, query, out, inverse);
-    if (threadIdx.x % WARP < 2)
-        h.put(ARG_NEW_STATS, query, threadIdx.x % WARP, threadIdx.x % WARP ? inverse : shift);
+    EACH_ELEMENT(TALL, SLICE) out[i][j][e] *= total[i][e / 2];
+    share.template rows<ARG_NEW_OUT>().put_all(out, share.top, share.left, 1);
 }
 
-// What one query and one key contribute to the gradients.
-template <int SIZE, int VALUE_SIZE> struct Pair {
-    Row<SIZE> q, k;
-    Row<VALUE_SIZE> out_grad;
-    float kept_weight, slope;
-
-    __device__ Pair(const Head &h, i64 query, i64 key)
-        : q(h.read<SIZE>(ARG_Q, query)), k(h.read<SIZE>(ARG_K, key)),
-          out_grad(h.read<VALUE_SIZE>(ARG_OUT_GRAD, query)) {
-        const float weight =
-            expf(h.score(q.dot(k), query, key) - h.at(ARG_STATS, query, 0)) * h.at(ARG_STATS, query, 1);
-        const float kept = h.dropout_factor(query, key),
-                    average = out_grad.dot(h.read<VALUE_SIZE>(ARG_OUT, query));
-        kept_weight = weight * kept;
-        slope = weight * (out_grad.dot(h.read<VALUE_SIZE>(ARG_V, key)) * kept - average);
+template <typename P> INLINE QueryFacts find_facts(const Share<P, false> &share, int query) {
+    const auto out = share.template rows<ARG_OUT>();
+    const auto out_grad = share.template rows<ARG_OUT_GRAD>();
+    const auto statistics = share.template rows<ARG_STATS>();
+    QueryFacts facts = {};
+    if (query < share.QUERIES) {
+        facts = {statistics.at(query, 0), statistics.at(query, 1)};
+#pragma unroll 8
+        for (int column = threadIdx.x % 4; column < out.SIZE; column += 4)
+            facts.average_slope =
+                fmaf(out.at(query, column), out_grad.at(query, column), facts.average_slope);
     }
-};
+    facts.average_slope = along_row<add_f32>(facts.average_slope);
+    return facts;
+}
 
-template <int SIZE, int VALUE_SIZE>
-INLINE void attention_backward(const AttentionShape &shape, void *const *args) {
-    const i64 warp = thread_index() / WARP, owners = shape.queries + shape.keys, own = warp % owners,
-              index = warp / owners;
-    const Head h = {shape, args, index / shape.heads, index % shape.heads};
-    if (h.batch >= shape.batch) return;
-    Row<SIZE> gradient;
-    if (own < shape.queries) {
-        for (i64 key = 0; key < (args[ARG_BIAS_GRAD] ? shape.keys : h.visible_keys(own)); key++) {
-            float slope = 0;
-            if (key < h.visible_keys(own)) {
-                const Pair<SIZE, VALUE_SIZE> pair(h, own, key);
-                gradient.blend(1, pair.k, slope = pair.slope);
-            }
-            if (args[ARG_BIAS_GRAD] && threadIdx.x % WARP == 0) h.bias(ARG_BIAS_GRAD, own, key) = slope;
+template <typename P> INLINE void attention_by_query(void *const *args, QueryFacts *all_facts) {
+    typedef Share<P, false> S;
+    constexpr int TALL = S::TALL, WIDE = S::WIDE;
+    constexpr bool BIAS_GRAD = P::present >> ARG_BIAS_GRAD & 1;
+    const S share(args);
+    const auto q = share.template own<ARG_Q>(0);
+    const auto out_grad = share.template own<ARG_OUT_GRAD>(q.BYTES);
+    QueryFacts facts[TALL][2];
+    UNROLLED for (int i = 0; i < TALL; i++) UNROLLED for (int half = 0; half < 2; half++) {
+        const int query = share.row(i, 2 * half);
+        facts[i][half] = find_facts(share, query);
+        if (share.speaks_for(query)) all_facts[share.query_number(query)] = facts[i][half];
+    }
+
+    Fragments<TALL, S::template SLICE<ARG_Q>> q_grad = {};
+    share.template stream<ARG_K, ARG_V>(q.BYTES + out_grad.BYTES, BIAS_GRAD, [&](auto k, auto v) {
+        typename S::Scores x = {}, slope = {};
+        share.score(x, q, k);
+        multiply_transposed<P>(slope, out_grad, v);
+        EACH_ELEMENT(TALL, WIDE) {
+            const QueryFacts &own = facts[i][e / 2];
+            const int query = share.query(k.first, i, j, e), key = share.key(k.first, i, j, e);
+            slope[i][j][e] = S::weight(x[i][j][e], own.shift) * own.inverse_total *
+                             (share.dropped_out(slope[i][j][e], k.first, i, j, e) - own.average_slope);
+            if (BIAS_GRAD && !share.left && query < S::QUERIES && key < S::KEYS)
+                share.template per_score<ARG_BIAS_GRAD>(query, key) = slope[i][j][e];
         }
-        h.write(ARG_Q_GRAD, own, gradient, shape.scale);
-        return;
-    }
-    const i64 key = own - shape.queries;
-    Row<VALUE_SIZE> value_gradient;
-    for (i64 query = 0; query < shape.queries; query++) {
-        if (key >= h.visible_keys(query)) continue;
-        const Pair<SIZE, VALUE_SIZE> pair(h, query, key);
-        gradient.blend(1, pair.q, pair.slope);
-        value_gradient.blend(1, pair.out_grad, pair.kept_weight);
-    }
-    h.write(ARG_K_GRAD, key, gradient, shape.scale);
-    h.write(ARG_V_GRAD, key, value_gradient, 1);
+        multiply<P>(q_grad, slope, k, share.left);
+    });
+    share.template rows<ARG_Q_GRAD>().put_all(q_grad, share.top, share.left, S::SCALE);
+}
+
+template <typename P> INLINE void attention_by_key(void *const *args, const QueryFacts *all_facts) {
+    typedef Share<P, true> S;
+    constexpr int TALL = S::TALL, WIDE = S::WIDE;
+    const S share(args);
+    const auto k = share.template own<ARG_K>(0);
+    const auto v = share.template own<ARG_V>(k.BYTES);
+    const QueryFacts *const facts = all_facts + share.query_number(0);
+    Fragments<TALL, S::template SLICE<ARG_K>> k_grad = {};
+    Fragments<TALL, S::template SLICE<ARG_V>> v_grad = {};
+    share.template stream<ARG_Q, ARG_OUT_GRAD>(k.BYTES + v.BYTES, false, [&](auto q, auto out_grad) {
+        typename S::Scores x = {}, slope = {};
+        share.score(x, k, q);
+        multiply_transposed<P>(slope, v, out_grad);
+        EACH_ELEMENT(TALL, WIDE) {
+            const int query = share.query(q.first, i, j, e);
+            const QueryFacts own = facts[S::QUERIES % P::streamed ? min(query, S::QUERIES - 1) : query];
+            const float weight = S::weight(x[i][j][e], own.shift) * own.inverse_total;
+            x[i][j][e] = share.dropped_out(weight, q.first, i, j, e);
+            slope[i][j][e] = x[i][j][e] * slope[i][j][e] - weight * own.average_slope;
+        }
+        multiply<P>(v_grad, x, out_grad, share.left);
+        multiply<P>(k_grad, slope, q, share.left);
+    });
+    share.template rows<ARG_K_GRAD>().put_all(k_grad, share.top, share.left, S::SCALE);
+    share.template rows<ARG_V_GRAD>().put_all(v_grad, share.top, share.left, 1);
 }

@@ -1,4 +1,20 @@
-// Launch geometry. The compiler reads this file too, to size the grids.
+// Launch geometry. The compiler reads this file too, to size the grids and their shared memory.
 #pragma once
 
-enum { WARP = 32, BLOCK_THREADS = 256, MATMUL_TILE = 64 };
+enum {
+    WARP = 32,
+    BLOCK_THREADS = 256,
+    MOST_BLOCK_THREADS = 512,
+    WIDEST_ACCESS = 16, // bytes
+    // Shared memory for one reduction across the warps of a row.
+    EXCHANGE_BYTES = MOST_BLOCK_THREADS / WARP * 8,
+};
+
+enum {
+    ATTENTION_THREADS = 4 * WARP,
+    MMA_ROWS = 16,
+    ATTENTION_ROWS = ATTENTION_THREADS / WARP * MMA_ROWS, // that a block owns, for each fragment of a warp
+    ATTENTION_SLICE = 128, // the most columns of a result that one block keeps in registers
+    TILE_PADDING = 16,     // bytes after each row in shared memory, which spreads the rows over the banks
+    PLAIN_DEPTH = 32,      // columns that a product without tensor cores stages at a time
+};

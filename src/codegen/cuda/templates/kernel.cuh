@@ -2,7 +2,9 @@
 #pragma once
 
 #include "attention.cuh"
-#include "matmul.cuh"
+#include "gemm.cuh"
+#include "pack.cuh"
 #include "selection.cuh"
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// One pointer from a batch's table. The conversion tells the compiler that it is to global memory.
+#define FROM_TABLE(i) __cvta_global_to_generic(table[i])

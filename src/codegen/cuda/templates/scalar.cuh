@@ -4,18 +4,21 @@
 #include "geometry.h"
 #include "types.h"
 
-#define INLINE static __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define MEMBER __device__ __forceinline__
+#define INLINE static MEMBER
+#define UNROLLED _Pragma("unroll")
 #define INFINITE __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fc00000)
 #define first_lane(x) (x)
-#define ACCUMULATE(op, t, total, x, lanes) op##_##t(total, x)
 
 typedef float vf32;
 typedef int vi32;
 typedef i64 vi64;
 typedef bool vbool;
 
-enum { lanes = 1 };
+extern __shared__ __align__(WIDEST_ACCESS)
+char shared_memory[];
 
 #define ANY_TYPE_OPS(t)                                                                                      \
     INLINE v##t splat_##t(v##t x) { return x; }                                                              \
@@ -24,20 +27,6 @@ enum { lanes = 1 };
     INLINE vi32 i32_from_##t(v##t x) { return (vi32)x; }                                                     \
     INLINE vi64 i64_from_##t(v##t x) { return (vi64)x; }                                                     \
     INLINE bool bool_from_##t(v##t x) { return x != 0; }
-
-// Every thread of the block must call it, and every thread gets the result.
-#define ACROSS(op, t)                                                                                        \
-    INLINE v##t across_##op##_##t(v##t x) {                                                                  \
-        __shared__ v##t by_warp[BLOCK_THREADS / WARP];                                                       \
-        for (int distance = WARP / 2; distance; distance /= 2)                                               \
-            x = op##_##t(x, __shfl_xor_sync(~0U, x, distance));                                              \
-        __syncthreads(); /* the last call's results have been read */                                        \
-        if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = x;                                        \
-        __syncthreads();                                                                                     \
-        x = by_warp[0];                                                                                      \
-        for (u32 warp = 1; warp < blockDim.x / WARP; warp++) x = op##_##t(x, by_warp[warp]);                 \
-        return x;                                                                                            \
-    }
 
 // `wide` is unsigned for integers, so that they wrap.
 #define NUMBER_OPS(t, wide)                                                                                  \
@@ -51,8 +40,7 @@ enum { lanes = 1 };
     INLINE bool eq_##t(v##t x, v##t y) { return x == y; }                                                    \
     INLINE bool ne_##t(v##t x, v##t y) { return x != y; }                                                    \
     INLINE bool lt_##t(v##t x, v##t y) { return x < y; }                                                     \
-    INLINE bool le_##t(v##t x, v##t y) { return x <= y; }                                                    \
-    ACROSS(add, t) ACROSS(maximum, t) ACROSS(minimum, t)
+    INLINE bool le_##t(v##t x, v##t y) { return x <= y; }
 
 ANY_TYPE_OPS(bool)
 NUMBER_OPS(f32, float)
@@ -73,7 +61,8 @@ INLINE float sin_f32(float x) { return sinf(x); }
 INLINE float cos_f32(float x) { return cosf(x); }
 INLINE float tanh_f32(float x) { return tanhf(x); }
 INLINE float erf_f32(float x) { return erff(x); }
-INLINE float sigmoid_f32(float x) { return 1 / (1 + expf(-x)); }
+INLINE float sigmoid_f32(float x) { return __fdividef(1, 1 + expf(-x)); }
+INLINE float larger(float x, float y) { return fmaxf(x, y); }
 INLINE float pow_f32(float x, float y) { return powf(x, y); }
 
 INLINE u32 mix32(u32 x) {
@@ -98,18 +87,24 @@ INLINE float random_uniform(u32 key, i64 position) {
         for (u64 bits = exponent; bits; bits >>= 1, base = mul_##t(base, base))                              \
             if (bits & 1) result = mul_##t(result, base);                                                    \
         return result;                                                                                       \
-    }                                                                                                        \
-    INLINE int check_index_##t(Fault *fault, int position, v##t id, int bound, int) {                        \
-        if (id >= 0 && id < bound) return (int)id;                                                           \
-        if (!atomicExch(&fault->raised, 1)) {                                                                \
-            fault->position = position;                                                                      \
-            fault->value = id;                                                                               \
-        }                                                                                                    \
-        return 0;                                                                                            \
     }
 
 INTEGER_OPS(i32)
 INTEGER_OPS(i64)
+
+// The step runs on after a bad index, but `halt` keeps it from updating anything.
+INLINE int checked(int *halt, Fault *fault, int position, i64 id, int bound, int) {
+    if (id >= 0 && id < bound) return (int)id;
+    if (!atomicExch(&fault->raised, 1)) {
+        fault->position = position;
+        fault->value = id;
+        atomicExch(halt, 1);
+    }
+    return 0;
+}
+
+#define check_index_i32(...) checked(halt, __VA_ARGS__)
+#define check_index_i64(...) checked(halt, __VA_ARGS__)
 
 INLINE float widen_bf16(mem_bf16 x) { return __int_as_float((int)((u32)x << 16)); }
 
@@ -153,15 +148,12 @@ INLINE void write_element(void *data, Format format, i64 i, float x) {
         ((mem_f16 *)data)[i] = format == FORMAT_bf16 ? narrow_bf16(x) : narrow_f16(x);
 }
 
-// A row's value is known to its whole thread block, and stored by the first thread.
 #define TYPED_ACCESS(name, value, widen, narrow)                                                             \
     INLINE value load_##name(const mem_##name *from, i64, int) { return widen(*from); }                      \
     INLINE value gather_##name(const mem_##name *from, i64, int, int index, i64 index_stride) {              \
         return widen(from[index * index_stride]);                                                            \
     }                                                                                                        \
-    INLINE void store_##name(mem_##name *to, i64, int count, value x) {                                      \
-        if (count != ONCE || threadIdx.x == 0) *to = narrow(x);                                              \
-    }
+    INLINE void store_##name(mem_##name *to, value x) { *to = narrow(x); }
 
 TYPED_ACCESS(f32, vf32, , )
 TYPED_ACCESS(i32, vi32, , )
@@ -169,10 +161,3 @@ TYPED_ACCESS(i64, vi64, , )
 TYPED_ACCESS(bool, vbool, , )
 TYPED_ACCESS(bf16, vf32, widen_bf16, narrow_bf16)
 TYPED_ACCESS(f16, vf32, widen_f16, narrow_f16)
-
-// One thread owns a column for a whole block of rows, so this needs no atomics.
-INLINE void scatter_add_f32(float *to, i64, int, int index, i64 index_stride, float x) {
-    to[index * index_stride] += x;
-}
-
-INLINE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }

@@ -1,0 +1,28 @@
+// A matrix product that a library computes: activation(left × right + bias + addend). A CUDA kernel reads
+// this file too, so it includes nothing.
+#pragma once
+
+// GELU is the tanh form. The last multiplies by its slope at GEMM_SAVED.
+typedef enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU, ACTIVATION_GELU_SLOPE } Activation;
+typedef enum { GEMM_F32, GEMM_BF16, GEMM_F16 } GemmType;
+
+// Its operands and results, in order. GEMM_BEFORE is the result before the activation.
+enum { GEMM_LEFT, GEMM_RIGHT, GEMM_BIAS, GEMM_ADDEND, GEMM_SAVED, GEMM_RESULT, GEMM_BEFORE, GEMM_ARGS };
+
+// Results are dense, and all but the two matrices have their type.
+typedef struct {
+    long batch, rows, columns, depth;
+    struct GemmOperand {
+        long transposed;    // so its columns are contiguous, not its rows
+        long leading, next; // elements from one row or column to the next, and from one matrix
+    } operands[2];
+    GemmType operand_type, result_type;
+    Activation activation;
+    int tf32;
+} Gemm;
+
+enum { GEMM_WORKSPACE_BYTES = 32 << 20 }; // what cuBLAS's manual recommends for Hopper
+
+// The kernel that stands in when the library has no algorithm, and the square that each of its blocks takes.
+#define PLAIN_GEMM_SYMBOL "plain_gemm"
+enum { PLAIN_GEMM_TILE = 16 };

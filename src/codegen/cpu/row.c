@@ -1,0 +1,81 @@
+// One row of a CPU kernel: what happens once, and the body of each sweep.
+#include "codegen/cpu/cpu.h"
+
+static void print_effect(Printer *p, const Instr *instr, Arena *arena) {
+    const Kernel *k = p->kernel;
+    const char *type = dtype_names[instr->dtype];
+    int x = instr->in[0], y = instr->in[1];
+    if (instr->kind == INSTR_STORE) {
+        print_line(p, "store_%s(%s, v%d);", type, access_of(k, instr, "", arena), x);
+    } else if (instr->kind == INSTR_SCATTER) {
+        const char *moved = row_index_offset(k, instr, arena),
+                   *access = access_of(k, instr, moved ? moved : "", arena);
+        if (moved)
+            print_line(p, "store_f32(%s, add_f32(load_f32(%s), v%d));", access, access, y);
+        else
+            print_line(p, "scatter_add_f32(%s, v%d, %" PRId64 ", v%d);", access, x, instr->extent, y);
+    } else {
+        int64_t rows_joined = instr->kind == INSTR_SCAN ? 1 : k->block;
+        const char *here = arena_format(arena, "a%d + row / %" PRId64 " * %" PRId64 " + column", instr->arg,
+                                        rows_joined, k->columns);
+        const char *joined =
+            instr->kind == INSTR_SCAN
+                ? arena_format(arena, "add_%s(mul_%s(v%d, load_%s(%s - %" PRId64 ", 1, lanes)), v%d)", type,
+                               type, y, type, here, k->columns, x)
+                : arena_format(arena, "%s_%s(load_%s(%s, 1, lanes), v%d)", instr->op->combine->name, type,
+                               type, here, x);
+        print_line(p, "store_%s(%s, 1, lanes, row %% %" PRId64 " ? %s : v%d);", type, here, k->block, joined,
+                   x);
+    }
+}
+
+static void print_instr(Printer *p, int i, Arena *arena) {
+    const Instr *instr = &p->kernel->body.items[i];
+    if (instr_is_effect(instr))
+        print_effect(p, instr, arena);
+    else
+        print_line(p, "const v%s v%d = %s;", register_type(instr->dtype), i,
+                   value_expression(p->kernel, instr, arena));
+}
+
+// Effects come last, so a store may overwrite what was loaded.
+void print_sweep_body(Printer *p, int stage) {
+    const Kernel *k = p->kernel;
+    Arena arena = {0};
+    const bool *needed = sweep_needs(k, stage, &arena);
+    for (int i = 0; i < k->body.count; i++)
+        if (needed[i]) print_instr(p, i, &arena);
+    for (int i = 0; i < k->body.count; i++) {
+        const Instr *instr = &k->body.items[i];
+        if (instr_accumulates_in(instr, stage))
+            print_line(p, "v%d = ACCUMULATE(%s, %s, v%d, v%d, lanes);", i, instr->op->combine->name,
+                       register_type(instr->dtype), i, instr->in[0]);
+        else if (is_purpose_of(instr, stage))
+            print_instr(p, i, &arena);
+    }
+    arena_free(&arena);
+}
+
+void print_row(Printer *p, void (*sweep)(Printer *, int stage)) {
+    const Kernel *k = p->kernel;
+    Arena arena = {0};
+    for (int stage = 0; stage < k->stages; stage++) {
+        bool sweeps = false;
+        for (int i = 0; i < k->body.count; i++) {
+            const Instr *instr = &k->body.items[i];
+            const char *type = register_type(instr->dtype);
+            sweeps |= is_purpose_of(instr, stage);
+            if (instr_accumulates_in(instr, stage))
+                print_line(p, "v%s v%d = splat_%s(%s);", type, i, type,
+                           constant_of(reduction_neutral(instr->op, instr->dtype), instr->dtype, &arena));
+            else if (instr->stage != stage || instr->varies)
+                continue;
+            else if (instr->kind == INSTR_REDUCE_ROW)
+                print_line(p, "v%d = across_%s_%s(v%d);", i, instr->op->combine->name, type, i);
+            else
+                print_instr(p, i, &arena);
+        }
+        if (sweeps) sweep(p, stage);
+    }
+    arena_free(&arena);
+}

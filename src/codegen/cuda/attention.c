@@ -1,0 +1,124 @@
+// Chooses attention's tiles, and describes the problem to templates/attention.cuh.
+#include "codegen/cuda/cuda.h"
+
+enum { QUERY_FACTS_BYTES = 16 }; // of the templates' QueryFacts
+typedef enum { FORWARD, BY_QUERY, BY_KEY } Pass;
+
+typedef struct {
+    bool tensor_cores;
+    int fragments; // of 16 rows, that each warp owns
+    int streamed;  // rows in a tile of the other side
+} Tiles;
+
+// Whether each of the argument's rows is whole, aligned pieces of 16 bytes.
+static bool has_aligned_rows(const Kernel *k, int arg) {
+    const KernelArg *own = &k->args.items[arg];
+    const int64_t *strides = k->attention.strides[arg];
+    if (!own->node || arg == FLASH_BIAS || arg == FLASH_KEY) return false;
+    int64_t unit = WIDEST_ACCESS / dtype_bytes(own->node->dtype);
+    return strides[3] == 1 && !((own->offset | strides[0] | strides[1] | strides[2] | k->attention.size |
+                                 k->attention.value_size) %
+                                unit);
+}
+
+static bool suits_tensor_cores(const Kernel *k) {
+    const Attention *a = &k->attention;
+    const int operands[] = {FLASH_Q, FLASH_K, FLASH_V, a->backward ? FLASH_OUT_GRAD : FLASH_Q};
+    DType dtype = k->args.items[FLASH_Q].node->dtype;
+    bool suits = dtype_is_half(dtype) && (a->size | a->value_size) % MMA_ROWS == 0 &&
+                 max64(a->size, a->value_size) <= ATTENTION_SLICE;
+    for (int i = 0; i < COUNT_OF(operands); i++)
+        suits &= has_aligned_rows(k, operands[i]) && k->args.items[operands[i]].node->dtype == dtype;
+    return suits;
+}
+
+// As large as registers allow without spilling, and within the 99 KB of shared memory that every card has.
+static Tiles choose_tiles(const Kernel *k, Pass pass) {
+    const Attention *a = &k->attention;
+    if (!suits_tensor_cores(k)) return (Tiles){false, 1, 32};
+    bool narrow = max64(a->size, a->value_size) <= 64,
+         bare = !k->args.items[FLASH_BIAS].node && !k->args.items[FLASH_KEY].node;
+    if (pass == FORWARD) return (Tiles){true, narrow && bare && a->queries > ATTENTION_ROWS ? 2 : 1, 64};
+    return (Tiles){true, 1, narrow && bare && pass == BY_QUERY ? 64 : 32};
+}
+
+static int64_t shared_bytes(const Attention *a, Tiles tiles, Pass pass) {
+    int64_t owned = (int64_t)tiles.fragments * ATTENTION_ROWS, streamed = tiles.streamed;
+    if (!tiles.tensor_cores)
+        return max64((owned + streamed) * (4 * PLAIN_DEPTH + TILE_PADDING),
+                     streamed * (4 * ATTENTION_SLICE + TILE_PADDING));
+    int64_t first = 2 * a->size + TILE_PADDING, second = 2 * a->value_size + TILE_PADDING;
+    return owned * (pass == FORWARD ? first : first + second) + 2 * streamed * (first + second);
+}
+
+int adapt_attention(Kernel *k, Arena *arena) {
+    const Attention *a = &k->attention;
+    if (!a->backward) return 1;
+    int64_t bytes = a->batch * a->heads * a->queries * QUERY_FACTS_BYTES;
+    VEC_PUSH(arena, k->args, (KernelArg){.fixed = {SPACE_SCRATCH, .bytes = bytes, USE_WRITE}});
+    return 2;
+}
+
+// Both backward passes read nearly everything, and each computes the scores and their slopes for itself.
+static void count_work(const Kernel *k, Pass pass, KernelInfo *info) {
+    const Attention *a = &k->attention;
+    if (pass == FORWARD) return;
+    for (int i = ATTENTION_FIRST_RESULT; i < ATTENTION_ARGS; i++) {
+        bool by_key = i - ATTENTION_FIRST_RESULT == FLASH_K || i - ATTENTION_FIRST_RESULT == FLASH_V;
+        if (k->args.items[i].node && by_key != (pass == BY_KEY))
+            info->bytes -= node_bytes(k->args.items[i].node);
+    }
+    info->flops = k->flops / (3 * a->size + 2 * a->value_size) *
+                  (2 * a->size + (pass == BY_KEY ? 2 : 1) * a->value_size);
+    info->scratch_bytes = k->args.items[ATTENTION_ARGS].fixed.bytes;
+}
+
+static void print_problem(Printer *p, Tiles tiles, int64_t slices) {
+    const Kernel *k = p->kernel;
+    unsigned present = 0, aligned = 0;
+    for (int i = 0; i < ATTENTION_ARGS; i++) {
+        present |= (unsigned)(k->args.items[i].node != NULL) << i;
+        aligned |= (unsigned)has_aligned_rows(k, i) << i;
+    }
+    print_line(p, "struct " SYMBOL_MARK "_problem {");
+    print_line(p, "static constexpr bool backward = %d, tensor_cores = %d;", k->attention.backward,
+               tiles.tensor_cores);
+    print_line(p, "static constexpr int fragments = %d, streamed = %d, slices = %" PRId64 ";",
+               tiles.fragments, tiles.streamed, slices);
+    print_line(p, "static constexpr u32 present = %#x, aligned = %#x; // by argument", present, aligned);
+    print_line(p, "static constexpr __device__ AttentionShape shape() {");
+    print_line(p, "return {");
+    print_attention_shape(p);
+    print_line(p, "};");
+    print_line(p, "}");
+    print_line(p, "};");
+}
+
+void print_attention(Printer *p, KernelInfo *info) {
+    static const char *const functions[] = {"attention", "attention_by_query", "attention_by_key"};
+    const Kernel *k = p->kernel;
+    const Attention *a = &k->attention;
+    Pass pass = !a->backward ? FORWARD : k->launch ? BY_KEY : BY_QUERY;
+    Tiles tiles = choose_tiles(k, pass);
+    int64_t widest = pass == FORWARD    ? a->value_size
+                     : pass == BY_QUERY ? a->size
+                                        : max64(a->size, a->value_size),
+            slices = ceil_div(widest, ATTENTION_SLICE);
+    info->pieces = a->batch * a->heads * slices *
+                   ceil_div(pass == BY_KEY ? a->keys : a->queries, (int64_t)tiles.fragments * ATTENTION_ROWS);
+    info->cuda = (CudaKernel){ATTENTION_THREADS, shared_bytes(a, tiles, pass)};
+    count_work(k, pass, info);
+    model_time(info, tiles.tensor_cores ? H100_HALF : H100_F32);
+
+    print_problem(p, tiles, slices);
+    print_entry(p, info);
+    print_line(p, "void *const args[] = {");
+    for (int i = 0; i < ATTENTION_ARGS; i++) print_line(p, "a%d,", i);
+    print_line(p, "};");
+    if (a->backward)
+        print_line(p, "%s<" SYMBOL_MARK "_problem>(args, (QueryFacts *)a%d);", functions[pass],
+                   ATTENTION_ARGS);
+    else
+        print_line(p, "%s<" SYMBOL_MARK "_problem>(args);", functions[pass]);
+    print_line(p, "}");
+}

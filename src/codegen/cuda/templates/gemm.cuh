@@ -1,0 +1,57 @@
+// For a product that cuBLASLt has no algorithm for. Without `multiply`, the result already holds the product
+// and the addend, and only the bias and the activation remain.
+#pragma once
+
+#include "gemm.h"
+#include "scalar.cuh"
+
+static_assert((int)GEMM_F32 == FORMAT_f32 && (int)GEMM_BF16 == FORMAT_bf16 && (int)GEMM_F16 == FORMAT_f16);
+
+INLINE float gemm_element(const Gemm &g, int which, const void *data, i64 batch, i64 row, i64 column) {
+    const Gemm::GemmOperand &m = g.operands[which];
+    return read_element(data, (Format)g.operand_type,
+                        batch * m.next +
+                            (m.transposed ? column * m.leading + row : row * m.leading + column));
+}
+
+INLINE float plain_product(const Gemm &g, const void *left, const void *right, i64 batch, i64 row,
+                           i64 column) {
+    __shared__ float lefts[PLAIN_GEMM_TILE][PLAIN_GEMM_TILE], rights[PLAIN_GEMM_TILE][PLAIN_GEMM_TILE];
+    const int y = threadIdx.x / PLAIN_GEMM_TILE, x = threadIdx.x % PLAIN_GEMM_TILE;
+    float sum = 0;
+    for (i64 k = 0; k < g.depth; k += PLAIN_GEMM_TILE) {
+        lefts[y][x] =
+            row < g.rows && k + x < g.depth ? gemm_element(g, GEMM_LEFT, left, batch, row, k + x) : 0;
+        rights[y][x] = column < g.columns && k + y < g.depth
+                           ? gemm_element(g, GEMM_RIGHT, right, batch, k + y, column)
+                           : 0;
+        __syncthreads();
+        for (int i = 0; i < PLAIN_GEMM_TILE; i++) sum = fmaf(lefts[y][i], rights[i][x], sum);
+        __syncthreads();
+    }
+    return sum;
+}
+
+KERNEL(PLAIN_GEMM_TILE *PLAIN_GEMM_TILE)
+plain_gemm(const Gemm g, int multiply, const void *left, const void *right, const void *bias,
+           const void *addend, const void *saved, void *result, void *before) {
+    const u32 across = (g.columns - 1) / PLAIN_GEMM_TILE + 1, down = (g.rows - 1) / PLAIN_GEMM_TILE + 1;
+    const i64 batch = blockIdx.x / across / down,
+              row = (i64)(blockIdx.x / across % down) * PLAIN_GEMM_TILE + threadIdx.x / PLAIN_GEMM_TILE,
+              column = (i64)(blockIdx.x % across) * PLAIN_GEMM_TILE + threadIdx.x % PLAIN_GEMM_TILE,
+              at = (batch * g.rows + row) * g.columns + column;
+    const Format format = (Format)g.result_type;
+    float x = multiply ? plain_product(g, left, right, batch, row, column) : 0;
+    if (row >= g.rows || column >= g.columns) return;
+    if (!multiply || addend) x += read_element(multiply ? addend : result, format, at);
+    if (bias) x += read_element(bias, format, column);
+    if (before) write_element(before, format, at, x);
+    if (g.activation == ACTIVATION_RELU) x = maximum_f32(x, 0);
+    const float LINEAR = 1.5957691216f, CUBIC = 0.044715f * LINEAR,
+                u = saved ? read_element(saved, format, at) : x,
+                gate = sigmoid_f32(u * (LINEAR + CUBIC * u * u));
+    if (g.activation == ACTIVATION_GELU) x *= gate;
+    if (g.activation == ACTIVATION_GELU_SLOPE)
+        x *= gate * (1 + u * (1 - gate) * (LINEAR + 3 * CUBIC * u * u));
+    write_element(result, format, at, x);
+}

@@ -1,0 +1,46 @@
+// Reductions between threads, in a fixed order. A *team* is the ACROSS neighbouring threads that share a row.
+// Every thread of the block must call these.
+#pragma once
+
+#include "scalar.cuh"
+
+// The whole team gets the result. Two calls in a row must not use the same `exchange`.
+template <auto JOIN, int ACROSS, typename T> INLINE T across_team(T x, int exchange) {
+    UNROLLED for (int distance = (ACROSS < WARP ? ACROSS : WARP) / 2; distance; distance /= 2) x =
+        JOIN(x, __shfl_xor_sync(~0U, x, distance));
+    if constexpr (ACROSS > WARP) {
+        T *const by_warp = (T *)(shared_memory + exchange * EXCHANGE_BYTES);
+        if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = x;
+        __syncthreads();
+        const T *const own = by_warp + threadIdx.x / ACROSS * (ACROSS / WARP);
+        x = own[0];
+        UNROLLED for (int warp = 1; warp < ACROSS / WARP; warp++) x = JOIN(x, own[warp]);
+    }
+    return x;
+}
+
+// Joins each column's values down the block's DOWN teams. The first team gets the result.
+template <auto JOIN, int ACROSS, int DOWN, typename T, int LANES> INLINE void down_teams(T (&x)[LANES]) {
+    if constexpr (DOWN > 1) {
+        T *const own = (T *)shared_memory + threadIdx.x;
+        __syncthreads();
+        UNROLLED for (int i = 0; i < LANES; i++) own[i * ACROSS * DOWN] = x[i];
+        __syncthreads();
+        if (threadIdx.x >= ACROSS) return;
+#pragma unroll 1
+        for (int team = 1; team < DOWN; team++)
+            UNROLLED for (int i = 0; i < LANES; i++) x[i] = JOIN(x[i], own[(i * DOWN + team) * ACROSS]);
+    }
+}
+
+// A softmax's denominator can be summed before its peak is known, by rescaling whenever the peak rises.
+INLINE float shift_for(float peak) { return peak == -INFINITE ? 0 : peak; }
+INLINE float rescaled(float total, float old_peak, float peak) {
+    return total * expf(old_peak - shift_for(peak));
+}
+
+template <int LANES>
+INLINE float with_exponentials(float total, float peak, const float (&x)[LANES], int lanes) {
+    UNROLLED for (int i = 0; i < LANES; i++) if (i < lanes) total += expf(x[i] - shift_for(peak));
+    return total;
+}

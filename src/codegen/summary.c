@@ -1,0 +1,56 @@
+// A few words on what a kernel does, for reports and comments.
+#include "codegen/kernel.h"
+
+static void describe_product(Text *text, Shape sizes, bool a_transposed, bool b_transposed) {
+    text_printf(text, "matmul %s %c%c", phrase_shape(sizes.dims[0] > 1 ? sizes : shape_remove(sizes, 0)).text,
+                "NT"[a_transposed], "NT"[b_transposed]);
+}
+
+static void describe_gemm(Text *text, const Kernel *k) {
+    static const char *const activations[] = {"", " + relu", " + gelu", " + gelu slope"};
+    const Gemm *g = &k->gemm;
+    const KernelArg *args = k->args.items;
+    describe_product(text, SHAPE(g->batch, g->rows, g->columns, g->depth), g->operands[0].transposed,
+                     g->operands[1].transposed);
+    text_printf(text, " %s%s%s%s", g->tf32 ? "tf32" : dtype_names[args[GEMM_LEFT].node->dtype],
+                args[GEMM_BIAS].node ? " + bias" : "", args[GEMM_ADDEND].node ? " + tensor" : "",
+                activations[g->activation]);
+}
+
+static void describe_work(Text *text, const Kernel *k) {
+    const Product *p = &k->product;
+    const Attention *a = &k->attention;
+    switch (k->kind) {
+    case KERNEL_ATTENTION:
+        text_printf(text, "attention%s %s", a->backward ? " backward" : "",
+                    phrase_shape(SHAPE(a->batch, a->heads, a->queries, a->keys, a->size)).text);
+        break;
+    case KERNEL_SELECTION:
+        text_printf(text, "top %" PRId64 " of %s", k->selection.count,
+                    phrase_shape(SHAPE(k->rows, k->columns)).text);
+        break;
+    case KERNEL_MATMUL:
+        describe_product(text, SHAPE(p->batch, p->rows, p->columns, p->depth), p->a.column_stride != 1,
+                         p->b.column_stride != 1);
+        break;
+    case KERNEL_GEMM: describe_gemm(text, k); break;
+    case KERNEL_LOOP:
+        text_printf(text, "%s %s",
+                    k->reduces_rows ? "rows"
+                    : k->block > 1  ? "columns"
+                                    : "map",
+                    phrase_shape(SHAPE(k->rows, k->columns)).text);
+    }
+}
+
+const char *kernel_summary(const Kernel *k, Arena *arena) {
+    Text text = {0};
+    describe_work(&text, k);
+    Strings ops = {0};
+    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++) {
+        if (!instr->op || instr->kind == INSTR_PRODUCT || strings_find(&ops, instr->op->name) >= 0) continue;
+        text_printf(&text, "%s%s", ops.count ? " " : ": ", instr->op->name);
+        VEC_PUSH(arena, ops, instr->op->name);
+    }
+    return text_finish(&text, arena).data;
+}

@@ -1,0 +1,61 @@
+// A matrix product with the epilogue that a BLAS library can add to it. Only the `epilogues` pass makes one.
+#include <math.h>
+
+#include "ir/ops/rules.h"
+
+static const char *const activations[] = {"none", "relu", "gelu", "gelu_slope", NULL};
+
+static bool is_given(const Node *operand) { return operand->shape.rank; }
+
+static bool infer_gemm(Builder *b, Node *y) {
+    const Node *left = y->in[GEMM_LEFT], *bias = y->in[GEMM_BIAS];
+    DType dtype = (DType)y->attrs[GEMM_DTYPE].i;
+    if (!op_matmul.infer(b, y)) return false;
+    if (left->dtype != y->in[GEMM_RIGHT]->dtype || (dtype != F32 && dtype != left->dtype))
+        return REJECT(b, "a gemm's operands must share a type, and its result must have that or f32");
+    if (is_given(bias) && (bias->dtype != dtype || !shape_equal(bias->shape, SHAPE(shape_last(y->shape)))))
+        return REJECT(b, "the bias must be one row of the result");
+    for (int i = GEMM_ADDEND; i <= GEMM_SAVED; i++)
+        if (is_given(y->in[i]) && (y->in[i]->dtype != dtype || !shape_equal(y->in[i]->shape, y->shape)))
+            return REJECT(b, "a gemm's further tensors must have the result's type and shape");
+    return set_type(y, dtype, y->shape);
+}
+
+// The further result is the value before the activation.
+static TensorSpec same_type(const Node *y, int result) { return (TensorSpec){NULL, y->dtype, y->shape}; }
+
+static double activate(Activation activation, double x, double saved) {
+    const double linear = sqrt(M_2_PI), cubic = 0.044715 * linear,
+                 u = activation == ACTIVATION_GELU ? x : saved, t = tanh(linear * u + cubic * u * u * u);
+    switch (activation) {
+    case ACTIVATION_RELU: return x < 0 ? 0 : x;
+    case ACTIVATION_GELU: return x * (1 + t) / 2;
+    case ACTIVATION_GELU_SLOPE: return x * (1 + t + u * (1 - t * t) * (linear + 3 * cubic * u * u)) / 2;
+    default: return x;
+    }
+}
+
+static void evaluate_gemm(const Evaluation *e) {
+    const Node *y = e->node;
+    op_matmul.evaluate(e);
+    for (int64_t i = 0; i < node_size(y); i++) {
+        double x = e->out[i].f;
+        if (is_given(y->in[GEMM_BIAS])) x += e->in[GEMM_BIAS][i % shape_last(y->shape)].f;
+        if (is_given(y->in[GEMM_ADDEND])) x += e->in[GEMM_ADDEND][i].f;
+        if (!e->result)
+            x = activate((Activation)y->attrs[GEMM_ACTIVATION].i, x,
+                         e->in[GEMM_SAVED][is_given(y->in[GEMM_SAVED]) ? i : 0].f);
+        e->out[i] = scalar_cast((Scalar){.f = x}, F32, y->dtype);
+    }
+}
+
+const Op op_gemm = {"gemm",
+                    KIND_LIBRARY,
+                    {{"dtype", ATTR_WORD, .words = dtype_names},
+                     {"activation", ATTR_WORD, .words = activations},
+                     {"tf32", ATTR_BOOL}},
+                    .infer = infer_gemm,
+                    .result_type = same_type,
+                    .evaluate = evaluate_gemm};
+
+const Op *const gemm_ops[] = {&op_gemm, NULL};

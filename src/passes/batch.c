@@ -1,0 +1,94 @@
+// For CUDA: gathers light, independent groups into batches, each of which is one launch. A launch costs as
+// much as moving a few megabytes, and a step has hundreds of casts, partial sums and updates of that size.
+//
+// Light groups wait until a heavy one needs them. Then all that can run do, the later ones too.
+#include "passes/fusion.h"
+
+enum { LIGHT_ELEMENTS = 1 << 20 };
+
+typedef struct {
+    Fusion *f;
+    Groups light, order;
+    int *waiting;       // by group index: its needs that have not been ordered
+    int before_updates; // groups that are not updates, and have not been ordered
+    int launches;
+} Batcher;
+
+static bool is_update(const Group *group) { return group_anchor(group)->phase == PHASE_UPDATE; }
+
+static bool reads_only_params(const Group *group) {
+    for (int i = 0; i < group->reads.count; i++)
+        if (group->reads.items[i].view->base->op != &op_param) return false;
+    return group->reads.count;
+}
+
+// Moving it must not keep much more in memory: what updates read lives to the end of the step anyway.
+static bool holds_little(const Group *group, const bool *outlives_backward) {
+    for (int i = 0; i < group->reads.count; i++) {
+        const Node *base = group->reads.items[i].view->base;
+        if (node_size(base) > LIGHT_ELEMENTS && base->count && !outlives_backward[base->id]) return false;
+    }
+    for (int i = 0; i < group->users.count; i++)
+        if (group_anchor(group->users.items[i])->op == &op_cat &&
+            group->users.items[i]->size > LIGHT_ELEMENTS)
+            return false;
+    return group->size <= LIGHT_ELEMENTS ||
+           (group->reads.count && group->reduces_rows && group->members.count == 1);
+}
+
+static bool is_light(const Group *group, const bool *outlives_backward) {
+    return group_anchor(group)->op->kind != KIND_LIBRARY &&
+           (is_update(group) || reads_only_params(group) || holds_little(group, outlives_backward));
+}
+
+static void append(Batcher *b, Group *group) {
+    group->time = b->launches;
+    b->before_updates -= !is_update(group);
+    for (int i = 0; i < group->users.count; i++) b->waiting[group->users.items[i]->index]--;
+    VEC_PUSH(&b->f->arena, b->order, group);
+}
+
+// Orders one batch: the light groups that wait for nothing.
+static void run_ready(Batcher *b) {
+    Groups ready = {0};
+    int left = 0;
+    for (int i = 0; i < b->light.count; i++) {
+        Group *group = b->light.items[i];
+        if (b->waiting[group->index] || (is_update(group) && b->before_updates))
+            b->light.items[left++] = group;
+        else
+            VEC_PUSH(&b->f->arena, ready, group);
+    }
+    INVARIANT(ready.count > 0);
+    b->light.count = left;
+    for (int i = 0; i < ready.count; i++) {
+        ready.items[i]->batched = ready.count > 1;
+        append(b, ready.items[i]);
+    }
+    b->launches++;
+}
+
+void batch_light_groups(Fusion *f) {
+    int count = f->groups.count;
+    Batcher b = {f, .waiting = NEW_ARRAY(&f->arena, int, count)};
+    bool *outlives_backward = NEW_ARRAY(&f->arena, bool, f->graph->nodes.count);
+    for (int i = 0; i < count; i++) {
+        const Group *group = f->groups.items[i];
+        b.waiting[group->index] = group->needs.count;
+        b.before_updates += !is_update(group);
+        for (int r = 0; r < group->reads.count && is_update(group); r++)
+            outlives_backward[group->reads.items[r].view->base->id] = true;
+    }
+    Groups heavy = {0};
+    for (int i = 0; i < count; i++) {
+        Groups *list = is_light(f->groups.items[i], outlives_backward) ? &b.light : &heavy;
+        VEC_PUSH(&f->arena, *list, f->groups.items[i]);
+    }
+    for (int i = 0; i < heavy.count; i++) {
+        while (b.waiting[heavy.items[i]->index]) run_ready(&b);
+        append(&b, heavy.items[i]);
+        b.launches++;
+    }
+    while (b.light.count) run_ready(&b);
+    f->groups = b.order;
+}

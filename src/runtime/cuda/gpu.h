@@ -1,0 +1,83 @@
+// What the files of the CUDA device share.
+#pragma once
+
+#include "runtime/cuda/driver.h"
+#include "runtime/device.h"
+
+// Device memory that can grow, losing its contents.
+typedef struct {
+    GpuAddress address;
+    int64_t bytes;
+} GpuBlock;
+
+// Annotations for Nsight and other tools. The functions are NULL without the NVTX library.
+typedef struct {
+    int (*push)(const char *name), (*pop)(void);
+    void (*mark)(const char *text);
+} Nvtx;
+
+typedef struct {
+    Driver driver;
+    LtApi lt;
+    Nvtx nvtx;
+    Sink warnings;
+    GpuContext context;
+    LtHandle lt_handle;
+    GpuStream work, uploads;
+    GpuBlock shared[SPACE_COUNT]; // the spaces that all programs share
+    Pages window;                 // a host copy of the part of a store that is borrowed
+    GpuBlock borrowed;
+} Gpu;
+
+#define CALL(gpu, ...) DRIVER_CALL(&(gpu)->driver, __VA_ARGS__)
+
+// A cuBLASLt call, ready to make.
+typedef struct {
+    LtOperation operation;
+    LtLayout layouts[3]; // of its A, its B and the result
+    LtChoice choice;
+    bool multiplies, finishes; // what cuBLASLt has an algorithm for; the plain kernel does the rest
+} GemmCall;
+
+typedef struct {
+    GpuFunction function;
+    GpuAddress *args, table;
+    void **pointers; // to what the kernel takes
+    GemmCall gemm;
+} GpuLaunch;
+
+// An Executable's own part.
+typedef struct {
+    GpuModule module;
+    GpuFunction plain_gemm;
+    GpuBlock block; // holds its own spaces, then its launches' tables and the next batch
+    GpuAddress bases[SPACE_COUNT], tables, staged;
+    char *pinned; // holds all that Executable points to
+    GpuLaunch *launches;
+    GpuReplay replay;
+    GpuEvent *clock;         // for profiling: before each launch, and after the last
+    GpuEvent arrived, taken; // the staged batch has been uploaded, and copied on to the arena
+    bool has_staged;
+} GpuProgram;
+
+static inline int64_t settings_bytes(const Program *program) {
+    return (SETTING_FIRST_RANDOM_KEY + program->random_keys) * (int64_t)sizeof(int32_t);
+}
+
+void nvtx_open(Nvtx *nvtx);
+void nvtx_push(const Nvtx *nvtx, const char *name);
+void nvtx_pop(const Nvtx *nvtx);
+// Marks each tensor that the launch may touch. A checker cannot otherwise tell them apart inside the arena.
+void nvtx_mark_tensors(const Nvtx *nvtx, const Launch *launch, const GpuAddress *bases);
+
+MUST_USE bool gemm_prepare(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch);
+MUST_USE bool gemm_launch(Gpu *gpu, const Gemm *gemm, GpuLaunch *launch, GpuFunction plain);
+void gemm_release(const Gpu *gpu, GemmCall *call);
+
+MUST_USE bool step_load_kernels(Gpu *gpu, Executable *executable);
+// Resolves the program's addresses, and captures its step as a graph. Call it again when a space has moved.
+MUST_USE bool step_bind(Gpu *gpu, Executable *executable);
+// Enqueues the step: the graph, or when profiling each launch between two events.
+MUST_USE bool step_start(Gpu *gpu, Executable *executable);
+MUST_USE bool step_add_times(Gpu *gpu, Executable *executable);
+void step_release(Gpu *gpu, Executable *executable);

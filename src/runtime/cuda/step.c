@@ -1,0 +1,154 @@
+// One program's step on the GPU: its kernels, their arguments, and the graph that replays them.
+#include "runtime/cuda/gpu.h"
+
+// A newer card cannot run the cubin, but its driver can compile the PTX.
+static bool load_module(Gpu *gpu, const Program *program, GpuModule *module) {
+    unsigned result = gpu->driver.api.load_module(module, program->image.data);
+    if (result == GPU_NO_BINARY) result = gpu->driver.api.load_module(module, program->ptx.data);
+    return driver_succeeded(&gpu->driver, result, "load_module");
+}
+
+bool step_load_kernels(Gpu *gpu, Executable *executable) {
+    enum { SHARED_BYTES_UNASKED = 48 << 10 };
+    const Program *program = executable->program;
+    GpuProgram *own = executable->own;
+    own->launches = NEW_ARRAY(&executable->arena, GpuLaunch, program->launches.count);
+    own->clock = NEW_ARRAY(&executable->arena, GpuEvent, program->launches.count + 1);
+    if (!load_module(gpu, program, &own->module) ||
+        !CALL(gpu, get_function, &own->plain_gemm, own->module, PLAIN_GEMM_SYMBOL))
+        return false;
+    for (int i = 0; i < program->launches.count; i++) {
+        const KernelInfo *kernel = launch_kernel(program, i);
+        GpuLaunch *launch = &own->launches[i];
+        int count = program->launches.items[i].args.count;
+        launch->args = NEW_ARRAY(&executable->arena, GpuAddress, count);
+        launch->pointers = NEW_ARRAY(&executable->arena, void *, count);
+        for (int a = 0; a < count; a++)
+            launch->pointers[a] = kernel->cuda.by_table ? &launch->table : &launch->args[a];
+        if (is_gemm(kernel)) continue;
+        if (!CALL(gpu, get_function, &launch->function, own->module, kernel->symbol) ||
+            (kernel->cuda.shared_bytes > SHARED_BYTES_UNASKED &&
+             !CALL(gpu, set_function_attribute, launch->function, GPU_DYNAMIC_SHARED_BYTES,
+                   (int)kernel->cuda.shared_bytes)))
+            return false;
+    }
+    return true;
+}
+
+static bool enqueue_launch(Gpu *gpu, const Executable *executable, int index) {
+    const GpuProgram *own = executable->own;
+    const KernelInfo *kernel = launch_kernel(executable->program, index);
+    GpuLaunch *launch = &own->launches[index];
+    nvtx_push(&gpu->nvtx, executable->program->launches.items[index].label);
+    nvtx_mark_tensors(&gpu->nvtx, &executable->program->launches.items[index], own->bases);
+    bool ok = is_gemm(kernel)
+                  ? gemm_launch(gpu, &kernel->cuda.gemm, launch, own->plain_gemm)
+                  : CALL(gpu, launch, launch->function, (unsigned)min64(kernel->pieces, UINT32_MAX), 1, 1,
+                         (unsigned)kernel->cuda.block_threads, 1, 1, (unsigned)kernel->cuda.shared_bytes,
+                         gpu->work, launch->pointers, NULL);
+    nvtx_pop(&gpu->nvtx);
+    return ok;
+}
+
+// The settings are read from pinned memory when the step runs, so a graph can hold all of this.
+static bool enqueue_step(Gpu *gpu, const Executable *executable, bool timed) {
+    const Program *program = executable->program;
+    const GpuProgram *own = executable->own;
+    size_t fault_bytes = (size_t)program->checks.count * sizeof(Fault);
+    bool ok = CALL(gpu, upload, own->bases[SPACE_SETTINGS], executable->settings,
+                   (size_t)settings_bytes(program), gpu->work) &&
+              (!fault_bytes || CALL(gpu, fill, own->bases[SPACE_FAULTS], 0, fault_bytes, gpu->work));
+    for (int i = 0; ok && i <= program->launches.count; i++)
+        ok = (!timed || CALL(gpu, record, own->clock[i], gpu->work)) &&
+             (i == program->launches.count || enqueue_launch(gpu, executable, i));
+    for (int i = 0; ok && i < program->results.count; i++) {
+        const Port *port = &program->results.items[i];
+        size_t bytes = (size_t)tensor_bytes(&port->tensor);
+        ok = !bytes || CALL(gpu, download, executable->results[i],
+                            own->bases[SPACE_ARENA] + (GpuAddress)port->offset, bytes, gpu->work);
+    }
+    return ok && (!fault_bytes ||
+                  CALL(gpu, download, executable->faults, own->bases[SPACE_FAULTS], fault_bytes, gpu->work));
+}
+
+// Relaxed, because cuBLASLt may load a kernel, and so allocate, the first time that it is called.
+static bool capture(Gpu *gpu, const Executable *executable) {
+    GpuProgram *own = executable->own;
+    GpuGraph graph = NULL;
+    if (own->replay) gpu->driver.api.destroy_replay(own->replay);
+    own->replay = NULL;
+    if (!CALL(gpu, begin_capture, gpu->work, GPU_RELAXED_CAPTURE)) return false;
+    bool ok = enqueue_step(gpu, executable, false);
+    ok = CALL(gpu, end_capture, gpu->work, &graph) && ok && CALL(gpu, instantiate, &own->replay, graph, 0);
+    if (graph) gpu->driver.api.destroy_graph(graph);
+    return ok;
+}
+
+static void warn_of_plain_gemms(const Gpu *gpu, const Executable *executable) {
+    const GpuProgram *own = executable->own;
+    const Program *program = executable->program;
+    for (int k = 0; k < program->kernels.count; k++) {
+        int i = 0;
+        while (i < program->launches.count &&
+               (program->launches.items[i].kernel != k || own->launches[i].gemm.finishes))
+            i++;
+        if (i < program->launches.count && is_gemm(&program->kernels.items[k]))
+            sink_printf(gpu->warnings, "cuBLASLt has no algorithm for %s, so %s",
+                        program->kernels.items[k].summary,
+                        own->launches[i].gemm.multiplies ? "its epilogue runs as a kernel of its own"
+                                                         : "a much slower kernel computes it");
+    }
+}
+
+bool step_bind(Gpu *gpu, Executable *executable) {
+    const Program *program = executable->program;
+    GpuProgram *own = executable->own;
+    GpuAddress table = own->tables;
+    for (int space = 0; space < SPACE_COUNT; space++)
+        if (gpu->shared[space].address) own->bases[space] = gpu->shared[space].address;
+    for (int i = 0; i < program->launches.count; i++) {
+        const Launch *planned = &program->launches.items[i];
+        const KernelInfo *kernel = launch_kernel(program, i);
+        GpuLaunch *launch = &own->launches[i];
+        size_t bytes = (size_t)planned->args.count * sizeof(GpuAddress);
+        for (int a = 0; a < planned->args.count; a++)
+            launch->args[a] =
+                own->bases[planned->args.items[a].space] + (GpuAddress)planned->args.items[a].offset;
+        if (is_gemm(kernel) && !gemm_prepare(gpu, kernel, launch)) return false;
+        if (!kernel->cuda.by_table) continue;
+        launch->table = table;
+        table += bytes;
+        if (!CALL(gpu, upload, launch->table, launch->args, bytes, gpu->work)) return false;
+    }
+    if (!own->replay) warn_of_plain_gemms(gpu, executable);
+    return CALL(gpu, synchronize, gpu->work) && capture(gpu, executable);
+}
+
+bool step_start(Gpu *gpu, Executable *executable) {
+    const GpuProgram *own = executable->own;
+    if (!executable->seconds) return CALL(gpu, replay, own->replay, gpu->work);
+    for (int i = 0; i <= executable->program->launches.count; i++)
+        if (!own->clock[i] && !CALL(gpu, create_event, &own->clock[i], 0)) return false;
+    return enqueue_step(gpu, executable, true);
+}
+
+bool step_add_times(Gpu *gpu, Executable *executable) {
+    const GpuProgram *own = executable->own;
+    for (int i = 0; executable->seconds && i < executable->program->launches.count; i++) {
+        float milliseconds;
+        if (!CALL(gpu, elapsed_time, &milliseconds, own->clock[i], own->clock[i + 1])) return false;
+        executable->seconds[i] += 1e-3 * milliseconds;
+    }
+    return true;
+}
+
+void step_release(Gpu *gpu, Executable *executable) {
+    const DriverApi *api = &gpu->driver.api;
+    GpuProgram *own = executable->own;
+    int count = executable->program->launches.count;
+    if (own->replay) api->destroy_replay(own->replay);
+    for (int i = 0; own->launches && i < count; i++) gemm_release(gpu, &own->launches[i].gemm);
+    for (int i = 0; own->clock && i <= count; i++)
+        if (own->clock[i]) api->destroy_event(own->clock[i]);
+    if (own->module) api->unload_module(own->module);
+}

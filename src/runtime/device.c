@@ -1,0 +1,92 @@
+#include "runtime/device.h"
+
+#include "base/hash.h"
+
+Footprint program_footprint(const Program *program, int threads) {
+    Footprint f = {program->weight_bytes, program->state_bytes, program->arena_bytes,
+                   program_scratch(program)};
+    if (program->toolkit) // the next batch waits on the card
+        f.arena += ports_bytes(program->inputs.items, program->inputs.count);
+    else
+        f.scratch *= threads;
+    f.total = f.weights + f.state + f.arena + f.scratch;
+    return f;
+}
+
+bool refuse_footprint(Footprint need, const char *room, int64_t bytes, Error *error) {
+    return FAIL_ENVIRONMENT(error,
+                            "out of memory: a step needs %s (weights %s, optimizer %s, activations and "
+                            "gradients %s), but %s %s",
+                            phrase_bytes(need.total).text, phrase_bytes(need.weights).text,
+                            phrase_bytes(need.state).text, phrase_bytes(need.arena).text, room,
+                            phrase_bytes(bytes).text);
+}
+
+Executable *device_load(Device *device, const Program *program, Error *error) {
+    for (int i = 0; i < device->loaded.count; i++)
+        if (device->loaded.items[i]->program == program) return device->loaded.items[i];
+    Executable *executable = NEW(&device->arena, Executable);
+    executable->program = program;
+    executable->inputs = executable->next_inputs =
+        NEW_ARRAY(&executable->arena, char *, program->inputs.count);
+    executable->results = NEW_ARRAY(&executable->arena, char *, program->results.count);
+    VEC_PUSH(&device->arena, device->loaded, executable);
+    return device->kind->load(device, executable, error) ? executable : NULL;
+}
+
+static void write_settings(const Executable *executable, const StepSettings *step) {
+    int32_t *cells = executable->settings;
+    cells[SETTING_STEP] = (int32_t)min64(step->step, INT32_MAX);
+    cells[SETTING_TOTAL_STEPS] = (int32_t)min64(step->total_steps, INT32_MAX);
+    cells[SETTING_WARMUP] = (int32_t)min64(step->rates.warmup, INT32_MAX);
+    cells[SETTING_SCHEDULE] = (int32_t)step->rates.schedule;
+    cells[SETTING_HALT] = 0;
+    scalar_store(F32, cells, SETTING_LR, (Scalar){.f = step->rates.lr});
+    scalar_store(F32, cells, SETTING_WEIGHT_DECAY, (Scalar){.f = step->rates.weight_decay});
+    scalar_store(F32, cells, SETTING_LOSS_SCALE, (Scalar){.f = step->loss_scale});
+    uint64_t stream = hash_combine(hash_combine(hash_string("dropout"), step->seed), (uint64_t)step->step);
+    for (int64_t i = 0; i < executable->program->random_keys; i++)
+        cells[SETTING_FIRST_RANDOM_KEY + i] = (int32_t)hash_combine(stream, (uint64_t)i);
+}
+
+bool device_run(Device *device, Executable *executable, const StepSettings *settings, bool again,
+                Error *error) {
+    write_settings(executable, settings);
+    bool ok = device->kind->run(device, executable, again, error);
+    device->errand = (Errand){0};
+    return ok;
+}
+
+int executable_fault(const Executable *executable) {
+    for (int i = 0; i < executable->program->checks.count; i++)
+        if (executable->faults[i].raised) return i;
+    return -1;
+}
+
+void *executable_input(Executable *executable, int port) {
+    executable->has_next = true;
+    return executable->next_inputs[port];
+}
+
+double executable_scalar(const Executable *executable, int result) {
+    return scalar_load(F32, executable->results[result], 0).f;
+}
+
+const char *device_read(Device *device, Space space, int64_t offset, int64_t bytes, Error *error) {
+    return device->kind->borrow(device, space, offset, bytes, true, error);
+}
+
+char *device_write(Device *device, Space space, int64_t offset, int64_t bytes, Error *error) {
+    return device->kind->borrow(device, space, offset, bytes, false, error);
+}
+
+bool device_write_back(Device *device, Error *error) {
+    return !device->kind->write_back || device->kind->write_back(device, error);
+}
+
+void device_close(Device *device) {
+    if (device->own) device->kind->close(device);
+    for (int i = 0; i < device->loaded.count; i++) arena_free(&device->loaded.items[i]->arena);
+    arena_free(&device->arena);
+    *device = (Device){0};
+}
