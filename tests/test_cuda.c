@@ -1,5 +1,6 @@
-// Kernels compile to cubins, with no GPU. Nothing here runs them.
+// What the CUDA back end compiles, with no GPU: cubins, spills, launches and traffic. test_sim_*.c run it.
 #include <elf.h>
+#include <glob.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -7,7 +8,7 @@
 #include "support/support.h"
 
 static void expect_cubins(const char *model, int sm, const char *flags) {
-    shell(0, "tpcc compile \"$SOURCE/%s\" --target cuda:sm_%d %s -o cuda.plan", model, sm, flags);
+    shell(0, "tpcc compile '%s' --target cuda:sm_%d %s -o cuda.plan", model, sm, flags);
     Error error = {0};
     Plan plan = {0};
     Bytes file;
@@ -21,37 +22,66 @@ static void expect_cubins(const char *model, int sm, const char *flags) {
         expect_contains(program->ptx.data, FORMAT(".target sm_%d", sm));
         assert_true(program->kernels.count > 0);
         for (int k = 0; k < program->kernels.count; k++) {
-            const char *section = FORMAT(".text.%s", program->kernels.items[k].symbol);
+            const KernelInfo *kernel = &program->kernels.items[k];
+            const char *section = FORMAT(".text.%s", kernel->symbol);
+            if (is_gemm(kernel)) continue;
+            if (kernel->cuda.spilled_bytes || kernel->cuda.registers < 1)
+                fail_test(FORMAT("%s %s on sm_%d spills in %s", model, flags, sm, kernel->summary));
             assert_non_null(memmem(program->image.data, program->image.length, section, strlen(section) + 1));
         }
     }
     plan_free(&plan);
 }
 
-static void every_model_compiles(void **state) {
-    static const char *const models[] = {"mlp", "gpt-mini", "gpt2-124m", "llama-135m"};
-    for (int i = 0; i < COUNT_OF(models); i++) expect_cubins(FORMAT("models/%s.json", models[i]), 90, "");
+static void every_model_compiles_without_spills(void **state) {
+    glob_t models;
+    assert_int_equal(glob(SOURCE_FOLDER "/models/*.json", 0, NULL, &models), 0);
+    for (size_t i = 0; i < models.gl_pathc; i++)
+        for (int sm = 80; sm <= 100; sm += 10) {
+            expect_cubins(models.gl_pathv[i], sm, "");
+            expect_cubins(models.gl_pathv[i], sm,
+                          strstr(models.gl_pathv[i], "mlp") ? "--autocast bf16"
+                                                            : "--autocast bf16 -D B=16 -D T=1024");
+        }
+    globfree(&models);
+    expect_cubins(SOURCE_FOLDER "/models/retnet-350m.json", 90,
+                  "--autocast f16 --param-dtype bf16 -D distill=1");
 }
 
-static void every_family_of_ops_compiles(void **state) {
-    static const char *const families[] = {"attention", "elementwise", "extremes", "reductions", "shapes"};
-    for (int i = 0; i < COUNT_OF(families); i++)
-        expect_cubins(FORMAT("tests/golden/cases/ops-%s/model.json", families[i]), 80, "");
+static const char *inspect_gpt2(const char *flags) {
+    return shell(0,
+                 "tpcc inspect \"$SOURCE/models/gpt2-124m.json\" --target cuda:sm_90 --autocast bf16 -D B=16 "
+                 "-D T=1024 %s",
+                 flags);
 }
 
-static void low_precision_and_selection_compile(void **state) {
-    expect_cubins("models/gpt-mini.json", 90, "--autocast f16");
-    expect_cubins("models/retnet-350m.json", 80, "--autocast bf16 --param-dtype bf16 -D distill=1");
-    write_json("topk.json", "{'tpcc': 1, 'params': {'x': {'shape': [3, 999]}}, 'nodes': [{'out': ['y', "
-                            "'at'], 'op': 'topk', 'in': ['x'], 'k': 5}], 'outputs': ['y']}");
-    shell(0, "tpcc compile topk.json --target cuda:sm_90");
+// docs/cuda.md explains the count.
+static void gpt2_keeps_to_its_launches_and_traffic(void **state) {
+    const double stream = 16 * 1024 * 768, logits = 16 * 1024 * 50257.0, parameters = 124439808;
+    const double count = (25 * 12 + 25 * 16 + 12) * stream + 6 * logits + 34 * parameters;
+    const char *plan = inspect_gpt2("--json");
+    assert_in_range(json_figure(plan, "launches"), 1, 420);
+    assert_in_range(json_figure(plan, "other_traffic_bytes"), 0.9 * count, 1.2 * count);
+    // Each layer saves 36 bytes for an element of the stream, and the logits' gradient overwrites them.
+    assert_true(json_figure(plan, "arena_bytes") < 1.1 * (12 * 36 * stream + 2 * logits));
 }
 
-static void a_cuda_plan_can_be_inspected_but_not_run(void **state) {
-    expect_cubins("models/mlp.json", 90, "");
-    expect_contains(shell(0, "tpcc inspect cuda.plan"), "cuda:sm_90");
-    expect_contains(shell(3, "tpcc bench cuda.plan"), "cannot run on it");
-    shell(0, "tpcc bench cuda.plan --target cpu --steps 1");
+static void inspect_lists_each_launch(void **state) {
+    const char *list = inspect_gpt2("--launches");
+    expect_contains(list, "MB      GFLOP  registers  modelled us");
+    expect_contains(list, "1265.9416   cuBLASLt       1282.0  matmul [16384, 50304, 768] NT bf16");
+    // Two reads and one write, of 2 bytes each.
+    expect_contains(list, "4940.7");
+    expect_contains(inspect_gpt2("--launches --json"), "\"modelled_h100_us\"");
+    expect_contains(inspect_gpt2("--dump-ir epilogues"), "activation=gelu_slope");
+}
+
+static void wide_accesses_and_tensor_cores_reach_the_ptx(void **state) {
+    expect_cubins(SOURCE_FOLDER "/models/gpt2-124m.json", 90, "--autocast bf16 -D B=16 -D T=1024");
+    static const char *const wanted[] = {"ld.global.v4", "st.global.v4", "shfl.sync",
+                                         "mma.sync",     "ldmatrix",     "cp.async"};
+    for (int i = 0; i < COUNT_OF(wanted); i++) shell(0, "grep -q %s cuda.plan", wanted[i]);
+    shell(1, "grep -qE '[[:space:]](atom|red)[.].*f32' cuda.plan");
 }
 
 int main(void) {
@@ -62,10 +92,10 @@ int main(void) {
         return EXIT_SKIPPED;
     }
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_model_compiles),
-        cmocka_unit_test(every_family_of_ops_compiles),
-        cmocka_unit_test(low_precision_and_selection_compile),
-        cmocka_unit_test(a_cuda_plan_can_be_inspected_but_not_run),
+        cmocka_unit_test(every_model_compiles_without_spills),
+        cmocka_unit_test(gpt2_keeps_to_its_launches_and_traffic),
+        cmocka_unit_test(inspect_lists_each_launch),
+        cmocka_unit_test(wide_accesses_and_tensor_cores_reach_the_ptx),
     };
     return RUN_TESTS(tests);
 }

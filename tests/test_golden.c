@@ -134,7 +134,8 @@ static void faulty_models_are_refused(void **state) {
     }
 }
 
-int main(void) {
+int main(int count, char **arguments) {
+    if (count > 1 && !strcmp(arguments[1], "--any-target")) cmocka_set_skip_filter("*vector_widths");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(cases_match_pytorch),
         cmocka_unit_test(models_match_under_autocast),

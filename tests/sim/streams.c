@@ -85,19 +85,24 @@ static void execute(const Command *command, CUstream stream) {
     end_work();
 }
 
-void submit(Command command) {
-    CUstream stream = command.stream = resolve(command.stream);
-    CUgraph graph = stream->capture;
-    REQUIRE(stream != streams || !is_capturing(), "illegal during capture: work on the legacy stream");
-    if (!graph) {
-        execute(&command, stream);
-        return;
-    }
-    stream->captured.done[number_of(stream)]++;
+static void keep(CUgraph graph, Command command) {
+    command.stream->captured.done[number_of(command.stream)]++;
     command.details = arena_copy(&graph->arena, command.details, command.details_bytes);
     command.tensors.items =
         arena_copy(&graph->arena, command.tensors.items, (size_t)command.tensors.count * sizeof(Tensor));
     VEC_PUSH(&graph->arena, graph->commands, command);
+}
+
+void submit(Command command) {
+    CUstream stream = command.stream = resolve(command.stream);
+    CUgraph graph = stream->capture;
+    REQUIRE(stream != streams || !is_capturing(), "illegal during capture: work on the legacy stream");
+    if (graph)
+        keep(graph, command);
+    else
+        execute(&command, stream);
+    // A later command in the same range goes on from what this one wrote.
+    for (int i = 0; i < command.tensors.count; i++) command.tensors.items[i].fresh = false;
 }
 
 void note_use(CUdeviceptr start, CUdeviceptr end, bool writes) {

@@ -215,7 +215,10 @@ void expect_agreement(const char *model_path, OracleOptions options) {
     Graph *step = build_step(t.model->builder.graph, &context);
     EXPECT(step, &t.error);
     // Where low precision rounds a value, f32 and f64 now and then fall on opposite sides of a midpoint.
-    expect_same_roots(&t, step, interpreted(&t, step), options.autocast ? 2e-3 : 5e-5);
+    expect_same_roots(&t, step, interpreted(&t, step),
+                      options.tolerance > 0 ? options.tolerance
+                      : options.autocast    ? 2e-3
+                                            : 5e-5);
     graph_free(step);
     if (request.goal != GOAL_FORWARD && !options.skip_slopes) {
         context.goal = GOAL_GRADIENTS;

@@ -39,7 +39,8 @@ static Tiles choose_tiles(const Kernel *k, Pass pass) {
     bool narrow = max64(a->size, a->value_size) <= 64,
          bare = !k->args.items[FLASH_BIAS].node && !k->args.items[FLASH_KEY].node;
     if (pass == FORWARD) return (Tiles){true, narrow && bare && a->queries > ATTENTION_ROWS ? 2 : 1, 64};
-    return (Tiles){true, 1, narrow && bare && pass == BY_QUERY ? 64 : 32};
+    if (pass == BY_QUERY) return (Tiles){true, 1, narrow && bare ? 64 : 32};
+    return (Tiles){true, 1, bare || a->size + a->value_size <= 192 ? 32 : 16};
 }
 
 static int64_t shared_bytes(const Attention *a, Tiles tiles, Pass pass) {
