@@ -137,7 +137,8 @@ static void memory_is_linear_in_sequence_length(void **state) {
 static void every_pass_can_be_dumped(void **state) {
     const char *all = shell(0, "tpcc compile \"$SOURCE/models/mlp.json\" --dump-ir all");
     for (const char *const *pass = pass_names; *pass; pass++)
-        if (strcmp(*pass, "epilogues") != 0) expect_contains(all, FORMAT("after %s", *pass));
+        if (!skips_pass(&(PassContext){.goal = GOAL_TRAIN}, *pass))
+            expect_contains(all, FORMAT("after %s", *pass));
     expect_contains(shell(0, "tpcc inspect mlp.plan --dump-ir epilogues"), "has no epilogues pass");
     const char *one = shell(0, "tpcc inspect mlp.plan --dump-ir autodiff");
     expect_contains(one, "%grad.logits#");

@@ -29,6 +29,8 @@ Node *ir_where(Builder *b, Node *condition, Node *x, Node *y);
 Node *ir_cast(Builder *b, Node *x, DType dtype);
 // A cast that tpcc adds itself. Gradients pass through it unrounded, and it is applied beneath any views.
 Node *ir_convert(Builder *b, Node *x, DType dtype);
+// The half-precision value that x is a widened view of, viewed alike; or NULL.
+Node *half_behind(Builder *b, Node *x);
 // From f32 to a parameter's or optimizer state's type. bf16 rounds randomly, so that it is right on average.
 Node *ir_round_for_storage(Builder *b, Node *x, DType dtype);
 // Uniform in [0, 1), different for each call, seed and step.

@@ -23,16 +23,13 @@ static const Pass building[] = {
 };
 
 static const Pass planning[] = {
-    {"epilogues", add_epilogues, .cuda_only = true},
-    {"decompose", decompose},
-    {"simplify", simplify},
-    {"legalize", legalize},
-    {0},
+    {"epilogues", add_epilogues, .cuda_only = true}, {"decompose", decompose}, {"simplify", simplify},
+    {"casts", move_casts, .cuda_only = true},        {"legalize", legalize},   {0},
 };
 
 const char *const pass_names[] = {"lower",     "autocast", "autodiff", "optimizer", "epilogues",
-                                  "decompose", "simplify", "legalize", "fuse",      "schedule",
-                                  "memory",    "emit",     NULL};
+                                  "decompose", "simplify", "casts",    "legalize",  "fuse",
+                                  "schedule",  "memory",   "emit",     NULL};
 
 static bool applies(const Pass *pass, const PassContext *context) {
     return context->goal >= pass->least_goal && (context->cuda || !pass->cuda_only);

@@ -23,6 +23,7 @@ Graph *autodiff(const Graph *graph, const PassContext *context);
 Graph *add_optimizer(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);
+Graph *move_casts(const Graph *graph, const PassContext *context);
 Graph *legalize(const Graph *graph, const PassContext *context);
 
 // Every name that can be dumped, NULL-terminated.

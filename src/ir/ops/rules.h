@@ -39,8 +39,6 @@ Node *simplify_sum_with_scatter(Builder *b, Node *x, Node *y);
 
 // A new i32 scalar that differs by seed, by step and from every other key.
 Node *ir_random_key(Builder *b);
-// The half-precision value that x is a widened view of, viewed alike; or NULL.
-Node *half_behind(Builder *b, Node *x);
 Node *ir_gather(Builder *b, Node *x, Node *index, int axis);
 // Uniform in [0, 1). The kernels' random_uniform computes the same.
 double random_uniform(int64_t key, int64_t position);
