@@ -39,7 +39,7 @@ def median(runs: list[Any], key: str) -> float:
 def measure(tpcc: Path, workload: str, rounds: int, threads: int, scratch: Path) -> list[str]:
     plan, start = scratch / "model.plan", time.perf_counter()
     cold = os.environ | {"TPCC_CACHE_DIR": str(scratch / "cache")}
-    command = [tpcc, "compile", ROOT / "models" / f"{workload}.json", "-o", plan]
+    command = [tpcc, "compile", ROOT / "models" / f"{workload}.json", "--target", "cpu", "-o", plan]
     subprocess.run([str(word) for word in command], env=cold, check=True)
     compile_seconds = time.perf_counter() - start
 

@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -104,34 +105,39 @@ class Transformer(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         x = self.tokens(ids)
         if self.positions:
-            x = x + self.positions(torch.arange(ids.shape[1]))
+            x = x + self.positions(torch.arange(ids.shape[1], device=ids.device))
         for block in self.blocks:
             x = block(x, self.cos, self.sin)
         return functional.linear(self.norm(x), self.tokens.weight).flatten(0, 1)
 
 
-def make_step(workload: str) -> tuple[Callable[[], float], int]:
-    """The step, which returns the loss, and the number of parameters."""
-    cfg = TRANSFORMERS.get(workload)
+def make_step(
+    cfg: Config | None, device: str = "cpu", autocast: bool = False, compiled: bool = False
+) -> tuple[Callable[[], float], int]:
+    """The step, which returns the loss, and the number of parameters. Without a config it is the MLP's."""
     model: nn.Module
     optimizer: torch.optim.Optimizer
-    if cfg:
-        model = Transformer(cfg)
-        x, y = (
-            torch.randint(cfg.vocab, (cfg.batch, cfg.seq)),
-            torch.randint(cfg.vocab, (cfg.batch * cfg.seq,)),
-        )
-        optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=WEIGHT_DECAY, fused=True)
-    else:
-        model = nn.Sequential(
-            *[m for a, b in pairwise(MLP_WIDTHS) for m in (nn.Linear(a, b), nn.ReLU())][:-1]
-        )
-        x, y = torch.randn(MLP_BATCH, MLP_WIDTHS[0]), torch.randint(MLP_WIDTHS[-1], (MLP_BATCH,))
-        optimizer = torch.optim.Adam(model.parameters(), lr=LR, fused=True)
+    with torch.device(device):
+        if cfg:
+            model = Transformer(cfg)
+            x = torch.randint(cfg.vocab, (cfg.batch, cfg.seq))
+            y = torch.randint(cfg.vocab, (cfg.batch * cfg.seq,))
+            optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=WEIGHT_DECAY, fused=True)
+        else:
+            layers = [m for a, b in pairwise(MLP_WIDTHS) for m in (nn.Linear(a, b), nn.ReLU())]
+            model = nn.Sequential(*layers[:-1])
+            x, y = torch.randn(MLP_BATCH, MLP_WIDTHS[0]), torch.randint(MLP_WIDTHS[-1], (MLP_BATCH,))
+            optimizer = torch.optim.Adam(model.parameters(), lr=LR, fused=True)
     parameters = list(model.parameters())
 
+    def forward() -> Tensor:
+        with torch.autocast(device, torch.bfloat16) if autocast else nullcontext():
+            return functional.cross_entropy(model(x), y)
+
+    find_loss = torch.compile(forward) if compiled else forward
+
     def step() -> float:
-        loss = functional.cross_entropy(model(x), y)
+        loss = find_loss()
         loss.backward()
         if cfg:
             nn.utils.clip_grad_norm_(parameters, CLIP)
@@ -142,6 +148,20 @@ def make_step(workload: str) -> tuple[Callable[[], float], int]:
     return step, sum(parameter.numel() for parameter in parameters)
 
 
+def time_steps(step: Callable[[], float], fewest: int, seconds: float = 0) -> float:
+    """The median in milliseconds, after two steps to warm up, as `tpcc bench` takes it."""
+    step()
+    step()
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < fewest or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        if not math.isfinite(step()):
+            sys.exit("the loss is not finite, so the timing means nothing")
+        times.append(1e3 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=["mlp", *TRANSFORMERS])
@@ -149,18 +169,10 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
-    step, parameters = make_step(args.workload)
-    step()
-    step()
-    times: list[float] = []
-    deadline = time.perf_counter() + 3  # as `tpcc bench`: two steps to warm up, then at least five
-    while len(times) < 5 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        if not math.isfinite(step()):
-            sys.exit("the loss is not finite, so the timing means nothing")
-        times.append(1e3 * (time.perf_counter() - start))
+    step, parameters = make_step(TRANSFORMERS.get(args.workload))
+    step_ms = time_steps(step, 5, seconds=3)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(json.dumps({"step_ms": statistics.median(times), "peak_rss_mb": peak, "parameters": parameters}))
+    print(json.dumps({"step_ms": step_ms, "peak_rss_mb": peak, "parameters": parameters}))
 
 
 if __name__ == "__main__":

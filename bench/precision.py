@@ -31,7 +31,7 @@ def final_loss(tpcc: Path, autocast: str, text: Path, steps: int) -> float:
             "-o",
             folder,
         ]
-        subprocess.run([str(word) for word in [tpcc, "train", MODEL, *flags]], check=True)
+        subprocess.run([str(word) for word in [tpcc, "train", MODEL, "--target", "cpu", *flags]], check=True)
         return float(
             statistics.mean(json.loads(line)["loss"] for line in log.read_text().splitlines()[-LAST_STEPS:])
         )
@@ -48,7 +48,18 @@ def main() -> None:
     for _ in range(args.rounds):
         for autocast in TYPES:
             times[autocast].append(
-                figures(args.tpcc, "bench", MODEL, "--autocast", autocast, "--steps", 10, "--json")["step_ms"]
+                figures(
+                    args.tpcc,
+                    "bench",
+                    MODEL,
+                    "--target",
+                    "cpu",
+                    "--autocast",
+                    autocast,
+                    "--steps",
+                    10,
+                    "--json",
+                )["step_ms"]
             )
 
     print("| autocast | step time over f32's (quartiles) | arena MiB | loss |\n| --- | --- | --- | --- |")
@@ -56,7 +67,12 @@ def main() -> None:
         low, middle, high = statistics.quantiles(
             own / wide for own, wide in zip(times[autocast], times["none"], strict=True)
         )
-        arena = figures(args.tpcc, "inspect", MODEL, "--autocast", autocast, "--json")["arena_bytes"] / 2**20
+        arena = (
+            figures(args.tpcc, "inspect", MODEL, "--target", "cpu", "--autocast", autocast, "--json")[
+                "arena_bytes"
+            ]
+            / 2**20
+        )
         loss = final_loss(args.tpcc, autocast, args.text, args.steps)
         print(
             f"| {autocast} | {middle:.2f}× ({low:.2f} to {high:.2f}) | {arena:.1f} | {loss:.4f} |", flush=True

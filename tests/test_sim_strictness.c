@@ -229,9 +229,8 @@ typedef enum {
 } LtBug;
 static LtBug lt_bug;
 
-static void *as_pointer(CUdeviceptr address) {
-    return (void *)(uintptr_t)address;
-} // NOLINT(performance-no-int-to-ptr)
+// NOLINTNEXTLINE(performance-no-int-to-ptr): cuBLASLt takes device addresses as pointers
+static void *as_pointer(CUdeviceptr address) { return (void *)(uintptr_t)address; }
 
 // y = gelu(x x + bias), all 8 by 8.
 static void multiply(bool bug) {

@@ -65,7 +65,7 @@ bool layout_strides(const Layout *layout, Shape shape, int64_t *strides) {
 }
 
 bool layout_as_gemm_operand(const Layout *layout, Shape shape, struct GemmOperand *operand) {
-    int64_t strides[3];
+    int64_t strides[MAX_RANK] = {0};
     if (!layout_strides(layout, shape, strides) || strides[0] < 0) return false;
     for (int transposed = 0; transposed < 2; transposed++) {
         int along = 2 - transposed, across = 1 + transposed;

@@ -1,8 +1,8 @@
-// Holds the simulated device's fragment layouts against those of NVIDIA's CuTe. scripts/check-fragments runs it.
+// Holds the simulated device's fragment layouts against those of NVIDIA's CuTe. scripts/check-fragments runs
+// it.
 #include <cstdio>
 
-#include <cute/atom/copy_atom.hpp>
-#include <cute/atom/mma_atom.hpp>
+#include <cute/tensor.hpp>
 
 #include "fragments.h"
 
@@ -20,7 +20,8 @@ template <typename Instruction> static void check_mma() {
     using Traits = cute::MMA_Traits<Instruction>;
     for (int lane = 0; lane < 32; lane++)
         for (int i = 0; i < 8; i++) {
-            const Place a = place_in_a(lane, i), b = place_in_b(lane, i % 4), sum = place_in_sums(lane, i % 4);
+            const Place a = place_in_a(lane, i), b = place_in_b(lane, i % 4),
+                        sum = place_in_sums(lane, i % 4);
             expect("A", lane, i, a.column * 16 + a.row, typename Traits::ALayout{}(lane, i));
             expect("B", lane, i, b.row * 8 + b.column, typename Traits::BLayout{}(lane, i % 4));
             expect("sums", lane, i, sum.column * 16 + sum.row, typename Traits::CLayout{}(lane, i % 4));
@@ -33,7 +34,8 @@ template <typename Instruction> static void check_ldmatrix(int transposed) {
     for (int lane = 0; lane < 32; lane++)
         for (int i = 0; i < 8; i++) {
             const Place from = place_loaded(lane, i, transposed);
-            expect("ldmatrix", lane, i, typename Traits::SrcLayout{}(from.row, 16 * from.column), typename Traits::DstLayout{}(lane, 16 * i));
+            expect("ldmatrix", lane, i, typename Traits::SrcLayout{}(from.row, 16 * from.column),
+                   typename Traits::DstLayout{}(lane, 16 * i));
         }
 }
 

@@ -18,9 +18,10 @@ DRIVER_CONSTANTS(SAME_VALUE)
 LT_CONSTANTS(SAME_VALUE)
 
 // The library exports only the names that the macros give, so loading it checks the symbols.
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares
 #define SAME_TYPE(name, header_name, symbol, parameters)                                                     \
     static_assert(_Generic(&(header_name), unsigned(*) parameters : 1, default : 0), #symbol);
+// NOLINTEND(bugprone-macro-parentheses)
 DRIVER_FUNCTIONS(SAME_TYPE)
 NEWER_DRIVER_FUNCTIONS(SAME_TYPE)
 LT_FUNCTIONS(SAME_TYPE)

@@ -153,6 +153,7 @@ static void run_copy(const Command *command) {
     const Copy *c = command->details;
     const char *from = c->from ? access_global(c->from, (int64_t)c->bytes, READ, 0) : c->host;
     char *to = c->to ? access_global(c->to, (int64_t)c->bytes, WRITE, 1) : c->host;
+    INVARIANT(to);
     if (!from)
         memset(to, c->value, c->bytes);
     else

@@ -15,13 +15,14 @@ typedef struct {
 } Type;
 
 // X(name): the modifiers that are simulated. Any other makes an instruction unknown.
-#define MODIFIERS(X)                                                                                         \
-    X(rn)                                                                                                    \
-    X(rz) X(rm) X(rp) X(rni) X(rzi) X(rmi) X(rpi) X(ftz) X(sat) X(approx) X(full) X(lo) X(hi) X(wide) X(eq)  \
-        X(ne) X(lt) X(le) X(gt) X(ge) X(equ) X(neu) X(ltu) X(leu) X(gtu) X(geu) X(num) X(nan) X(global)      \
-            X(shared) X(local) X(param) X(nc) X(to) X(v2) X(v4) X(cc) X(uni) X(shiftamt) X(l) X(r) X(wrap)   \
-                X(clamp) X(NaN) X(sync) X(aligned) X(bfly) X(idx) X(ballot) X(trans) X(exch) X(m8n8) X(x4)   \
-                    X(m16n8k16) X(row) X(col) X(async) X(cg) X(wait_all)
+// clang-format off
+#define MODIFIERS(X) \
+    X(rn) X(rz) X(rm) X(rp) X(rni) X(rzi) X(rmi) X(rpi) X(ftz) X(sat) X(approx) X(full) \
+    X(lo) X(hi) X(wide) X(eq) X(ne) X(lt) X(le) X(gt) X(ge) X(equ) X(neu) X(ltu) \
+    X(leu) X(gtu) X(geu) X(num) X(nan) X(global) X(shared) X(local) X(param) X(nc) X(to) X(v2) \
+    X(v4) X(cc) X(uni) X(shiftamt) X(l) X(r) X(wrap) X(clamp) X(NaN) X(sync) X(aligned) X(bfly) \
+    X(idx) X(ballot) X(trans) X(exch) X(m8n8) X(x4) X(m16n8k16) X(row) X(col) X(async) X(cg) X(wait_all)
+// clang-format on
 
 #define AS_MODIFIER(name) MODIFIER_##name,
 enum { MODIFIERS(AS_MODIFIER) MODIFIER_COUNT };
@@ -132,9 +133,11 @@ struct Warp {
     Arena *arena;
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares the lane
 #define EACH_LANE(warp, lane)                                                                                \
     for (int lane = 0; lane < LANES; lane++)                                                                 \
         if ((warp)->active >> (lane)&1)
+// NOLINTEND(bugprone-macro-parentheses)
 #define OPERAND(warp, instr, i) ((warp)->registers[(instr)->operands[i]])
 
 // Registers may hold rubbish above their type's bits.

@@ -12,9 +12,11 @@ typedef struct {
 } Loop;
 
 #define LINE(...) print_line(l->p, __VA_ARGS__)
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares them
 #define EACH_INSTR(i, instr)                                                                                 \
     for (int i = 0; i < l->k->body.count; i++)                                                               \
         for (const Instr *instr = &l->k->body.items[i]; instr; instr = NULL)
+// NOLINTEND(bugprone-macro-parentheses)
 
 static const char *join_of(Loop *l, const Instr *reduction) {
     return arena_format(&l->arena, "%s_%s", reduction->op->combine->name, register_type(reduction->dtype));
@@ -77,12 +79,10 @@ static void open_chunks(Loop *l) {
 static void print_lane_effect(Loop *l, int i, const Instr *instr) {
     const char *type = register_type(instr->dtype), *own = lanes_of(l, i);
     int x = instr->in[0], y = instr->in[1];
-    if (instr->peak)
+    if (instr->peak || instr->kind == INSTR_STORE)
         LINE("y%d[lane] = v%d;", i, x);
     else if (instr->kind == INSTR_REDUCE_ROW)
         LINE("v%d = %s(v%d, v%d);", i, join_of(l, instr), i, x);
-    else if (instr->kind == INSTR_STORE)
-        LINE("y%d[lane] = v%d;", i, x);
     else if (sums_in_registers(l, instr))
         LINE("%s[lane] = %s(%s[lane], v%d);", own, join_of(l, instr), own, x);
     else if (instr->kind == INSTR_REDUCE_COLUMNS)
