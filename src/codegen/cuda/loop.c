@@ -50,6 +50,10 @@ static bool sums_in_registers(const Loop *l, const Instr *instr) {
     return instr->kind == INSTR_REDUCE_COLUMNS && (l->g->deal != DEAL_ROWS || l->g->holds_row);
 }
 
+static bool is_long_sum(const Loop *l, const Instr *instr) {
+    return instr->kind == INSTR_REDUCE_ROW && instr->op == &op_sum && instr->dtype == F32 && !l->g->holds_row;
+}
+
 static const char *lanes_of(Loop *l, int i) {
     return arena_format(&l->arena, sums_in_registers(l, &l->k->body.items[i]) ? "y%d[chunk]" : "y%d", i);
 }
@@ -79,7 +83,7 @@ static void open_chunks(Loop *l) {
 static void print_lane_effect(Loop *l, int i, const Instr *instr) {
     const char *type = register_type(instr->dtype), *own = lanes_of(l, i);
     int x = instr->in[0], y = instr->in[1];
-    if (instr->peak || instr->kind == INSTR_STORE)
+    if (is_long_sum(l, instr) || instr->kind == INSTR_STORE)
         LINE("y%d[lane] = v%d;", i, x);
     else if (instr->kind == INSTR_REDUCE_ROW)
         LINE("v%d = %s(v%d, v%d);", i, join_of(l, instr), i, x);
@@ -110,7 +114,7 @@ static void print_before_lanes(Loop *l, int stage, const bool *needed) {
             LINE("%sx%d.load%s);", instr->kind == INSTR_REDUCE_COLUMNS ? "if (row > top) " : "", i,
                  pack_access(l, instr));
         }
-        if (purpose && (instr->peak || (stores_pack(l, instr) && instr->kind != INSTR_SCAN)))
+        if (purpose && (is_long_sum(l, instr) || (stores_pack(l, instr) && instr->kind != INSTR_SCAN)))
             LINE("v%s y%d[LANES];", register_type(instr->dtype), i);
         if (purpose && instr->peak) LINE("const float old_peak%d = v%d;", i, instr->peak);
     }
@@ -137,8 +141,9 @@ static void print_sweep(Loop *l, int stage) {
     EACH_INSTR(i, instr) {
         if (!is_purpose_of(instr, stage)) continue;
         if (instr->peak)
-            LINE("v%d = with_exponentials(rescaled(v%d, old_peak%d, v%d), v%d, y%d, lanes);", i, i, i,
-                 instr->peak, instr->peak, i);
+            LINE("sum%d.add_exponentials(y%d, lanes, old_peak%d, v%d);", i, i, i, instr->peak);
+        else if (is_long_sum(l, instr))
+            LINE("sum%d.add(y%d, lanes);", i, i);
         else if (stores_pack(l, instr))
             LINE("%s::store%s, y%d);", pack_type(l, instr), pack_access(l, instr), i);
     }
@@ -167,6 +172,7 @@ static void print_row_instr(Loop *l, int i, const Instr *instr) {
     bool touches_memory =
         instr->kind == INSTR_LOAD || instr->kind == INSTR_GATHER || instr->kind == INSTR_CHECK;
     if (instr->kind == INSTR_REDUCE_ROW) {
+        if (is_long_sum(l, instr)) LINE("v%d = sum%d.sum;", i, i);
         if (instr->peak) LINE("v%d = rescaled(v%d, own_peak%d, v%d);", i, i, instr->peak, instr->peak);
         if (instr->op == &op_amax) LINE("const v%s own_peak%d = v%d;", type, i, i);
         LINE("v%d = across_team<%s, ACROSS>(v%d, %d + turn %% 2);", i, join_of(l, instr), i, 2 * i);
@@ -192,6 +198,7 @@ static void print_row(Loop *l) {
         print_held_loads(l, stage);
         EACH_INSTR(i, instr) {
             sweeps |= is_purpose_of(instr, stage);
+            if (instr_accumulates_in(instr, stage) && is_long_sum(l, instr)) LINE("LongSum sum%d;", i);
             if (instr_accumulates_in(instr, stage))
                 LINE("v%s v%d = %s;", register_type(instr->dtype), i, neutral_of(l, instr));
         }

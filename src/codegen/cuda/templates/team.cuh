@@ -39,8 +39,25 @@ INLINE float rescaled(float total, float old_peak, float peak) {
     return total * expf(old_peak - shift_for(peak));
 }
 
-template <int LANES>
-INLINE float with_exponentials(float total, float peak, const float (&x)[LANES], int lanes) {
-    UNROLLED for (int i = 0; i < LANES; i++) if (i < lanes) total += expf(x[i] - shift_for(peak));
-    return total;
-}
+// One thread's share of a long row. What rounding drops is kept, or a large term would swallow the small
+// ones.
+struct LongSum {
+    float sum = 0, dropped = 0;
+
+    template <int LANES> MEMBER void add(const float (&x)[LANES], int lanes) {
+        float term = dropped;
+        UNROLLED for (int i = 0; i < LANES; i++) if (i < lanes) term += x[i];
+        const float next = sum + term;
+        dropped = fabsf(next) < INFINITE ? term - (next - sum) : 0;
+        sum = next;
+    }
+
+    template <int LANES>
+    MEMBER void add_exponentials(float (&x)[LANES], int lanes, float old_peak, float peak) {
+        const float shrink = rescaled(1, old_peak, peak);
+        sum *= shrink;
+        dropped *= shrink;
+        UNROLLED for (int i = 0; i < LANES; i++) if (i < lanes) x[i] = expf(x[i] - shift_for(peak));
+        add(x, lanes);
+    }
+};
