@@ -7,6 +7,7 @@ have() {
     zlib1g-dev) has_header zlib.h ;;
     libcmocka-dev) has_header cmocka.h ;;
     libc6-dev) has_header stdio.h ;;
+    openmpi-bin) command -v mpirun ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     *) command -v "$1" ;;
   esac >/dev/null 2>&1

@@ -123,6 +123,18 @@ static void cases_match_at_other_vector_widths(void **state) {
     unsetenv("TPCC_CFLAGS");
 }
 
+// Each rank compiles kernels of its own, so every case takes one of the meshes and not all.
+static void cases_match_when_divided(void **state) {
+    check_cases("cases/ops-[asr]*", "--fsdp 2 --tp 2");
+    check_cases("cases/model-gpt", "--tp 2 --recompute all");
+    check_cases("cases/model-llama", "--fsdp 2 --tp 2");
+    check_cases("cases/model-grpo", "--fsdp 3");
+    check_cases("cases/model-batch-statistics", "--dp 2 --fsdp 2");
+    check_cases("cases/model-post-norm", "--fsdp 2 --autocast bf16");
+    check_cases("cases/model-retnet-distill", "--micro-batches 3");
+    check_cases("cases/model-mlp*", "--dp 2 --micro-batches 2");
+}
+
 static void faulty_models_are_refused(void **state) {
     Strings models = find("rejects/*.json");
     for (int i = 0; i < models.count; i++) {
@@ -135,6 +147,9 @@ static void faulty_models_are_refused(void **state) {
 }
 
 int main(int count, char **arguments) {
+    const struct CMUnitTest divided[] = {cmocka_unit_test(cases_match_when_divided)};
+    if (count > 1 && !strcmp(arguments[1], "--divided"))
+        return lacks_mpi() ? EXIT_SKIPPED : RUN_TESTS(divided);
     if (count > 1 && !strcmp(arguments[1], "--any-target")) cmocka_set_skip_filter("*vector_widths");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(cases_match_pytorch),

@@ -153,7 +153,7 @@ static void usage_errors_exit_2_and_help(void **state) {
     expect_contains(shell(2, "tpcc train m.json --data d -o run"), "either --steps or --epochs");
     expect_contains(shell(2, "tpcc train m.json --lr=fast"), "--lr takes a number");
     expect_contains(shell(2, "tpcc compile absent.json"), "cannot read absent.json");
-    expect_contains(shell(2, "tpcc compile m.json --fsdp 2"), "does not implement --fsdp 2");
+    expect_contains(shell(2, "tpcc compile m.json --fsdp 0"), "--fsdp takes a whole number from 1 up");
     expect_contains(shell(2, "tpcc compile m.json --target tpu"), "unknown target 'tpu'");
     expect_contains(shell(2, "tpcc compile \"$SOURCE/models/mlp.json\" -D b=2"), "did you mean 'B'?");
     expect_contains(shell(0, "tpcc train --help"), "--weight-decay X");

@@ -51,8 +51,13 @@ bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Err
         executable->seconds = result->launch_seconds =
             NEW_ARRAY(&executable->arena, double, program->launches.count);
     double deadline = seconds_now() + DEFAULT_SECONDS;
-    while (result->steps < most && (steps || result->steps < FEWEST_STEPS || seconds_now() < deadline))
+    for (int64_t over = false; !over;) {
         if (!timed_step(engine, executable, &settings, result, &times[result->steps++], error)) return false;
+        over = result->steps == most || (!steps && result->steps >= FEWEST_STEPS && seconds_now() > deadline);
+        if (!ranks_largest(engine->device.ranks, &over, error)) return false;
+    }
+    result->peak_resident = peak_resident_bytes();
+    if (!ranks_largest(engine->device.ranks, &result->peak_resident, error)) return false;
 
     for (int i = 0; profile && i < program->launches.count; i++)
         result->launch_seconds[i] /= (double)result->steps;

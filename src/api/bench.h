@@ -9,6 +9,7 @@ typedef struct {
     int64_t steps;
     double step_ms, quartiles_ms[2];
     double first_loss, last_loss;
+    int64_t peak_resident;  // of the fullest rank
     double *launch_seconds; // with `profile`: each launch's mean time
 } BenchResult;
 

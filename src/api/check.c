@@ -168,6 +168,7 @@ static bool try_setup(Trial *t) {
          autocast = t->setup >= SETUP_BF16_PARAMS_AUTOCAST;
     EngineOptions options = t->options->engine;
     options.autocast = autocast ? report->autocast : "none";
+    options.alone = true;
     options.param_dtype = narrow_params ? "bf16" : "f32";
     // The findings say what the compiler's warnings would, and more.
     if (t->setup != SETUP_F32) options.warnings = (Sink){0};

@@ -45,6 +45,11 @@ static bool fit_to_gpu(Plan *plan, const TargetWish *wish, Error *error) {
                          "\nto compile without a GPU, name an architecture, as in --target cuda:sm_90");
         return or_cpu(error);
     }
+    if (wish->will_run && wish->ranks_to_start > driver.gpus) {
+        error_set(error, STATUS_ENVIRONMENT, "%d ranks need a GPU each, but this host has %d",
+                  wish->ranks_to_start, driver.gpus);
+        return or_cpu(error);
+    }
     if (target.sm > driver.sm && wish->target)
         return FAIL_ENVIRONMENT(error, "%s is sm_%d, and cannot run code for %s", driver.name, driver.sm,
                                 plan->target);

@@ -9,6 +9,7 @@ typedef struct {
     bool will_run;      // so this machine must be able to run it
     const char *path;   // of the plan, for messages
     Sink warnings;
+    int ranks_to_start; // on this host
 } TargetWish;
 
 // Sets the plan's target too.

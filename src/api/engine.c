@@ -1,9 +1,12 @@
 #include "api/engine.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "api/choose_target.h"
+#include "api/fit_memory.h"
 #include "base/files.h"
+#include "base/hash.h"
 #include "base/process.h"
 #include "codegen/emit.h"
 #include "runtime/cpu/pool.h"
@@ -43,12 +46,59 @@ static DType type_flag(Plan *plan, const char *name, const char *given) {
     return index >= F16 ? (DType)index : NO_DTYPE;
 }
 
+static int64_t count_flag(Plan *plan, const char *name, int64_t given) {
+    if (given) set_flag(plan, name, arena_format(&plan->arena, "%" PRId64, given));
+    return find_flag(plan, name) ? strtoll(find_flag(plan, name), NULL, 10) : 0;
+}
+
+static bool read_mesh_flags(Engine *engine, const EngineOptions *options, Error *error) {
+    Plan *plan = &engine->plan;
+    int64_t tp = count_flag(plan, "--tp", options->tp), fsdp = count_flag(plan, "--fsdp", options->fsdp),
+            dp = count_flag(plan, "--dp", options->dp),
+            turns = count_flag(plan, "--micro-batches", options->micro_batches);
+    if ((double)max64(tp, 1) * (double)max64(fsdp, 1) * (double)max64(dp, 1) > MOST_RANKS)
+        return FAIL(error, "a mesh has at most %d ranks", MOST_RANKS);
+    if (turns > MOST_MICRO_BATCHES) return FAIL(error, "--micro-batches is at most %d", MOST_MICRO_BATCHES);
+    if (options->recompute) set_flag(plan, "--recompute", options->recompute);
+    const char *recompute = find_flag(plan, "--recompute");
+    if (!options->alone) engine->device.mesh = (Mesh){(int)tp, (int)fsdp, (int)dp};
+    engine->memory = (MemoryChoices){(int)turns, recompute && !strcmp(recompute, "all"),
+                                     count_flag(plan, "--keep-gathered", options->keep_gathered)};
+    engine->memory_limit = count_flag(plan, "--memory-limit", options->memory_limit);
+    return true;
+}
+
+// The ranks of a host share its processors, unless the launcher has given each its own.
+static bool join_job(Engine *engine, const EngineOptions *options, Error *error) {
+    Device *device = &engine->device;
+    Task task = options->will_run && !options->alone ? find_task() : (Task){0};
+    int size = mesh_size(device->mesh), sharing = task.bound  ? 1
+                                                  : task.size ? (int)max64(task.local_size, 1)
+                                                              : size;
+    device->threads =
+        options->threads ? options->threads : (int)min64(max64(processor_count() / sharing, 1), MOST_THREADS);
+    if (task.size && task.size != size)
+        return FAIL(error,
+                    "the job has %d task%s, but the mesh has %d rank%s; --fsdp, --tp and --dp must multiply "
+                    "to the number of tasks",
+                    task.size, plural(task.size), size, plural(size));
+    if (task.size < 2) return true;
+    device->mesh.rank = task.rank;
+    if (task.rank) engine->warnings = engine->dumps = (Sink){0};
+    device->ranks = ranks_join(device->mesh, options->timeout > 0 ? options->timeout : 600, error);
+    return device->ranks;
+}
+
+void engine_leave_ranks(Engine *engine) {
+    engine->device.left_in_step = true;
+    ranks_leave(engine->device.ranks, true);
+    engine->device.ranks = NULL;
+}
+
 bool engine_open(Engine *engine, const EngineOptions *options, Error *error) {
     *engine = (Engine){.dump = options->dump, .dumps = options->dumps, .warnings = options->warnings};
     Plan *plan = &engine->plan;
     engine->sources.arena = &plan->arena;
-    engine->device.threads =
-        options->threads ? options->threads : (int)min64(processor_count(), MOST_THREADS);
     if (!read_source(engine, options->path, error)) return false;
     plan->inference |= options->inference;
     for (int i = 0; i < options->dims.count; i++) {
@@ -62,21 +112,25 @@ bool engine_open(Engine *engine, const EngineOptions *options, Error *error) {
                                     type_flag(plan, "--state-dtype", options->state_dtype)};
 
     if (options->tf32) set_flag(plan, "--tf32", "on");
-    TargetWish wish = {options->target, options->will_run, options->path, options->warnings};
+    if (!read_mesh_flags(engine, options, error) || !join_job(engine, options, error)) return false;
+    TargetWish wish = {options->target, options->will_run, options->path, engine->warnings,
+                       engine_needs_ranks(engine) ? mesh_size(engine->device.mesh) : 0};
     if (!choose_target(plan, &wish, &engine->target, error)) return false;
     engine->device.kind = engine->target.cpu ? &cpu_device : &cuda_device;
-    engine->device.warnings = options->warnings;
+    engine->device.warnings = engine->warnings;
     return !options->tf32 || !engine->target.cpu ||
            FAIL(error, "--tf32 needs a GPU's tensor cores, but the target is %s", plan->target);
 }
 
 void engine_close(Engine *engine) {
+    ranks_leave(engine->device.ranks, false);
     device_close(&engine->device);
+    model_free(engine->partitioned);
     model_free(engine->resident);
     plan_free(&engine->plan);
 }
 
-bool engine_fixes_dim(const Engine *engine, const char *name) { return find_flag(&engine->plan, name); }
+bool engine_has_flag(const Engine *engine, const char *name) { return find_flag(&engine->plan, name); }
 
 static bool is_summary(const Request *request) { return request->summary || request->goal == GOAL_TRAIN; }
 
@@ -104,7 +158,7 @@ static bool add_results(Model *model, const Request *request, Error *error) {
            model_add_result(model, model->loss, false);
 }
 
-Model *engine_lower(Engine *engine, const Request *request, Error *error) {
+static Model *lower(Engine *engine, const Request *request, Error *error) {
     Arena scratch = {0};
     DimSettings dims = {0};
     for (int i = 0; i < engine->plan.flags.count; i++)
@@ -125,12 +179,69 @@ Model *engine_lower(Engine *engine, const Request *request, Error *error) {
     return NULL;
 }
 
+static bool has_same_params(const Signature *a, const Signature *b) {
+    bool same = a->params.count == b->params.count;
+    for (int i = 0; same && i < a->params.count; i++)
+        same = shape_equal(a->params.items[i].tensor.shape, b->params.items[i].tensor.shape);
+    return same;
+}
+
+// The splits come from the model's own forward pass, whatever is asked for, so that all its programs agree.
+static bool split_params(Engine *engine, Model *model, const Request *request, Error *error) {
+    Signature *signature = &model->signature;
+    signature->mesh = engine->device.mesh;
+    if (mesh_size(signature->mesh) == 1) return true;
+    if (!engine->partitioned || !has_same_params(&engine->partitioned->signature, signature)) {
+        Model *forward = lower(engine, &(Request){GOAL_FORWARD, .bound = request->bound}, error);
+        if (!forward) return false;
+        if (!has_same_params(&forward->signature, signature)) {
+            model_free(forward);
+            if (!(forward = lower(engine,
+                                  &(Request){GOAL_FORWARD, .bound = request->bound, .batch = request->batch},
+                                  error)))
+                return false;
+        }
+        model_free(engine->partitioned);
+        engine->partitioned = forward;
+        forward->signature.mesh = signature->mesh;
+        if (!choose_param_splits(forward->builder.graph, &forward->signature, error)) return false;
+    }
+    for (int i = 0; i < signature->params.count; i++) {
+        const ParamSpec *chosen = &engine->partitioned->signature.params.items[i];
+        memcpy(signature->params.items[i].splits, chosen->splits, sizeof chosen->splits);
+        if (chosen->why_whole)
+            signature->params.items[i].why_whole = arena_string(&model->arena, chosen->why_whole);
+    }
+    signature_lay_out(signature);
+    return true;
+}
+
+Model *engine_lower(Engine *engine, const Request *request, Error *error) {
+    Model *model = lower(engine, request, error);
+    if (!model || split_params(engine, model, request, error)) return model;
+    model_free(model);
+    return NULL;
+}
+
+static void describe_division(const Engine *engine, const Signature *signature, Text *key) {
+    Mesh mesh = signature->mesh;
+    MemoryChoices memory = engine->memory;
+    Digest splits = {0};
+    for (int i = 0; i < signature->params.count; i++)
+        digest_add(&splits,
+                   (Bytes){(const char *)signature->params.items[i].splits, sizeof(Split) * MESH_AXES});
+    text_printf(key, " rank %d of %d %d %d %s; memory %d %d %d %" PRId64 ";", mesh.rank, mesh.tp, mesh.fsdp,
+                mesh.dp, digest_hex(splits).text, memory.micro_batches, memory.recomputes,
+                memory.keeps_gathered, engine->memory_limit);
+}
+
 // Everything that can differ between two programs of one plan, except the target.
 static const char *program_key(const Engine *engine, Model *model, const Request *request) {
     Text key = {0};
     Precision types = model->signature.precision;
     text_printf(&key, "goal %d%s; types %d %d %d;", request->goal, is_summary(request) ? " summary" : "",
                 types.autocast, types.params, types.state);
+    describe_division(engine, &model->signature, &key);
     if (find_flag(&engine->plan, "--tf32")) text_put(&key, " tf32;");
     for (int i = 0; i < model->dims.dims.capacity; i++) {
         const char *name = model->dims.dims.slots[i].key;
@@ -167,14 +278,16 @@ PassContext engine_pass_context(const Engine *engine, const Model *model, Goal g
                          .error = error,
                          .autocast = model->signature.precision.autocast,
                          .cuda = !engine->target.cpu,
-                         .tf32 = find_flag(&engine->plan, "--tf32")};
+                         .tf32 = find_flag(&engine->plan, "--tf32"),
+                         .memory = engine->memory};
 }
 
-static Program *compile(Engine *engine, const Model *model, const Request *request, const char *key,
-                        Error *error) {
+static Program *compile(Engine *engine, Model *model, const Request *request, const char *key, Error *error) {
+    PassContext context = engine_pass_context(engine, model, request->goal, error);
+    if (engine->memory_limit && !fit_memory(engine, model, request->goal, &context.memory, error))
+        return NULL;
     Program *program = program_new();
     program->key = arena_string(&program->arena, key);
-    PassContext context = engine_pass_context(engine, model, request->goal, error);
     context.dump = engine->dump;
     context.dumps = engine->dumps;
     context.warnings = (Sink){keep_warning, program};
@@ -254,10 +367,13 @@ bool engine_main_request(Engine *engine, Request *request, Error *error) {
 
 bool engine_write_plan(Engine *engine, const char *path, Error *error) {
     Plan *plan = &engine->plan;
+    enum { MOST_RANKS_AHEAD = 8 }; // beyond these, each rank compiles its own part when it starts
     Request step, forward = {GOAL_FORWARD};
-    if (!engine_main_request(engine, &step, error) || !engine_program(engine, &step, error) ||
-        !engine_program(engine, &forward, error))
-        return false;
+    Mesh *mesh = &engine->device.mesh;
+    if (!engine_main_request(engine, &step, error)) return false;
+    for (; mesh->rank < (mesh_size(*mesh) <= MOST_RANKS_AHEAD ? mesh_size(*mesh) : 1); mesh->rank++)
+        if (!engine_program(engine, &step, error) || !engine_program(engine, &forward, error)) return false;
+    mesh->rank = 0;
     plan->files.count = 0;
     for (int i = 0; i < engine->sources.files.count; i++)
         VEC_PUSH(&plan->arena, plan->files,

@@ -18,14 +18,23 @@ typedef struct {
     const char *dump; // the pass to dump, for the first program
     Sink dumps, warnings;
     const char *autocast, *param_dtype, *state_dtype; // names of types, or "none"
-    bool tf32;
+    bool tf32, keep_gathered;
+    int64_t fsdp, tp, dp, micro_batches, memory_limit; // each 0 if not given
+    const char *recompute;
+    double timeout; // for other ranks, in seconds; 0 for ten minutes
+    bool alone;     // so the plan's mesh is ignored
 } EngineOptions;
+
+enum { MOST_MICRO_BATCHES = 1024 };
 
 typedef struct {
     Plan plan;
     Sources sources;
     Target target;
     Precision precision;
+    MemoryChoices memory; // as the flags give them
+    int64_t memory_limit;
+    Model *partitioned; // whose parameters' splits all programs use
     LossScaler scaler;
     const char *dump;
     Sink dumps, warnings;
@@ -46,6 +55,14 @@ typedef struct {
 // Close it after a failure too.
 MUST_USE bool engine_open(Engine *engine, const EngineOptions *options, Error *error);
 void engine_close(Engine *engine);
+// Whether it is to run on several ranks that no launcher has started.
+static inline bool engine_needs_ranks(const Engine *engine) {
+    return mesh_size(engine->device.mesh) > 1 && !engine->device.ranks;
+}
+// Whether this rank is the one that writes files and reports.
+static inline bool engine_leads(const Engine *engine) { return !engine->device.mesh.rank; }
+// Call it before closing, once every rank has done all its work.
+void engine_leave_ranks(Engine *engine);
 // The model at the request's dims, with its results as roots. The caller frees it.
 Model *engine_lower(Engine *engine, const Request *request, Error *error);
 // How the passes are set up for that model.
@@ -61,5 +78,5 @@ MUST_USE bool engine_write_plan(Engine *engine, const char *path, Error *error);
 // batch's rows in their file, or is NULL.
 MUST_USE bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, const int64_t *rows,
                           int64_t row_count, Error *error);
-// Whether -D, now or when the plan was compiled, set this dim.
-bool engine_fixes_dim(const Engine *engine, const char *name);
+// Whether a flag, or -D with that dim, was given now or when the plan was compiled.
+bool engine_has_flag(const Engine *engine, const char *name);

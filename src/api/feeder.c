@@ -17,7 +17,7 @@ static bool bind_dim(Feeder *feeder, const InputSpec *input, int axis, int64_t s
     const char *dim = input->axis_dims[axis], *batch_dim = feeder->model->signature.batch_dim;
     Arena *arena = &feeder->data.file.arena;
     if (!dim || (batch_dim && !strcmp(dim, batch_dim))) return true;
-    if (engine_fixes_dim(feeder->engine, dim))
+    if (engine_has_flag(feeder->engine, dim))
         return size == input->tensor.shape.dims[axis] ||
                FAIL(error, "%s: the shape of '%s' makes %s %" PRId64 ", which contradicts -D %s=%" PRId64,
                     feeder->data.file.path, input->tensor.name, dim, size, dim,

@@ -6,7 +6,7 @@ static void fill_input(const Port *port, void *data) {
     const TensorSpec *tensor = &port->tensor;
     uint64_t stream = random_stream(0, tensor->name);
     if (dtype_is_float(tensor->dtype) && !port->bound) {
-        fill_normal(data, tensor->dtype, shape_size(tensor->shape), 1, stream);
+        fill_normal(data, tensor->dtype, 0, shape_size(tensor->shape), 1, stream);
         return;
     }
     uint64_t bound = port->bound && tensor->dtype != BOOL ? (uint64_t)port->bound : 2;

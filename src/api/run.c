@@ -55,17 +55,19 @@ static bool declare_results(Feeder *feeder, TensorWriter *writer, int *numbers, 
 
 static bool write_results(Feeder *feeder, TensorWriter *writer, const char *path, Error *error) {
     const Program *full = feeder->full->program;
+    bool leads = engine_leads(feeder->engine);
     int *numbers = NEW_ARRAY(&writer->arena, int, full->results.count);
     if (!full->results.count)
         return FAIL(error, "the model has no \"outputs\" and no \"loss\"; choose values with --outputs");
-    if (!declare_results(feeder, writer, numbers, error) || !writer_begin(writer, path, error)) return false;
+    if (!declare_results(feeder, writer, numbers, error) || (leads && !writer_begin(writer, path, error)))
+        return false;
     for (int64_t batch = 0, count; batch < feeder_batches(feeder); batch++) {
         const Executable *ran = feeder_run_in_order(feeder, batch, &count, error);
         if (!ran) return false;
         for (int i = 0; i < full->results.count; i++) {
             const Port *port = &ran->program->results.items[i];
             int64_t offset = batch * tensor_bytes(&full->results.items[i].tensor);
-            if (numbers[i] >= 0 &&
+            if (leads && numbers[i] >= 0 &&
                 !writer_put(writer, numbers[i], offset, ran->results[i], tensor_bytes(&port->tensor), error))
                 return false;
         }

@@ -114,6 +114,15 @@ static bool look_ahead(void *context, int64_t *rows) {
     return true;
 }
 
+static bool open_outputs(Trainer *t) {
+    const TrainOptions *options = t->options;
+    return make_folders(options->folder, 0777, t->error) &&
+           (!access(options->folder, W_OK) ||
+            FAIL_ENVIRONMENT(t->error, "cannot write to the folder %s", options->folder)) &&
+           train_log_open(&t->log, options->log, t->progress.step, t->error);
+}
+
+// Nothing is written until every rank has looked at the folder.
 static bool prepare(Trainer *t) {
     const TrainOptions *options = t->options;
     t->checkpoint = path_join(&t->arena, options->folder, "checkpoint.safetensors");
@@ -128,10 +137,8 @@ static bool prepare(Trainer *t) {
     t->batches.context = t;
     name_values(t);
     return (has_checkpoint && options->resume ? resume(t) : start_afresh(t)) && choose_settings(t) &&
-           load_remaining_programs(t) && make_folders(options->folder, 0777, t->error) &&
-           (!access(options->folder, W_OK) ||
-            FAIL_ENVIRONMENT(t->error, "cannot write to the folder %s", options->folder)) &&
-           train_log_open(&t->log, options->log, t->progress.step, t->error);
+           load_remaining_programs(t) && ranks_largest(t->engine->device.ranks, &(int64_t){0}, t->error) &&
+           (!engine_leads(t->engine) || open_outputs(t));
 }
 
 // The checkpoint goes first: it alone is enough to resume from.
@@ -141,7 +148,8 @@ static bool save(Trainer *t) {
     bool ok = checkpoint_save(t->checkpoint, signature_of(t), &t->engine->device, &t->progress, t->error) &&
               weights_save(signature_of(t), &t->engine->device,
                            path_join(&scratch, options->folder, "model.safetensors"), t->error) &&
-              (!options->weights || copy_hugging_face_files(options->weights, options->folder, t->error));
+              (!options->weights || !engine_leads(t->engine) ||
+               copy_hugging_face_files(options->weights, options->folder, t->error));
     arena_free(&scratch);
     return ok;
 }
@@ -241,7 +249,7 @@ static bool run_steps(Trainer *t) {
             report.eval_means = t->eval_means;
         }
         if (!train_log_write(&t->log, &report, t->error)) return false;
-        if (options->on_step) options->on_step(options->context, &report);
+        if (options->on_step && engine_leads(t->engine)) options->on_step(options->context, &report);
         if (!last && options->save_every > 0 && report.step % options->save_every == 0 && !save(t))
             return false;
     }

@@ -5,7 +5,7 @@
 const char *const optimizer_names[] = {"sgd", "adam", "adamw", NULL};
 const char *const schedule_names[] = {"constant", "linear", "cosine", NULL};
 
-void signature_lay_out(Signature *signature, Arena *arena) {
+void signature_add_state(Signature *signature, Arena *arena) {
     // PyTorch's names, which checkpoints keep.
     static const char *const none[] = {NULL}, *const momentum[] = {"momentum_buffer", NULL};
     static const char *const moments[] = {"exp_avg", "exp_avg_sq", NULL};
@@ -15,18 +15,33 @@ void signature_lay_out(Signature *signature, Arena *arena) {
                                                                  : none;
     for (int i = 0; i < signature->params.count; i++) {
         ParamSpec *param = &signature->params.items[i];
-        param->offset = signature->weight_bytes;
-        signature->weight_bytes += round_up(tensor_bytes(&param->tensor), TENSOR_ALIGNMENT);
         for (const char *const *kind = kinds; param->trainable && *kind; kind++) {
             const char *name = arena_format(arena, "%s/%s", *kind, param->tensor.name);
             StateSpec state = {
                 {name, signature->precision.state ? signature->precision.state : F32, param->tensor.shape},
-                i,
-                signature->state_bytes};
-            signature->state_bytes += round_up(tensor_bytes(&state.tensor), TENSOR_ALIGNMENT);
+                i};
             VEC_PUSH(arena, signature->states, state);
         }
     }
+}
+
+Shape param_part(const ParamSpec *param, Mesh mesh) {
+    return split_shape(split_shape(param->tensor.shape, param->splits[BY_TP], mesh), param->splits[BY_DATA],
+                       mesh);
+}
+
+static int64_t place(int64_t *used, const ParamSpec *param, DType dtype, Mesh mesh) {
+    int64_t offset = *used;
+    *used += round_up(shape_size(param_part(param, mesh)) * dtype_bytes(dtype), TENSOR_ALIGNMENT);
+    return offset;
+}
+
+void signature_lay_out(Signature *s) {
+    s->weight_bytes = s->state_bytes = 0;
+    for (ParamSpec *param = s->params.items; param < s->params.items + s->params.count; param++)
+        param->offset = place(&s->weight_bytes, param, param->tensor.dtype, s->mesh);
+    for (StateSpec *state = s->states.items; state < s->states.items + s->states.count; state++)
+        state->offset = place(&s->state_bytes, &s->params.items[state->param], state->tensor.dtype, s->mesh);
 }
 
 int64_t signature_parameter_count(const Signature *signature) {

@@ -1,7 +1,7 @@
 // What a model shows the outside: the compiler derives it, and the runtime feeds and stores by it.
 #pragma once
 
-#include "base/shape.h"
+#include "base/mesh.h"
 
 typedef struct {
     TensorSpec tensor;
@@ -16,7 +16,11 @@ typedef struct {
     InitKind init;
     double init_value; // the constant, the standard deviation or the bound
     bool trainable, decays;
-    int64_t offset; // in the store of weights
+    int64_t offset; // of this rank's part, in the store of weights
+    bool annotated; // with `tp_axis`, which is -1 to keep it whole
+    int tp_axis;
+    Split splits[MESH_AXES]; // its optimizer state has them too
+    const char *why_whole;   // under tensor parallelism
 } ParamSpec;
 
 typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAM, OPTIMIZER_ADAMW } Optimizer;
@@ -62,6 +66,7 @@ typedef struct {
     int64_t weight_bytes, state_bytes;
     TrainSpec train;
     Precision precision;
+    Mesh mesh;
 } Signature;
 
 // The four-byte cells that the runtime fills before each step. The keys for random draws follow them.
@@ -82,8 +87,10 @@ enum { STEP_LOSS, STEP_GRAD_NORM, STEP_LR, STEP_FIRST_METRIC };
 
 enum { TENSOR_ALIGNMENT = 256 };
 
-// Adds the optimizer's state, and gives it and the parameters their places.
-void signature_lay_out(Signature *signature, Arena *arena);
+void signature_add_state(Signature *signature, Arena *arena);
+// Gives this rank's parts of the parameters and the state their places.
+void signature_lay_out(Signature *signature);
+Shape param_part(const ParamSpec *param, Mesh mesh);
 int64_t signature_parameter_count(const Signature *signature);
 // The input's place, or -1.
 int signature_find_input(const Signature *signature, const char *name);

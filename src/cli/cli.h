@@ -15,8 +15,11 @@ typedef struct {
     const char *path, *output, *target, *dump, *inputs, *outputs;
     const char *autocast, *param_dtype, *state_dtype;
     Strings dims;
-    int64_t threads;
-    bool inference, tf32, launches, gradients, json, profile, quiet;
+    int64_t threads, fsdp, tp, dp, micro_batches, memory_limit; // all but the first are 0 if not given
+    double timeout;
+    const char *recompute;
+    char **words;
+    bool inference, tf32, keep_gathered, launches, gradients, json, profile, quiet;
     TrainOptions train; // also holds the weights, the seed and the steps of other commands
 } Arguments;
 
@@ -32,12 +35,25 @@ MUST_USE bool parse_arguments(CommandId command, char **words, Arguments *argume
 void print_overview(Text *out);
 void print_help(CommandId id, Text *out);
 
+MUST_USE bool launch_ranks(int ranks, const Arguments *arguments, Error *error);
+
 // What `inspect`, `bench` and `check` print.
 void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains,
                  const Arguments *arguments, Text *out);
 void report_bench(const Engine *engine, const BenchResult *result, bool json, Text *out);
 
 void report_check(const CheckReport *report, bool json, Text *out);
+
+typedef struct {
+    const Signature *signature;
+    const Program *program;
+    Footprint memory;
+    bool trains;
+} MeshFacts;
+
+void describe_mesh(const MeshFacts *facts, Text *out);
+void mesh_as_json(const MeshFacts *facts, Text *out);
+
 // Members of a JSON object. Counts and numbers are never its first.
 void put_string(Text *out, const char *before, const char *key, const char *value);
 void put_count(Text *out, const char *key, int64_t value);

@@ -30,7 +30,15 @@ static bool engine_options(Arguments *arguments, EngineOptions *options, Error *
                                .autocast = arguments->autocast,
                                .param_dtype = arguments->param_dtype,
                                .state_dtype = arguments->state_dtype,
-                               .tf32 = arguments->tf32};
+                               .tf32 = arguments->tf32,
+                               arguments->keep_gathered,
+                               arguments->fsdp,
+                               arguments->tp,
+                               arguments->dp,
+                               arguments->micro_batches,
+                               arguments->memory_limit,
+                               arguments->recompute,
+                               arguments->timeout};
     if (arguments->threads > MOST_THREADS) return FAIL(error, "--threads is at most %d", MOST_THREADS);
     options->threads = (int)max64(arguments->threads, 0);
     int pass;
@@ -53,8 +61,13 @@ static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments
     if (!engine_options(arguments, &options, error)) return false;
     Engine engine;
     Text out = {0};
-    bool ok = engine_open(&engine, &options, error) && action(&engine, arguments, &out, error);
-    fputs(text_string(&out), stdout);
+    bool ok = engine_open(&engine, &options, error);
+    if (ok && options.will_run && engine_needs_ranks(&engine))
+        ok = launch_ranks(mesh_size(engine.device.mesh), arguments, error);
+    else
+        ok = ok && action(&engine, arguments, &out, error);
+    if (ok) engine_leave_ranks(&engine);
+    if (engine_leads(&engine)) fputs(text_string(&out), stdout);
     text_free(&out);
     engine_close(&engine);
     return ok;
@@ -98,7 +111,7 @@ static bool train_model(Engine *engine, Arguments *arguments, Text *out, Error *
     options.context = &meter;
     bool ok = train(engine, &options, error);
     end_progress(&meter);
-    if (ok && !arguments->quiet)
+    if (ok && !arguments->quiet && engine_leads(engine))
         fprintf(stderr, "saved %s\n", path_join(&arguments->arena, options.folder, "model.safetensors"));
     return ok;
 }

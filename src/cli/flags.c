@@ -1,4 +1,5 @@
 // The table of flags, which drives both parsing and --help.
+#include <ctype.h>
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
@@ -6,14 +7,14 @@
 
 #include "cli/cli.h"
 
-typedef enum { SWITCH, STRING, STRINGS, COUNT, POSITIVE, NUMBER, WORD, NOT_YET } FlagKind;
+typedef enum { SWITCH, STRING, STRINGS, COUNT, POSITIVE, NUMBER, WORD, SIZE } FlagKind;
 
 typedef struct {
     const char *name, *value_name;
     FlagKind kind;
     unsigned commands; // bit by CommandId
     size_t offset;
-    const char *help; // for NOT_YET, the one value that asks for nothing
+    const char *help;
     const char *const *words;
 } Flag;
 
@@ -26,6 +27,7 @@ static const char *const autocast_types[] = {"bf16", "f16", "none", NULL}, *cons
                                                                                "f32", "bf16", NULL};
 
 static const char *const half_types[] = {"bf16", "f16", NULL};
+static const char *const recompute_words[] = {"none", "all", NULL};
 
 static const Flag flags[] = {
     {"-o", "FILE", STRING, IN(COMPILE), AT(output),
@@ -93,11 +95,20 @@ static const Flag flags[] = {
      "store parameters as f32, or as bf16 with stochastic rounding", storage_types},
     {"--state-dtype", "TYPE", STRING, COMPILING, AT(state_dtype),
      "the same for optimizer state (default f32)", storage_types},
-    {"--fsdp", "", NOT_YET, COMPILING, 0, "1"},
-    {"--tp", "", NOT_YET, COMPILING, 0, "1"},
-    {"--dp", "", NOT_YET, COMPILING, 0, "1"},
-    {"--micro-batches", "", NOT_YET, COMPILING, 0, "1"},
-    {"--recompute", "", NOT_YET, COMPILING, 0, "none"},
+    {"--fsdp", "N", POSITIVE, COMPILING, AT(fsdp),
+     "shard parameters, gradients and optimizer state, and the batch, over N ranks"},
+    {"--keep-gathered", NULL, SWITCH, COMPILING, AT(keep_gathered),
+     "with --fsdp, keep parameters whole for the backward pass (ZeRO-2)"},
+    {"--tp", "N", POSITIVE, COMPILING, AT(tp), "split matmuls, heads and the vocabulary over N ranks"},
+    {"--dp", "N", POSITIVE, COMPILING, AT(dp), "split the batch over N copies; the three multiply"},
+    {"--timeout", "SECONDS", NUMBER, EXECUTING, AT(timeout),
+     "how long to wait for another rank (default 600)"},
+    {"--micro-batches", "N", POSITIVE, COMPILING, AT(micro_batches),
+     "take the batch in N turns, to save memory"},
+    {"--recompute", "WHAT", STRING, COMPILING, AT(recompute),
+     "none, or all: compute activations again in the backward pass", recompute_words},
+    {"--memory-limit", "SIZE", SIZE, COMPILING, AT(memory_limit),
+     "choose those two so that a rank fits, as in 24GiB or 500M"},
 };
 
 static bool parse_count(const Flag *flag, const char *text, int64_t *count, Error *error) {
@@ -114,6 +125,20 @@ static bool parse_number(const Flag *flag, const char *text, double *number, Err
     *number = strtod(text, &end);
     return (end != text && !*end && isfinite(*number) && *number >= 0) ||
            FAIL(error, "%s takes a number from 0 up, not '%s'", flag->name, text);
+}
+
+// K, M, G and T are powers of 1024, as are KiB and the rest. KB and the rest are powers of 1000.
+static bool parse_size(const Flag *flag, const char *text, int64_t *bytes, Error *error) {
+    static const char prefixes[] = "KMGT";
+    char *unit;
+    double size = strtod(text, &unit);
+    unit += strspn(unit, " ");
+    const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
+    if (prefix) size *= pow(strcasecmp(++unit, "B") ? 1024 : 1000, (double)(prefix - prefixes + 1));
+    bool valid = size >= 1 && size < 0x1p62 &&
+                 (!*unit || !strcasecmp(unit, "B") || (prefix && !strcasecmp(unit, "iB")));
+    *bytes = valid ? (int64_t)size : 0;
+    return valid || FAIL(error, "%s takes a size such as 24GiB or 500M, not '%s'", flag->name, text);
 }
 
 static bool parse_word(const Flag *flag, const char *text, int64_t *index, Error *error) {
@@ -134,9 +159,7 @@ static bool set_flag(const Flag *flag, const char *value, Arguments *arguments, 
     case STRINGS: VEC_PUSH(&arguments->arena, *(Strings *)field, value); return true;
     case NUMBER: return parse_number(flag, value, field, error);
     case WORD: return parse_word(flag, value, field, error);
-    case NOT_YET:
-        return !strcmp(value, flag->help) ||
-               FAIL(error, "this version of tpcc does not implement %s %s", flag->name, value);
+    case SIZE: return parse_size(flag, value, field, error);
     default: return parse_count(flag, value, field, error);
     }
 }
@@ -159,7 +182,7 @@ static const Flag *find_flag(CommandId command, const char *word, const char **v
 }
 
 bool parse_arguments(CommandId command, char **words, Arguments *arguments, Error *error) {
-    *arguments = (Arguments){.command = command, .threads = -1};
+    *arguments = (Arguments){.command = command, .threads = -1, .words = words};
     arguments->train = (TrainOptions){.steps = -1,
                                       .epochs = -1,
                                       .seed = -1,
@@ -212,7 +235,7 @@ void print_help(CommandId id, Text *out) {
     const Command *command = &commands[id];
     text_printf(out, "usage: tpcc %s %s\n\n%s\n\n", command->name, command->usage, command->details);
     for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
-        if (flag->commands & IN(id) && flag->kind != NOT_YET)
+        if (flag->commands & IN(id))
             text_printf(out, "  %s %-*s%s\n", flag->name, HELP_COLUMN - (int)strlen(flag->name),
                         flag->value_name ? flag->value_name : "", flag->help);
     if (COMPILING & IN(id))

@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/cli.h"
 
@@ -52,6 +53,8 @@ int main(int count, char **words) {
     text_free(&out);
     if (fflush(stdout) || ferror(stdout))
         error_set(&error, STATUS_ENVIRONMENT, "cannot write to standard output: %s", strerror(errno));
+    // Most faults strike every rank. The first one's exit ends the others before they repeat it.
+    if (error.status && find_task().rank) sleep(3);
     if (*error.message) fprintf(stderr, "%s%s\n", error.located ? "" : "tpcc: ", error.message);
     return (int)error.status;
 }

@@ -14,7 +14,8 @@ static Totals add_up(const Program *program) {
         const KernelInfo *kernel = launch_kernel(program, i);
         t.flops += kernel->flops;
         t.bytes += kernel->bytes;
-        if (!starts_with(kernel->summary, "matmul") && !starts_with(kernel->summary, "attention"))
+        if (!is_collective(kernel) && !starts_with(kernel->summary, "matmul") &&
+            !starts_with(kernel->summary, "attention"))
             t.other_bytes += kernel->bytes;
         t.nanoseconds += kernel->nanoseconds;
         t.most_registers = max64(t.most_registers, kernel->cuda.registers);
@@ -51,7 +52,7 @@ static void launch_as_json(const Program *program, int index, Text *out) {
     put_string(out, ", ", "label", program->launches.items[index].label);
     put_count(out, "bytes", kernel->bytes);
     put_count(out, "flops", kernel->flops);
-    if (program->toolkit && !is_gemm(kernel)) {
+    if (kernel->cuda.registers) {
         put_count(out, "registers", kernel->cuda.registers);
         put_count(out, "spilled_bytes", kernel->cuda.spilled_bytes);
         put_count(out, "shared_bytes", kernel->cuda.shared_bytes);
@@ -70,7 +71,9 @@ static void list_launches(const Program *program, Text *out) {
         text_printf(out, "%7d %10.3f %10.4f", i, 1e-6 * (double)kernel->bytes, 1e-9 * (double)kernel->flops);
         if (program->toolkit)
             text_printf(out, " %10s %12.1f",
-                        is_gemm(kernel) ? "cuBLASLt" : phrase_count(kernel->cuda.registers).text,
+                        is_gemm(kernel)         ? "cuBLASLt"
+                        : is_collective(kernel) ? "NCCL"
+                                                : phrase_count(kernel->cuda.registers).text,
                         1e-3 * (double)kernel->nanoseconds);
         text_printf(out, "  %s  (%s)\n", kernel->summary, program->launches.items[i].label);
     }
@@ -122,8 +125,8 @@ static void plan_as_json(const Signature *signature, const Program *program, Foo
     for (int i = 0; launches && i < program->launches.count; i++) launch_as_json(program, i, out);
     if (launches) text_put(out, "]");
     put_count(out, "code_bytes", (int64_t)program->image.length);
-    // A plan runs on one device, so it has no collectives.
-    text_put(out, ", \"collectives\": {\"all_gather\": 0, \"reduce_scatter\": 0, \"all_reduce\": 0}}\n");
+    mesh_as_json(&(MeshFacts){signature, program, memory, trains}, out);
+    text_put(out, "}\n");
 }
 
 void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains,
@@ -158,7 +161,8 @@ void report_plan(const Engine *engine, const Model *model, const Program *progra
                 "%s\n",
                 phrase_bytes(memory.weights).text, phrase_bytes(memory.state).text,
                 phrase_bytes(memory.arena).text, phrase_bytes(memory.scratch).text,
-                program->toolkit ? "workspace" : "scratch for the threads");
+                program->toolkit ? "workspace" : "scratch for threads and collectives");
+    describe_mesh(&(MeshFacts){signature, program, memory, trains}, out);
     if (arguments->launches) list_launches(program, out);
 }
 
@@ -223,9 +227,10 @@ void report_bench(const Engine *engine, const BenchResult *result, bool json, Te
         text_printf(out, ", \"step_ms_quartiles\": [%.7g, %.7g]", result->quartiles_ms[0],
                     result->quartiles_ms[1]);
         put_count(out, "steps", result->steps);
+        put_count(out, "ranks", mesh_size(engine->device.mesh));
         put_count(out, "threads", engine->device.threads);
         put_number(out, "gflop_per_s", gflops);
-        put_number(out, "peak_rss_mb", (double)peak_resident_bytes() / (1 << 20));
+        put_number(out, "peak_rss_mb", (double)result->peak_resident / (1 << 20));
         put_count(out, "peak_bytes", planned);
         if (result->trains) put_number(out, "first_loss", result->first_loss);
         if (result->trains) put_number(out, "last_loss", result->last_loss);
@@ -239,7 +244,7 @@ void report_bench(const Engine *engine, const BenchResult *result, bool json, Te
         else
             text_printf(out, "%.1f GFLOP/s on %d thread%s; peak RSS %s, of which %s planned\n", gflops,
                         engine->device.threads, plural(engine->device.threads),
-                        phrase_bytes(peak_resident_bytes()).text, phrase_bytes(planned).text);
+                        phrase_bytes(result->peak_resident).text, phrase_bytes(planned).text);
     }
     if (result->launch_seconds) put_profile(result, json, out);
     if (json) text_put(out, "}\n");

@@ -13,6 +13,8 @@ typedef struct {
     Map kernels; // by text; the value is a pointer to the kernel's number
     Strings sources;
     Text constants;
+    Groups collectives; // that have started
+    int awaited;
 } Emitter;
 
 static void place_constants(Emitter *e) {
@@ -102,20 +104,64 @@ static const char *group_label(const Group *group) {
     return group_anchor(group)->origin.label ? group_anchor(group)->origin.label : "";
 }
 
+static void add_launch(Emitter *e, Launch launch, const Group *group) {
+    Program *program = e->program;
+    for (int i = e->awaited; i < e->collectives.count; i++)
+        if (e->collectives.items[i]->awaited <= group->time) e->awaited = i + 1;
+    launch.label = arena_string(&program->arena, group_label(group));
+    launch.checks_end = program->checks.count;
+    launch.awaits = e->awaited;
+    launch.updates = group_anchor(group)->phase == PHASE_UPDATE;
+    VEC_PUSH(&program->arena, program->launches, launch);
+}
+
+static int64_t intern_collective(Emitter *e, Collective c) {
+    Program *program = e->program;
+    int64_t width = dtype_bytes(c.dtype);
+    const char *summary =
+                   arena_format(&e->f->arena, "%s over %s of %s[%" PRId64 "]", collective_names[c.kind],
+                                peers_names[c.over], dtype_names[c.dtype], c.total),
+               *key = arena_format(&e->f->arena, "%s %" PRId64 " %d", summary, c.each, c.join);
+    if (!map_get(&e->kernels, key)) {
+        map_put(&e->f->arena, &e->kernels, key,
+                arena_copy(&e->f->arena, &(int64_t){program->kernels.count}, sizeof(int64_t)));
+        VEC_PUSH(&program->arena, program->kernels,
+                 (KernelInfo){"", arena_string(&program->arena, summary), .bytes = c.total * width,
+                              .collective = c});
+    }
+    if (c.kind != ALL_GATHER && e->backend == &cpu_backend)
+        program->exchange_bytes =
+            max64(program->exchange_bytes, (peers_count(e->signature->mesh, c.over) - 1) * c.each * width);
+    return *(int64_t *)map_get(&e->kernels, key);
+}
+
+static void emit_collective(Emitter *e, Group *group) {
+    const Node *node = group_anchor(group);
+    Launch launch = {intern_collective(e, collective_of(node))};
+    const Kernel owner = {.group = group};
+    VEC_PUSH(&e->program->arena, launch.args,
+             resolve_arg(e, &owner, &(KernelArg){view_of(&e->f->views, node->in[0])->base}));
+    VEC_PUSH(&e->program->arena, launch.args, resolve_arg(e, &owner, &(KernelArg){node}));
+    add_launch(e, launch, group);
+    VEC_PUSH(&e->f->arena, e->collectives, group);
+}
+
 static void emit_launch(Emitter *e, Kernel **kernels, int count) {
     Program *program = e->program;
     Launch launch = {intern_kernel(e, kernels, count)};
-    launch.label = arena_string(&program->arena, group_label(kernels[0]->group));
     for (int k = 0; k < count; k++)
         for (int i = 0; i < kernels[k]->args.count; i++)
             VEC_PUSH(&program->arena, launch.args, resolve_arg(e, kernels[k], &kernels[k]->args.items[i]));
-    launch.checks_end = program->checks.count;
-    VEC_PUSH(&program->arena, program->launches, launch);
+    add_launch(e, launch, kernels[0]->group);
 }
 
 // Emits the groups that share a time with the one at `first`, and returns the place of the next.
 static int emit_groups(Emitter *e, int first) {
     const Groups *groups = &e->f->groups;
+    if (group_anchor(groups->items[first])->op->kind == KIND_COLLECTIVE) {
+        emit_collective(e, groups->items[first]);
+        return first + 1;
+    }
     Arena scratch = {0};
     VEC(Kernel *) kernels = {0};
     int next = first, launches = 0;
@@ -187,6 +233,8 @@ bool emit_program(Fusion *fusion, Target target, const PassContext *context, Pro
     Emitter e = {fusion, context->signature, target.cpu ? &cpu_backend : &cuda_backend, program};
     program->target = arena_string(&program->arena, target_name(target).text);
     program->arena_bytes = fusion->arena_bytes;
+    program->micro_batches = context->memory.micro_batches;
+    program->recomputes = context->memory.recomputes;
     program->random_keys = fusion->graph->random_keys;
     program->weight_bytes = context->signature->weight_bytes;
     program->state_bytes = context->goal == GOAL_TRAIN ? context->signature->state_bytes : 0;
@@ -199,5 +247,6 @@ bool emit_program(Fusion *fusion, Target target, const PassContext *context, Pro
         for (int i = 0; i < e.sources.count; i++) text_put(&text, e.sources.items[i]);
         send_dump(context, "emit", &text);
     }
-    return e.backend->build(&e.sources, target, program, context->error);
+    if (context->only_sizes) program->toolkit = context->cuda;
+    return context->only_sizes || e.backend->build(&e.sources, target, program, context->error);
 }

@@ -112,7 +112,7 @@ static int lower_value(Lowerer *l, const Node *node) {
         if (reduces_columns(node)) instr.arg = memory_arg(l, node, &home);
         break;
     default:
-        if (node->op == &op_copy) return instr.in[0];
+        if (node->op == &op_copy || node->op == &op_pin) return instr.in[0];
         if (node->op != &op_check_index) break;
         instr.kind = INSTR_CHECK;
         instr.extent = node->attrs[0].i;

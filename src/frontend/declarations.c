@@ -67,6 +67,20 @@ static bool read_init(Lowering *l, const Scope *scope, const Json *init, ParamSp
            FAIL_AT(l->error, init->pos, "'init' takes exactly one of %s", phrase_words(keys).text);
 }
 
+static bool read_annotation(Lowering *l, const Scope *scope, const Json *tp, ParamSpec *param) {
+    int64_t axis = -1, rank = param->tensor.shape.rank;
+    param->annotated = tp;
+    if (tp && !(tp->kind == JSON_STRING && !strcmp(tp->string, "replicated"))) {
+        if (!eval_integer(scope->dims, tp, "'tp', unless it is \"replicated\",", &axis)) return false;
+        if (axis < -rank || axis >= rank)
+            return FAIL_AT(l->error, tp->pos, "'tp' names axis %" PRId64 ", but '%s' has the shape %s", axis,
+                           param->tensor.name, phrase_shape(param->tensor.shape).text);
+        axis += axis < 0 ? rank : 0;
+    }
+    param->tp_axis = (int)axis;
+    return true;
+}
+
 static bool read_param(Lowering *l, const Scope *scope, const Json *json, ParamSpec *param) {
     const Json *trainable = json_get(json, "trainable"), *decay = json_get(json, "decay");
     *param = (ParamSpec){.trainable = true, .decays = true};
@@ -79,6 +93,7 @@ static bool read_param(Lowering *l, const Scope *scope, const Json *json, ParamS
     if (!dtype_is_float(param->tensor.dtype))
         return FAIL_AT(l->error, json->pos, "the parameter '%s' must be floating point", param->tensor.name);
     return read_init(l, scope, json_get(json, "init"), param) &&
+           read_annotation(l, scope, json_get(json, "tp"), param) &&
            (!trainable || eval_flag(scope->dims, trainable, "'trainable'", &param->trainable)) &&
            (!decay || eval_flag(scope->dims, decay, "'decay'", &param->decays));
 }
@@ -112,7 +127,7 @@ static bool declare_param(Lowering *l, Scope *scope, const Json *json) {
 }
 
 bool declare_params(Lowering *l, Scope *scope, const Json *params) {
-    static const char *const keys[] = {"shape", "dtype", "init", "trainable", "decay", "if", NULL};
+    static const char *const keys[] = {"shape", "dtype", "init", "trainable", "decay", "tp", "if", NULL};
     if (params && !json_expect(params, JSON_OBJECT, "'params'", l->error)) return false;
     for (int i = 0; params && i < params->count; i++) {
         bool wanted;
@@ -191,6 +206,7 @@ bool declare_training(Lowering *l, const Json *train) {
     if (!read_optimizer(l, train, spec) || !read_rates(l, train, &spec->rates) ||
         !exempt_from_decay(l, json_get(train, "no_decay")))
         return false;
-    signature_lay_out(&l->model->signature, l->arena);
+    signature_add_state(&l->model->signature, l->arena);
+    signature_lay_out(&l->model->signature);
     return true;
 }

@@ -100,5 +100,9 @@ Node *ir_scan(Builder *b, Node *x, Node *decay, int axis);
 Node *ir_check_index(Builder *b, Node *ids, int64_t bound);
 // A library op's result; the first is the node itself.
 Node *ir_result(Builder *b, Node *x, int index);
+// A flat result, for the peer in that place.
+Node *ir_collective(Builder *b, Collective collective, int place, Node *x);
+// The same value, computed here and not by its readers. With `apart`, it starts a kernel of its own.
+Node *ir_pin(Builder *b, Node *x, bool apart);
 // The batch axes must be equal.
 Node *ir_matmul(Builder *b, Node *x, Node *y);

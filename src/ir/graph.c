@@ -26,6 +26,7 @@ int *graph_count_uses(const Graph *graph, Arena *arena) {
     }
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
+        uses[id] += has_effect(node);
         for (int i = 0; uses[id] && i < node->count; i++) uses[node->in[i]->id]++;
     }
     return uses;

@@ -18,7 +18,8 @@ typedef struct {
     const double *numbers;
 } Attr;
 
-typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_UPDATE } Phase;
+// PHASE_CLIP finds the gradients' norm, before anything is updated.
+typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_CLIP, PHASE_UPDATE } Phase;
 
 // The model's node that a value comes from.
 typedef struct {
@@ -67,7 +68,8 @@ typedef struct {
 Graph *graph_new(Arena *names);
 void graph_free(Graph *graph);
 void graph_add_root(Graph *graph, Root root);
-// By node id: how many roots, and operands of nodes that a root needs, refer to it. Zero means dead.
+// By node id: how many roots, and operands of nodes that are needed, refer to it. A node with an effect
+// counts one more. Zero means dead.
 int *graph_count_uses(const Graph *graph, Arena *arena);
 
 static inline int64_t node_size(const Node *node) { return shape_size(node->shape); }

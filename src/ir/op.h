@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/gemm.h"
+#include "base/mesh.h"
 #include "ir/graph.h"
 
 typedef struct Builder Builder;
@@ -36,6 +37,7 @@ typedef enum {
     KIND_MATMUL,
     KIND_LIBRARY, // has a tiled kernel of its own
     KIND_RESULT,  // a further result of a library op
+    KIND_COLLECTIVE,
 } OpKind;
 
 // What happens to a model's operands before `lower` sees them.
@@ -88,6 +90,7 @@ struct Op {
     Node *(*gradient)(Builder *b, Node *node, Node *g, int operand);
     // A composite in terms of other ops. It stays whole until autodiff has used its own gradient.
     Node *(*decompose)(Builder *b, const Node *node);
+    bool mixes_elements; // a composite that is not pointwise, so it must decompose before it can be sharded
     // A cheaper equal, or NULL.
     Node *(*simplify)(Builder *b, const Node *node);
 
@@ -127,13 +130,14 @@ extern const Op op_eq, op_ne, op_lt, op_le, op_and, op_or, op_not, op_where;
 extern const Op op_reshape, op_expand, op_permute, op_slice, op_cat;
 extern const Op op_sum, op_amax, op_amin, op_scan;
 extern const Op op_check_index, op_gather, op_scatter_add, op_select, op_matmul, op_gemm;
-extern const Op op_relu, op_gelu, op_gelu_backward;
+extern const Op op_relu, op_gelu, op_gelu_backward, op_pin;
 extern const Op op_flash_attention, op_flash_attention_grad, op_result;
 
 // Places of attributes that are read outside the op's own file.
 enum { SOURCE_SHAPE, SOURCE_DTYPE, SOURCE_VALUE }; // the value is an index, a constant or a list of them
 enum { REDUCE_DIM, REDUCE_KEEPDIM, REDUCE_BLOCK };
 enum { SLICE_DIM, SLICE_START, SLICE_END, SLICE_STEP };
+enum { CHECK_BOUND, CHECK_ALWAYS };
 enum { SELECT_COUNT, SELECT_LARGEST };
 enum { GEMM_DTYPE, GEMM_ACTIVATION, GEMM_TF32 };
 enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT, FLASH_GRADIENT_DTYPE };
@@ -142,6 +146,11 @@ enum { FLASH_Q, FLASH_K, FLASH_V, FLASH_BIAS, FLASH_KEY, FLASH_OUT, FLASH_STATS,
 
 // The first attribute of cat, scan, gather and scatter_add is the axis.
 static inline int node_axis(const Node *node) { return (int)node->attrs[0].i; }
+// Whether it must run even if nothing reads it, because other ranks count on that.
+static inline bool has_effect(const Node *node) {
+    return node->op->kind == KIND_COLLECTIVE || (node->op == &op_check_index && node->attrs[CHECK_ALWAYS].i);
+}
+Collective collective_of(const Node *node);
 // The nearest node that is not a view.
 Node *beneath_views(const Node *node);
 // Whether it turns a half-precision value into f32.

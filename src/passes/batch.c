@@ -37,7 +37,8 @@ static bool holds_little(const Group *group, const bool *outlives_backward) {
 }
 
 static bool is_light(const Group *group, const bool *outlives_backward) {
-    return group_anchor(group)->op->kind != KIND_LIBRARY &&
+    OpKind kind = group_anchor(group)->op->kind;
+    return kind != KIND_LIBRARY && kind != KIND_COLLECTIVE && !stands_apart(group_anchor(group)) &&
            (is_update(group) || reads_only_params(group) || holds_little(group, outlives_backward));
 }
 

@@ -16,6 +16,7 @@ typedef struct {
     Fusion *f;
     Group **last_reader; // by node id
     int searches;
+    Group *last_collective;
 } Fuser;
 
 static void add_read(Arena *arena, Reads *reads, Read read) {
@@ -142,6 +143,12 @@ static void deepen(Group *group, int depth) {
     for (int i = 0; i < group->users.count; i++) deepen(group->users.items[i], depth + 1);
 }
 
+static void add_need(Fusion *f, Group *group, Group *needed) {
+    VEC_PUSH(&f->arena, group->needs, needed);
+    VEC_PUSH(&f->arena, needed->users, group);
+    deepen(group, needed->depth + 1);
+}
+
 static void add_outside_read(Fuser *u, Group *group, Read read) {
     Fusion *f = u->f;
     Placement *source = &f->of[read.view->base->id];
@@ -152,9 +159,7 @@ static void add_outside_read(Fuser *u, Group *group, Read read) {
     u->last_reader[read.view->base->id] = group;
     if (!source->group) return;
     source->stored = true;
-    VEC_PUSH(&f->arena, group->needs, source->group);
-    VEC_PUSH(&f->arena, source->group->users, group);
-    deepen(group, source->group->depth + 1);
+    add_need(f, group, source->group);
 }
 
 static void join(Fuser *u, Group *group, Node *node, Reads reads) {
@@ -190,10 +195,14 @@ Fusion *fuse(Graph *graph) {
         if (!f->of[id].placed) continue;
         Reads reads = {0};
         collect_reads(f, node, &reads);
-        Group *group = node->op == &op_result ? f->of[node->in[0]->id].group
-                       : is_joinable(node)    ? choose_group(&u, node, reads)
-                                              : NULL;
+        Group *group = node->op == &op_result                     ? f->of[node->in[0]->id].group
+                       : is_joinable(node) && !stands_apart(node) ? choose_group(&u, node, reads)
+                                                                  : NULL;
         join(&u, group ? group : new_group(f, node), node, reads);
+        if (node->op->kind != KIND_COLLECTIVE) continue;
+        // Ranks fuse differently, but must start their collectives in one order.
+        if (u.last_collective) add_need(f, f->of[id].group, u.last_collective);
+        u.last_collective = f->of[id].group;
     }
     return f;
 }

@@ -37,6 +37,7 @@ typedef struct Group {
     int last_stage; // a row is swept once for each reduction that the next sweep needs
     int visited;    // scratch, for searches
     int time;       // its launch's place in the schedule
+    int awaited;    // of a collective: the time before which it must have finished
     bool batched;   // other groups run in the same launch
 } Group;
 
@@ -67,11 +68,14 @@ void fusion_free(Fusion *fusion);
 void place_nodes(Fusion *fusion);
 void schedule(Fusion *fusion);
 void batch_light_groups(Fusion *fusion);
+void prefetch_gathers(Fusion *fusion);
+void place_waits(Fusion *fusion);
 void plan_memory(Fusion *fusion);
 void fusion_print(const Fusion *fusion, Text *out);
 void memory_print(const Fusion *fusion, Text *out);
 
 static inline const Node *group_anchor(const Group *group) { return group->members.items[0]; }
+static inline bool stands_apart(const Node *node) { return node->op == &op_pin && node->attrs[0].i; }
 static inline bool reduces_a_row(const Node *node) {
     return node->op->kind == KIND_REDUCE && !node->attrs[REDUCE_BLOCK].i;
 }

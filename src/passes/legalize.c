@@ -170,6 +170,7 @@ static Node *legalize_node(Rewriter *r, const Node *old, Node **in) {
         for (int i = 0; i < old->count; i++)
             if (in[i]->op != &op_full || in[i]->shape.rank) in[i] = addressable(l, in[i], all_axes(in[i]));
         break;
+    case KIND_COLLECTIVE: in[0] = dense(l, in[0]); break;
     case KIND_CAT:
         for (int i = 0; i < old->count; i++)
             if (!writes_anywhere(l, old->in[i])) in[i] = copy(l, in[i]);

@@ -73,6 +73,9 @@ static void find_lifetimes(Fusion *f) {
             touch(f->of[group->members.items[i]->id].buffer, group->time);
         for (int i = 0; i < group->reads.count; i++)
             touch(f->of[group->reads.items[i].view->base->id].buffer, group->time);
+        if (!group->awaited) continue;
+        touch(f->of[group_anchor(group)->id].buffer, group->awaited);
+        touch(f->of[group->reads.items[0].view->base->id].buffer, group->awaited);
     }
     for (int i = 0; i < f->graph->roots.count; i++)
         touch(placement_under(f, f->graph->roots.items[i].value)->buffer, INT_MAX);

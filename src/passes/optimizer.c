@@ -38,14 +38,25 @@ static Node *bias_correction(Builder *b, double beta) {
     return ir_div(b, ir_scale(b, t, 2), ir_shift(b, t, 1));
 }
 
-static Node *global_norm(Rewriter *r) {
-    Builder *b = &r->b;
-    Nodes squares = {0};
+// By root. The gradient of sum(p * q) is q itself, which must be read before q is updated; hence the copy.
+static Node **settle_gradients(Rewriter *r) {
+    Node **gradients = NEW_ARRAY(&r->scratch, Node *, r->from->roots.count);
     for (int i = 0; i < r->from->roots.count; i++) {
         Root root = rewritten_root(r, i);
         if (root.kind != ROOT_GRADIENT) continue;
-        b->origin = root.target->origin;
-        VEC_PUSH(&r->scratch, squares, ir_reshape(b, ir_total(b, ir_square(b, root.value)), SHAPE(1)));
+        r->b.origin = root.target->origin;
+        gradients[i] = ir_unary(&r->b, &op_copy, root.value);
+    }
+    return gradients;
+}
+
+static Node *global_norm(Rewriter *r, Node *const *gradients) {
+    Builder *b = &r->b;
+    Nodes squares = {0};
+    for (int i = 0; i < r->from->roots.count; i++) {
+        if (!gradients[i]) continue;
+        b->origin = gradients[i]->origin;
+        VEC_PUSH(&r->scratch, squares, ir_reshape(b, ir_total(b, ir_square(b, gradients[i])), SHAPE(1)));
     }
     b->origin = (Origin){0};
     return squares.count ? ir_sqrt(b, ir_total(b, ir_cat(b, squares.items, squares.count, 0)))
@@ -98,12 +109,9 @@ static Node *descent(Builder *b, const Step *step, Node *g, Node *const *state) 
 
 static void update_param(Builder *b, const Step *step, Root gradient, bool decays, Node *const *state) {
     bool decoupled = step->train->optimizer == OPTIMIZER_ADAMW;
-    // The gradient of sum(p * q) is q itself, which must be read before q is updated.
-    b->phase = PHASE_BACKWARD;
-    Node *g = ir_unary(b, &op_copy, gradient.value);
     b->phase = PHASE_UPDATE;
     Node *weight = ir_cast(b, gradient.target, F32);
-    g = ir_mul(b, g, step->gradient_scale);
+    Node *g = ir_mul(b, gradient.value, step->gradient_scale);
     if (decays && !decoupled) g = ir_add(b, g, ir_mul(b, weight, step->weight_decay));
     Node *change = descent(b, step, g, state);
     if (decays && decoupled)
@@ -117,9 +125,10 @@ Graph *add_optimizer(const Graph *graph, const PassContext *context) {
     Builder *b = &r.b;
     rewrite_nodes(&r, NULL);
 
-    b->phase = PHASE_BACKWARD;
+    b->phase = PHASE_CLIP;
+    Node **gradients = settle_gradients(&r);
     Root loss = rewritten_root(&r, context->loss_root);
-    Node *norm = node_name(global_norm(&r), "grad_norm");
+    Node *norm = node_name(global_norm(&r, gradients), "grad_norm");
     Step step = shared_scalars(b, &signature->train, loss.value, norm);
     graph_add_root(b->graph, loss);
     graph_add_root(b->graph, (Root){ROOT_GRADIENT, "grad_norm", norm});
@@ -139,6 +148,7 @@ Graph *add_optimizer(const Graph *graph, const PassContext *context) {
             if (signature->states.items[next_state].param == param)
                 state[states++] =
                     ir_stored(b, &op_state, next_state, signature->states.items[next_state].tensor);
+        root.value = gradients[i];
         update_param(b, &step, root, signature->params.items[param].decays, state);
     }
     return rewriter_finish(&r);

@@ -12,8 +12,20 @@ typedef struct {
     const char *name;
     Graph *(*run)(const Graph *, const PassContext *);
     Goal least_goal;
-    bool cuda_only;
+    bool (*is_wanted)(const PassContext *); // optional
 } Pass;
+
+static bool on_cuda(const PassContext *context) { return context->cuda; }
+static bool recomputes(const PassContext *context) {
+    return context->memory.recomputes && context->goal != GOAL_FORWARD;
+}
+static bool divides(const PassContext *context) {
+    return context->memory.micro_batches > 1 ||
+           (context->signature && mesh_size(context->signature->mesh) > 1);
+}
+static bool divides_or_recomputes(const PassContext *context) {
+    return divides(context) || recomputes(context);
+}
 
 static const Pass building[] = {
     {"autocast", autocast},
@@ -23,16 +35,23 @@ static const Pass building[] = {
 };
 
 static const Pass planning[] = {
-    {"epilogues", add_epilogues, .cuda_only = true}, {"decompose", decompose}, {"simplify", simplify},
-    {"casts", move_casts, .cuda_only = true},        {"legalize", legalize},   {0},
+    {"expand", expand_mixing_ops, .is_wanted = divides_or_recomputes},
+    {"recompute", recompute, .is_wanted = recomputes},
+    {"shard", shard, .is_wanted = divides},
+    {"epilogues", add_epilogues, .is_wanted = on_cuda},
+    {"decompose", decompose},
+    {"simplify", simplify},
+    {"casts", move_casts, .is_wanted = on_cuda},
+    {"legalize", legalize},
+    {0},
 };
 
-const char *const pass_names[] = {"lower",     "autocast", "autodiff", "optimizer", "epilogues",
-                                  "decompose", "simplify", "casts",    "legalize",  "fuse",
-                                  "schedule",  "memory",   "emit",     NULL};
+const char *const pass_names[] = {"lower", "autocast",  "autodiff",  "optimizer", "expand", "recompute",
+                                  "shard", "epilogues", "decompose", "simplify",  "casts",  "legalize",
+                                  "fuse",  "schedule",  "memory",    "emit",      NULL};
 
 static bool applies(const Pass *pass, const PassContext *context) {
-    return context->goal >= pass->least_goal && (context->cuda || !pass->cuda_only);
+    return context->goal >= pass->least_goal && (!pass->is_wanted || pass->is_wanted(context));
 }
 
 bool skips_pass(const PassContext *context, const char *name) {
@@ -94,7 +113,9 @@ Fusion *plan_step(const Graph *step, const PassContext *context) {
     Fusion *fusion = fuse(graph);
     dump_fusion(fusion, context, "fuse", fusion_print);
     schedule(fusion);
+    prefetch_gathers(fusion);
     if (context->cuda) batch_light_groups(fusion);
+    place_waits(fusion);
     dump_fusion(fusion, context, "schedule", fusion_print);
     plan_memory(fusion);
     dump_fusion(fusion, context, "memory", memory_print);

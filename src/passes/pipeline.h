@@ -6,6 +6,12 @@
 
 typedef enum { GOAL_FORWARD, GOAL_GRADIENTS, GOAL_TRAIN } Goal;
 
+// The flags that trade time for memory.
+typedef struct {
+    int micro_batches;
+    bool recomputes, keeps_gathered;
+} MemoryChoices;
+
 typedef struct {
     const Signature *signature;
     Goal goal;
@@ -15,16 +21,24 @@ typedef struct {
     Error *error;
     DType autocast; // or NO_DTYPE
     bool cuda, tf32;
+    MemoryChoices memory;
+    bool only_sizes; // so kernels are not compiled
 } PassContext;
 
 // Each makes a new graph, or returns NULL after an error.
 Graph *autocast(const Graph *graph, const PassContext *context);
 Graph *autodiff(const Graph *graph, const PassContext *context);
 Graph *add_optimizer(const Graph *graph, const PassContext *context);
+Graph *expand_mixing_ops(const Graph *graph, const PassContext *context);
+Graph *recompute(const Graph *graph, const PassContext *context);
+Graph *shard(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);
 Graph *move_casts(const Graph *graph, const PassContext *context);
 Graph *legalize(const Graph *graph, const PassContext *context);
+
+// Sets each parameter's splits for the signature's mesh.
+MUST_USE bool choose_param_splits(const Graph *forward, Signature *signature, Error *error);
 
 // Every name that can be dumped, NULL-terminated.
 extern const char *const pass_names[];

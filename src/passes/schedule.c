@@ -34,10 +34,13 @@ static Group *heap_pop(Heap *heap) {
 // Counts what the group reads, not only what it reads last: shrinking a tensor while it is in cache pays too.
 static bool shrinks(const Fusion *f, const Group *group) {
     int64_t balance = 0;
-    if (group_anchor(group)->op->kind == KIND_MATMUL || group_anchor(group)->op->kind == KIND_LIBRARY)
+    OpKind kind = group_anchor(group)->op->kind;
+    if (kind == KIND_MATMUL || kind == KIND_LIBRARY || kind == KIND_COLLECTIVE ||
+        stands_apart(group_anchor(group)))
         return false;
     for (int i = 0; i < group->reads.count; i++) {
         const Node *base = group->reads.items[i].view->base;
+        if (base->op->kind == KIND_COLLECTIVE) return false; // hurrying would mean waiting for it
         if (f->of[base->id].placed) balance = max64(balance, node_bytes(base));
     }
     for (int i = 0; i < group->members.count; i++)

@@ -5,30 +5,20 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "runtime/files/safetensors.h"
 #include "runtime/weights.h"
 
-// A parameter or a piece of optimizer state, under its name in the file.
-typedef struct {
-    TensorSpec tensor;
-    Space space;
-    int64_t offset;
-} Piece;
+typedef VEC(StoreEntry) Entries;
 
-typedef VEC(Piece) Pieces;
-
-static Pieces list_pieces(const Signature *signature, Arena *arena) {
-    Pieces pieces = {0};
+// Under their names in the file.
+static Entries list_entries(const Signature *signature, Arena *arena) {
+    Entries entries = {0};
     for (int i = 0; i < signature->params.count; i++) {
-        const ParamSpec *param = &signature->params.items[i];
-        Piece piece = {param->tensor, SPACE_WEIGHTS, param->offset};
-        piece.tensor.name = arena_format(arena, "param/%s", param->tensor.name);
-        VEC_PUSH(arena, pieces, piece);
+        VEC_PUSH(arena, entries, param_entry(signature, i));
+        entries.items[i].tensor.name =
+            arena_format(arena, "param/%s", signature->params.items[i].tensor.name);
     }
-    for (int i = 0; i < signature->states.count; i++)
-        VEC_PUSH(arena, pieces,
-                 (Piece){signature->states.items[i].tensor, SPACE_STATE, signature->states.items[i].offset});
-    return pieces;
+    for (int i = 0; i < signature->states.count; i++) VEC_PUSH(arena, entries, state_entry(signature, i));
+    return entries;
 }
 
 static const struct {
@@ -50,18 +40,22 @@ static uint32_t counters_checksum(const Progress *progress) {
     return sum;
 }
 
-static uint32_t piece_checksum(const Piece *piece, const char *data) {
-    return checksum(0, data, (size_t)tensor_bytes(&piece->tensor));
-}
+typedef struct {
+    const StoredTensor *source; // if the pieces are to be read first
+    uint32_t sum;
+} Summing;
 
-static const char *piece_data(const Piece *piece, Device *device, Error *error) {
-    return device_read(device, piece->space, piece->offset, tensor_bytes(&piece->tensor), error);
+static bool sum_piece(void *context, const StoreEntry *entry, Piece piece, Error *error) {
+    Summing *s = context;
+    if (s->source && !read_piece((void *)s->source, entry, piece, error)) return false;
+    s->sum = checksum(s->sum, piece.data, (size_t)(piece.count * dtype_bytes(entry->tensor.dtype)));
+    return true;
 }
 
 bool checkpoint_save(const char *path, const Signature *signature, Device *device, const Progress *progress,
                      Error *error) {
     TensorWriter writer = {0};
-    Pieces pieces = list_pieces(signature, &writer.arena);
+    Entries entries = list_entries(signature, &writer.arena);
     writer_note(&writer, "tpcc_checkpoint", "%d", CHECKPOINT_FORMAT_VERSION);
     writer_note(&writer, "optimizer", "%s", optimizer_names[signature->train.optimizer]);
     for (int i = 0; i < COUNT_OF(counters); i++)
@@ -72,20 +66,14 @@ bool checkpoint_save(const char *path, const Signature *signature, Device *devic
     for (int i = 0; i < progress->sum_names.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "sum/%s", progress->sum_names.items[i]), "%.17g",
                     progress->sums[i]);
-    bool ok = true;
-    for (const Piece *piece = pieces.items; ok && piece < pieces.items + pieces.count; piece++) {
-        const char *data = piece_data(piece, device, error);
-        ok = data;
-        writer_declare(&writer, piece->tensor);
-        writer_note(&writer, arena_format(&writer.arena, "crc32/%s", piece->tensor.name), "%" PRIu32,
-                    ok ? piece_checksum(piece, data) : 0);
+    for (int i = 0; i < entries.count; i++) {
+        Summing summing = {0};
+        if (!store_visit(device, entries.items[i], (PieceHandler){sum_piece, &summing}, error))
+            return writer_finish(&writer, false, error);
+        writer_note(&writer, arena_format(&writer.arena, "crc32/%s", entries.items[i].tensor.name),
+                    "%" PRIu32, summing.sum);
     }
-    ok = ok && writer_begin(&writer, path, error);
-    for (int i = 0; ok && i < pieces.count; i++) {
-        const char *data = piece_data(&pieces.items[i], device, error);
-        ok = data && writer_put(&writer, i, 0, data, tensor_bytes(&pieces.items[i].tensor), error);
-    }
-    return writer_finish(&writer, ok && new_file_sync(&writer.file, error), error);
+    return write_entries(device, entries.items, entries.count, &writer, path, error);
 }
 
 // -1 when it is absent.
@@ -122,18 +110,17 @@ static bool read_progress(TensorFile *file, const Signature *signature, Progress
     return true;
 }
 
-static bool read_piece(TensorFile *file, const Piece *piece, Device *device, Error *error) {
-    const char *name = piece->tensor.name;
+static bool read_entry(TensorFile *file, const StoreEntry *entry, Device *device, Error *error) {
+    const char *name = entry->tensor.name;
     const StoredTensor *tensor = tensor_find(file, name);
     if (!tensor) return FAIL(error, "%s is from another model: it has no '%s'", file->path, name);
-    if (!shape_equal(tensor->shape, piece->tensor.shape) || tensor->width != dtype_bytes(piece->tensor.dtype))
+    if (!shape_equal(tensor->shape, entry->tensor.shape) || tensor->width != dtype_bytes(entry->tensor.dtype))
         return FAIL(error, "%s is from another model: '%s' is %s %s there, but %s %s now", file->path, name,
-                    tensor->type_name, phrase_shape(tensor->shape).text, dtype_names[piece->tensor.dtype],
-                    phrase_shape(piece->tensor.shape).text);
-    char *data = device_write(device, piece->space, piece->offset, tensor_bytes(&piece->tensor), error);
-    return data && read_whole_tensor(tensor, piece->tensor.dtype, data, error) &&
-           device_write_back(device, error) &&
-           (noted_number(file, arena_format(&file->arena, "crc32/%s", name)) == piece_checksum(piece, data) ||
+                    tensor->type_name, phrase_shape(tensor->shape).text, dtype_names[entry->tensor.dtype],
+                    phrase_shape(entry->tensor.shape).text);
+    Summing summing = {tensor};
+    return store_fill(device, *entry, true, (PieceHandler){sum_piece, &summing}, error) &&
+           (noted_number(file, arena_format(&file->arena, "crc32/%s", name)) == summing.sum ||
             FAIL(error, "%s is damaged: '%s' fails its checksum", file->path, name));
 }
 
@@ -141,11 +128,11 @@ bool checkpoint_load(const char *path, const Signature *signature, Device *devic
                      Error *error) {
     TensorFile file;
     bool ok = tensor_file_open(&file, path, false, error) && read_progress(&file, signature, progress, error);
-    Pieces pieces = list_pieces(signature, &file.arena);
-    for (int i = 0; ok && i < pieces.count; i++) ok = read_piece(&file, &pieces.items[i], device, error);
-    ok = ok && (file.tensors.count == pieces.count ||
+    Entries entries = list_entries(signature, &file.arena);
+    for (int i = 0; ok && i < entries.count; i++) ok = read_entry(&file, &entries.items[i], device, error);
+    ok = ok && (file.tensors.count == entries.count ||
                 FAIL(error, "%s is from another model: it has %d tensors, not %d", path, file.tensors.count,
-                     pieces.count));
+                     entries.count));
     tensor_file_close(&file);
     return ok;
 }

@@ -9,6 +9,7 @@ Footprint program_footprint(const Program *program, int threads) {
         f.arena += ports_bytes(program->inputs.items, program->inputs.count);
     else
         f.scratch *= threads;
+    f.scratch += program->exchange_bytes;
     f.total = f.weights + f.state + f.arena + f.scratch;
     return f;
 }

@@ -4,6 +4,7 @@
 #include "base/signature.h"
 #include "runtime/pages.h"
 #include "runtime/program.h"
+#include "runtime/ranks/ranks.h"
 
 // A program that is ready to run on one device. All these pointers are to the host's memory.
 typedef struct {
@@ -40,6 +41,9 @@ extern const DeviceKind cpu_device, cuda_device;
 struct Device {
     const DeviceKind *kind;
     int threads;
+    Mesh mesh;
+    Ranks *ranks;      // NULL for a process on its own
+    bool left_in_step; // every rank has finished, so closing may wait for the others
     Sink warnings;
     Errand errand; // the next run may take it
     Arena arena;

@@ -74,6 +74,7 @@ static void code_kernel(Codec *c, KernelInfo *kernel) {
                           &kernel->nanoseconds};
     for (int i = 0; i < COUNT_OF(numbers); i++) code_number(c, numbers[i]);
     code_raw(c, &kernel->cuda, sizeof kernel->cuda);
+    code_raw(c, &kernel->collective, sizeof kernel->collective);
 }
 
 static void code_address(Codec *c, Address *address) {
@@ -89,6 +90,8 @@ static void code_launch(Codec *c, Launch *launch) {
     code_string(c, &launch->label);
     CODE_VEC(c, launch->args, code_address);
     code_number(c, &launch->checks_end);
+    code_number(c, &launch->awaits);
+    code_number(c, &launch->updates);
 }
 
 static void code_port(Codec *c, Port *port) {
@@ -122,8 +125,9 @@ static void code_program(Codec *c, Program **slot) {
     CODE_VEC(c, program->results, code_port);
     CODE_VEC(c, program->checks, code_check);
     CODE_VEC(c, program->warnings, code_string);
-    int64_t *numbers[] = {&program->arena_bytes,  &program->random_keys, &program->scales_loss,
-                          &program->weight_bytes, &program->state_bytes, &program->toolkit};
+    int64_t *numbers[] = {&program->arena_bytes,    &program->random_keys,   &program->scales_loss,
+                          &program->weight_bytes,   &program->state_bytes,   &program->toolkit,
+                          &program->exchange_bytes, &program->micro_batches, &program->recomputes};
     for (int i = 0; i < COUNT_OF(numbers); i++) code_number(c, numbers[i]);
     c->arena = outer;
 }

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "base/gemm.h"
-#include "base/shape.h"
+#include "base/mesh.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/3"
+#define PROGRAM_ABI TPCC_VERSION "/4"
 
 typedef enum {
     SPACE_NONE,  // a null pointer
@@ -45,7 +45,10 @@ typedef struct {
     int64_t flops, bytes;
     int64_t nanoseconds; // modelled: on one CPU thread, for deciding how to divide it, or on an H100
     CudaKernel cuda;
+    Collective collective; // in place of code; its arguments are what it sends and where it receives
 } KernelInfo;
+
+static inline bool is_collective(const KernelInfo *kernel) { return kernel->collective.total; }
 
 static inline bool is_gemm(const KernelInfo *kernel) { return kernel->cuda.gemm.batch; }
 
@@ -54,6 +57,8 @@ typedef struct {
     const char *label;
     VEC(Address) args;
     int64_t checks_end; // index checks [0, checks_end) have run by the end of this launch
+    int64_t awaits;     // how many collectives must have finished before it starts
+    int64_t updates;    // it changes the weights or the state
 } Launch;
 
 typedef enum { ROLE_PLAIN, ROLE_LOSS, ROLE_GRADIENT } Role;
@@ -93,6 +98,8 @@ typedef struct {
     VEC(IndexCheck) checks;
     Strings warnings;
     int64_t arena_bytes, random_keys;
+    int64_t micro_batches, recomputes;
+    int64_t exchange_bytes;            // where a CPU rank receives the terms of a reduction
     int64_t scales_loss;               // so a gradient that is not finite may only have overflowed
     int64_t weight_bytes, state_bytes; // the stores that it was compiled against
 } Program;

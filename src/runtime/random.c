@@ -14,9 +14,9 @@ static void put(void *data, DType dtype, int64_t index, float value) {
 }
 
 // Box-Muller: one draw gives a pair of elements.
-void fill_normal(void *data, DType dtype, int64_t count, double deviation, uint64_t stream) {
+void fill_normal(void *data, DType dtype, int64_t first, int64_t count, double deviation, uint64_t stream) {
     for (int64_t i = 0; i < count; i += 2) {
-        uint64_t bits = hash_combine(stream, (uint64_t)i);
+        uint64_t bits = hash_combine(stream, (uint64_t)(first + i));
         float radius = (float)deviation * sqrtf(-2 * logf(((float)(uint32_t)bits + 0.5F) * 0x1p-32F));
         float angle = (float)(int32_t)(bits >> 32) * (float)(M_PI * 0x1p-31);
         put(data, dtype, i, radius * cosf(angle));
@@ -24,9 +24,10 @@ void fill_normal(void *data, DType dtype, int64_t count, double deviation, uint6
     }
 }
 
-void fill_uniform(void *data, DType dtype, int64_t count, double bound, uint64_t stream) {
+void fill_uniform(void *data, DType dtype, int64_t first, int64_t count, double bound, uint64_t stream) {
     for (int64_t i = 0; i < count; i++)
-        put(data, dtype, i, (float)(bound * (double)(int64_t)hash_combine(stream, (uint64_t)i) * 0x1p-63));
+        put(data, dtype, i,
+            (float)(bound * (double)(int64_t)hash_combine(stream, (uint64_t)(first + i)) * 0x1p-63));
 }
 
 // A Feistel network permutes the next even power of two; stepping again while out of range permutes the rest.

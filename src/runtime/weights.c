@@ -3,32 +3,49 @@
 #include <fnmatch.h>
 #include <string.h>
 
-#include "runtime/files/safetensors.h"
 #include "runtime/random.h"
 
-static void initialize(const ParamSpec *param, char *data, uint64_t seed) {
-    const TensorSpec *tensor = &param->tensor;
-    int64_t count = shape_size(tensor->shape);
-    uint64_t stream = random_stream(seed, tensor->name);
-    if (param->init == INIT_UNSPECIFIED)
-        fill_normal(data, tensor->dtype, count, 0.02, stream);
-    else if (param->init == INIT_NORMAL)
-        fill_normal(data, tensor->dtype, count, param->init_value, stream);
+static bool initialize(void *seed, const StoreEntry *entry, Piece piece, Error *error) {
+    const ParamSpec *param = entry->param;
+    DType dtype = param->tensor.dtype;
+    uint64_t stream = random_stream(*(const uint64_t *)seed, param->tensor.name);
+    if (param->init == INIT_UNSPECIFIED || param->init == INIT_NORMAL)
+        fill_normal(piece.data, dtype, piece.first, piece.count, param->init ? param->init_value : 0.02,
+                    stream);
     else if (param->init == INIT_UNIFORM)
-        fill_uniform(data, tensor->dtype, count, param->init_value, stream);
+        fill_uniform(piece.data, dtype, piece.first, piece.count, param->init_value, stream);
     else
-        for (int64_t i = 0; i < count; i++)
-            scalar_store(tensor->dtype, data, i, (Scalar){.f = param->init_value});
+        for (int64_t i = 0; i < piece.count; i++)
+            scalar_store(dtype, piece.data, i, (Scalar){.f = param->init_value});
+    return true;
 }
 
-bool read_whole_tensor(const StoredTensor *tensor, DType dtype, char *to, Error *error) {
-    enum { PIECE = 1 << 20 };
-    for (int64_t first = 0, size = shape_size(tensor->shape); first < size; first += PIECE) {
-        int64_t count = min64(PIECE, size - first);
-        if (!tensor_read(tensor, first, count, dtype, to + first * dtype_bytes(dtype), error)) return false;
-        tensor_release(tensor, first, count);
-    }
+bool read_piece(void *stored_tensor, const StoreEntry *entry, Piece piece, Error *error) {
+    if (!tensor_read(stored_tensor, piece.first, piece.count, entry->tensor.dtype, piece.data, error))
+        return false;
+    tensor_release(stored_tensor, piece.first, piece.count);
     return true;
+}
+
+typedef struct {
+    TensorWriter *writer;
+    int number;
+} Destination;
+
+static bool write_piece(void *context, const StoreEntry *entry, Piece piece, Error *error) {
+    const Destination *to = context;
+    int64_t width = dtype_bytes(entry->tensor.dtype);
+    return writer_put(to->writer, to->number, piece.first * width, piece.data, piece.count * width, error);
+}
+
+bool write_entries(Device *device, const StoreEntry *entries, int count, TensorWriter *writer,
+                   const char *path, Error *error) {
+    bool writes = !device->mesh.rank;
+    for (int i = 0; i < count; i++) writer_declare(writer, entries[i].tensor);
+    bool ok = !writes || writer_begin(writer, path, error);
+    for (int i = 0; ok && i < count; i++)
+        ok = store_visit(device, entries[i], (PieceHandler){write_piece, &(Destination){writer, i}}, error);
+    return writer_finish(writer, ok && new_file_sync(&writer->file, error), error);
 }
 
 // A list for a message: its first few items, and how many there were.
@@ -120,29 +137,20 @@ bool weights_load(const Signature *signature, const WeightSource *source, Device
     bool ok = !source->path || tensor_file_open(&file, source->path, false, error);
     const StoredTensor **tensors = NEW_ARRAY(&file.arena, const StoredTensor *, signature->params.count);
     ok = ok && match_params(signature, source, &file, tensors, warnings, error);
-    for (int i = 0; ok && i < signature->params.count; i++) {
-        const ParamSpec *param = &signature->params.items[i];
-        char *data = device_write(device, SPACE_WEIGHTS, param->offset, tensor_bytes(&param->tensor), error);
-        if (data && !tensors[i]) initialize(param, data, source->seed);
-        ok = data && (!tensors[i] || read_whole_tensor(tensors[i], param->tensor.dtype, data, error)) &&
-             device_write_back(device, error);
-    }
+    for (int i = 0; ok && i < signature->params.count; i++)
+        ok = store_fill(device, param_entry(signature, i), false,
+                        tensors[i] ? (PieceHandler){read_piece, (void *)tensors[i]}
+                                   : (PieceHandler){initialize, (void *)&source->seed},
+                        error);
     tensor_file_close(&file);
     return ok;
 }
 
 bool weights_save(const Signature *signature, Device *device, const char *path, Error *error) {
     TensorWriter writer = {0};
-    for (int i = 0; i < signature->params.count; i++)
-        writer_declare(&writer, signature->params.items[i].tensor);
-    bool ok = writer_begin(&writer, path, error);
-    for (int i = 0; ok && i < signature->params.count; i++) {
-        const ParamSpec *param = &signature->params.items[i];
-        const char *data =
-            device_read(device, SPACE_WEIGHTS, param->offset, tensor_bytes(&param->tensor), error);
-        ok = data && writer_put(&writer, i, 0, data, tensor_bytes(&param->tensor), error);
-    }
-    return writer_finish(&writer, ok && new_file_sync(&writer.file, error), error);
+    StoreEntry *entries = NEW_ARRAY(&writer.arena, StoreEntry, signature->params.count);
+    for (int i = 0; i < signature->params.count; i++) entries[i] = param_entry(signature, i);
+    return write_entries(device, entries, signature->params.count, &writer, path, error);
 }
 
 // transformers loads weights in the type that the config names, so an old half type there would round ours.

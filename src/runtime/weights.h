@@ -1,8 +1,9 @@
 // Filling and saving the store of weights.
 #pragma once
 
-#include "runtime/device.h"
+#include "runtime/files/safetensors.h"
 #include "runtime/files/tensor_file.h"
+#include "runtime/stores.h"
 
 typedef struct {
     const char *path;     // NULL to initialise every parameter
@@ -13,7 +14,11 @@ typedef struct {
 MUST_USE bool weights_load(const Signature *signature, const WeightSource *source, Device *device,
                            Sink warnings, Error *error);
 MUST_USE bool weights_save(const Signature *signature, Device *device, const char *path, Error *error);
-// Reads a whole tensor without leaving the file in memory.
-MUST_USE bool read_whole_tensor(const StoredTensor *tensor, DType dtype, char *to, Error *error);
+// A PieceHandler that reads from a StoredTensor, without leaving the file in memory.
+MUST_USE bool read_piece(void *stored_tensor, const StoreEntry *entry, Piece piece, Error *error);
+// Every rank must call it. The first writes the file, after any notes that `writer` has, and all free their
+// writers.
+MUST_USE bool write_entries(Device *device, const StoreEntry *entries, int count, TensorWriter *writer,
+                            const char *path, Error *error);
 // If `source` is a Hugging Face folder, copies its config and tokenizer files to `folder`.
 MUST_USE bool copy_hugging_face_files(const char *source, const char *folder, Error *error);

@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Hold tpcc against PyTorch on seeded random graphs: results, gradients and a few steps of training.
 
-    random_graphs.py TPCC [--first SEED] [--count N] [--keep DIR]
+    random_graphs.py TPCC [--first SEED] [--count N] [--keep DIR] [--divide]
 
-Needs torch and safetensors. A failing graph is kept in DIR, in the layout of cases/.
+With --divide, each graph gets a batch dim and one of several meshes. Needs torch and safetensors.
+A failing graph is kept in DIR, in the layout of cases/.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import math
 import random
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,6 +24,16 @@ from safetensors.torch import load_file, save_file
 
 SIZES = [1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 40, 67, 130]
 LARGEST = 60_000
+DIVISIONS = [
+    "--fsdp 2",
+    "--tp 2",
+    "--fsdp 3 --recompute all",
+    "--micro-batches 3",
+    "--fsdp 2 --tp 2",
+    "--tp 3",
+    "--dp 2 --fsdp 2",
+    "--dp 2 --micro-batches 2",
+]
 SMOOTH = ["neg", "sin", "cos", "tanh", "sigmoid", "erf", "silu", "softplus", "gelu", "detach", "relu", "abs"]
 
 
@@ -280,6 +292,19 @@ class Graph:
         }
 
 
+def declare_batch(model):
+    """The commonest first size among the inputs becomes the batch, whatever the graph does with it."""
+    shapes = [spec["shape"] for spec in model["inputs"].values() if spec["shape"] and spec["shape"][0] > 1]
+    if not shapes:
+        return model
+    size = statistics.mode(shape[0] for shape in shapes)
+    inputs = {
+        name: spec | {"shape": ["B", *spec["shape"][1:]]} if spec["shape"][:1] == [size] else spec
+        for name, spec in model["inputs"].items()
+    }
+    return model | {"dims": {"B": size}, "batch": "B", "inputs": inputs}
+
+
 def rms(tensor):
     return tensor.double().square().mean().sqrt().item() if tensor.numel() else 0.0
 
@@ -297,12 +322,13 @@ def errors(got, want):
             )
 
 
-def check(tpcc, seed, case):
+def check(tpcc, seed, case, divide):
     """Returns what is wrong, or None."""
     graph = Graph(seed)
     graph.grow()
     graph.finish()
-    (case / "model.json").write_text(json.dumps(graph.model).replace('{"out"', '\n{"out"'))
+    model = declare_batch(graph.model) if divide else graph.model
+    (case / "model.json").write_text(json.dumps(model).replace('{"out"', '\n{"out"'))
     save_file(graph.weights, case / "weights.safetensors")
     save_file(graph.inputs, case / "inputs.safetensors")
     want = {
@@ -319,11 +345,24 @@ def check(tpcc, seed, case):
     torch.set_default_dtype(torch.float64)
 
     shared = [case / "model.json", "--weights", case / "weights.safetensors", "--threads", str(1 + seed % 4)]
+    shared += DIVISIONS[seed % len(DIVISIONS)].split() if divide else []
     for command in (
         ["run", *shared, "--inputs", case / "inputs.safetensors", "--grads", "-o", case / "got.safetensors"],
-        ["train", *shared, "--data", case / "inputs.safetensors", "--steps", "1", "-o", case / "trained"],
+        [
+            "train",
+            *shared,
+            "--data",
+            case / "inputs.safetensors",
+            "--steps",
+            "1",
+            "--no-shuffle",
+            "-o",
+            case / "trained",
+        ],
     ):
         done = subprocess.run([tpcc, *command], capture_output=True, text=True, check=False)
+        if done.returncode == 2 and "cannot be divided into micro-batches" in done.stderr:
+            return None
         if done.returncode:
             return f"{command[0]} exited {done.returncode}: {done.stderr[-500:]}"
     got = load_file(case / "got.safetensors")
@@ -346,13 +385,14 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--keep", type=Path)
+    parser.add_argument("--divide", action="store_true")
     args = parser.parse_args()
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
     failed = 0
     for seed in range(args.first, args.first + args.count):
         with tempfile.TemporaryDirectory() as case:
-            fault = check(args.tpcc, seed, Path(case))
+            fault = check(args.tpcc, seed, Path(case), args.divide)
             if fault:
                 failed += 1
                 print(f"FAIL seed {seed}: {fault}", flush=True)

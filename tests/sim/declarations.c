@@ -11,6 +11,12 @@ typedef cublasLtMatmulPreference_t LtPreference;
 typedef cublasLtMatmulAlgo_t LtAlgorithm;
 typedef cublasLtMatmulHeuristicResult_t LtChoice;
 
+#ifdef SIM_HAS_NCCL
+#include <nccl.h>
+#define NCCL_TYPES_GIVEN
+typedef ncclUniqueId NcclId;
+#endif
+
 #include "runtime/cuda/api.h"
 
 #define SAME_VALUE(name, header_name, value) static_assert((int)(header_name) == (value), #header_name);
@@ -31,3 +37,9 @@ static_assert(sizeof(struct LtAlgorithmData) == sizeof(LtAlgorithm) &&
                   offsetof(struct LtChoiceData, algorithm) == offsetof(LtChoice, algo) &&
                   offsetof(struct LtChoiceData, state) == offsetof(LtChoice, state),
               "cublasLtMatmulHeuristicResult_t");
+
+#ifdef SIM_HAS_NCCL
+NCCL_CONSTANTS(SAME_VALUE)
+NCCL_FUNCTIONS(SAME_TYPE)
+static_assert(sizeof(struct NcclIdData) == sizeof(NcclId), "ncclUniqueId");
+#endif

@@ -15,6 +15,7 @@ static Arena arena;
 static VEC(Pinned) pinned;
 static bool initialised;
 static int retained;
+int current_device;
 static _Thread_local bool has_context;
 
 static int card_sm(void) { return (int)sim_option("SM", 90); }
@@ -55,9 +56,16 @@ CUresult cuGetErrorString(CUresult error, const char **text) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetCount(int *count) {
+    *count = (int)sim_option("GPUS", 8);
+    return initialised ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
+
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
     *device = ordinal;
-    return !initialised ? CUDA_ERROR_NOT_INITIALIZED : ordinal ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
+    return !initialised                       ? CUDA_ERROR_NOT_INITIALIZED
+           : ordinal >= sim_option("GPUS", 8) ? CUDA_ERROR_INVALID_DEVICE
+                                              : CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) {
@@ -76,6 +84,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
     retained++;
+    current_device = device;
     *context = (CUcontext)&retained;
     return CUDA_SUCCESS;
 }

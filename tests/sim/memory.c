@@ -169,3 +169,10 @@ char *access_global(uint64_t address, int64_t bytes, Access access, int thread) 
     check_shadow(r->allocation.shadow + (start - r->allocation.start), bytes, access, thread, 1, "global");
     return r->allocation.data + (start - r->allocation.start);
 }
+
+char *access_inside(CUdeviceptr address, int64_t bytes, Access access) {
+    for (int i = 0; i < declared; i++)
+        if (regions.items[i].tensor.start <= address && address < regions.items[i].tensor.end)
+            return access_global(address | (uint64_t)(i + 1) << PROVENANCE_SHIFT, bytes, access, 0);
+    return access_global(address, bytes, access, 0);
+}

@@ -1,5 +1,5 @@
-// A simulated GPU: one library that stands in for the driver, cuBLASLt and NVTX. docs/cuda.md lists what it
-// checks.
+// A simulated GPU: one library that stands in for the driver, cuBLASLt, NCCL and NVTX. docs/cuda.md lists
+// what it checks.
 //
 // Work runs when it is submitted, on one host thread. Everything that could make a real card's result depend
 // on timing is fatal.
@@ -20,6 +20,8 @@ int64_t sim_option(const char *name, int64_t fallback);
 // Every entry point that needs a context starts with one of these.
 void enter_call(const char *name);
 void enter_call_outside_capture(const char *name);
+
+extern int current_device;
 
 // memory.c
 
@@ -60,6 +62,8 @@ void end_work(void);
 uint64_t with_provenance(uint64_t value);
 // Checks and records the access, and returns the bytes.
 char *access_global(uint64_t address, int64_t bytes, Access access, int thread);
+// The same, for a library that is given an address anywhere inside a tensor.
+char *access_inside(CUdeviceptr address, int64_t bytes, Access access);
 void check_shadow(Shadow *shadow, int64_t bytes, Access access, int thread, uint32_t valid_from,
                   const char *space);
 

@@ -174,6 +174,14 @@ CUresult cuStreamSynchronize(CUstream stream) {
     return CUDA_SUCCESS;
 }
 
+// Finding it done is as good as waiting.
+CUresult cuStreamQuery(CUstream stream) {
+    enter_call_outside_capture(__func__);
+    if (sim_option("STALL", 0)) return CUDA_ERROR_NOT_READY;
+    wait_for_stream(stream);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     enter_call(__func__);
     *event = must_realloc(NULL, sizeof **event);

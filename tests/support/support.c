@@ -1,5 +1,6 @@
 #include "support/support.h"
 
+#include <errno.h>
 #include <ftw.h>
 #include <math.h>
 #include <stdio.h>
@@ -27,6 +28,12 @@ static int remove_entry(const char *path, const struct stat *facts, int kind, st
 int leave_scratch_folder(void **state) {
     arena_free(&test_arena);
     return chdir("/") || nftw(scratch_folder, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+}
+
+bool lacks_mpi(void) {
+    bool lacks = system("command -v mpirun >/dev/null");
+    if (lacks) printf("skipped: %s needs Open MPI's mpirun\n", program_invocation_short_name);
+    return lacks;
 }
 
 void fail_test(const char *message) {

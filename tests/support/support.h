@@ -22,6 +22,9 @@ int enter_scratch_folder(void **state);
 int leave_scratch_folder(void **state);
 #define RUN_TESTS(tests) cmocka_run_group_tests(tests, enter_scratch_folder, leave_scratch_folder)
 
+// If so, it says that the test program is skipped.
+bool lacks_mpi(void);
+
 // Fails with the error's message.
 #define EXPECT(succeeded, error) ((succeeded) ? (void)0 : fail_test((error)->message))
 _Noreturn void fail_test(const char *message);

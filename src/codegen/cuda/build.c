@@ -39,7 +39,7 @@ static bool compile(const Nvrtc *nvrtc, const char *source, Strings options, Pro
 static bool read_resources(Program *program, const char *log, Arena *scratch, Error *error) {
     for (int i = 0; i < program->kernels.count; i++) {
         KernelInfo *kernel = &program->kernels.items[i];
-        if (is_gemm(kernel)) continue;
+        if (is_gemm(kernel) || is_collective(kernel)) continue;
         const char *report = strstr(log, arena_format(scratch, "properties for %s\n", kernel->symbol));
         const char *spills = report ? strstr(report, "stack frame, ") : NULL,
                    *registers = report ? strstr(report, "Used ") : NULL;

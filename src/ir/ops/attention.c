@@ -104,6 +104,7 @@ static void weigh_keys(const Evaluation *e, Query *row) {
     row->score = ((batch * q[HEADS] + head) * q[POSITIONS] + position) * k[POSITIONS];
     row->key = batch * k[POSITIONS] * k[HEADS] + head / (q[HEADS] / k[HEADS]);
     row->own_key = batch * k[POSITIONS] * q[HEADS] + head;
+    int64_t key = e->in[FLASH_KEY][node->in[FLASH_KEY]->shape.rank ? batch * q[HEADS] + head : 0].i;
     double total = 0, p = node->attrs[FLASH_DROPOUT].f;
     row->peak = -INFINITY;
     for (int64_t s = 0; s < k[POSITIONS]; s++) {
@@ -114,7 +115,7 @@ static void weigh_keys(const Evaluation *e, Query *row) {
         row->weight[s] =
             node->attrs[FLASH_CAUSAL].i && s > position + k[POSITIONS] - q[POSITIONS] ? -INFINITY : score;
         row->peak = fmax(row->peak, row->weight[s]);
-        row->kept[s] = random_uniform(e->in[FLASH_KEY]->i, row->score + s) >= (float)p ? 1 / (1 - p) : 0;
+        row->kept[s] = random_uniform(key, position * k[POSITIONS] + s) >= (float)p ? 1 / (1 - p) : 0;
     }
     if (row->peak == -INFINITY) row->peak = 0;
     for (int64_t s = 0; s < k[POSITIONS]; s++) total += row->weight[s] = exp(row->weight[s] - row->peak);
@@ -192,6 +193,13 @@ static Node *bias_from_mask(Builder *b, Node *mask, Shape scores) {
     return ir_broadcast(b, mask, scores);
 }
 
+// One for each head of each example, so that a mask does not depend on which rank has them.
+static Node *dropout_keys(Builder *b, Shape scores) {
+    enum { ODD_SPREAD = 0x2545f491 };
+    Node *heads = ir_cast(b, ir_positions(b, SHAPE(scores.dims[0], 1, scores.dims[1], 1)), I32);
+    return ir_add(b, ir_random_key(b), ir_scale(b, heads, ODD_SPREAD));
+}
+
 static Node *lower_attention(Builder *b, const Call *call) {
     Node *in[FLASH_KEY + 1];
     int64_t batch = 1;
@@ -215,7 +223,7 @@ static Node *lower_attention(Builder *b, const Call *call) {
     double dropout = b->training ? call->attrs[FLASH_DROPOUT].f : 0;
     in[FLASH_BIAS] =
         call->count > 3 ? bias_from_mask(b, call->in[3], scores) : ir_full(b, SCALAR_SHAPE, F32, 0);
-    in[FLASH_KEY] = dropout > 0 ? ir_random_key(b) : ir_full(b, SCALAR_SHAPE, I32, 0);
+    in[FLASH_KEY] = dropout > 0 ? dropout_keys(b, scores) : ir_full(b, SCALAR_SHAPE, I32, 0);
     Call flash = {&op_flash_attention,
                   COUNT_OF(in),
                   in,

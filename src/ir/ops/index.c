@@ -21,8 +21,11 @@ static void evaluate_check_index(const Evaluation *e) {
 }
 
 // Its operands are each element's position, for the report, and the ids.
-const Op op_check_index = {
-    "check_index", KIND_POINTWISE, {{"bound"}}, .infer = infer_check_index, .evaluate = evaluate_check_index};
+const Op op_check_index = {"check_index",
+                           KIND_POINTWISE,
+                           {{"bound"}, {"always", ATTR_BOOL}},
+                           .infer = infer_check_index,
+                           .evaluate = evaluate_check_index};
 
 // Whether `index` has the shape of `x`, except along `axis`.
 static bool check_indexes(Builder *b, const Node *x, const Node *index, int axis) {

@@ -24,9 +24,12 @@ static Node *normalize_gradient(Builder *b, Node *y, Node *g, int operand) {
     return ir_mul(b, ir_sub(b, g, along_y), inverse_spread(b, y));
 }
 
-static const Op op_normalize = {"normalize", .attrs = {{"eps", ATTR_NUMBER}, {"centered", ATTR_BOOL}},
-                                .infer = infer_float, .gradient = normalize_gradient,
-                                .decompose = decompose_normalize};
+static const Op op_normalize = {"normalize",
+                                .attrs = {{"eps", ATTR_NUMBER}, {"centered", ATTR_BOOL}},
+                                .infer = infer_float,
+                                .gradient = normalize_gradient,
+                                .decompose = decompose_normalize,
+                                .mixes_elements = true};
 
 static Node *lower_norm(Builder *b, const Call *call, bool centered) {
     Node *x = call->in[0];

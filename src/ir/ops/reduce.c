@@ -205,7 +205,8 @@ static const Op op_softmax = {"softmax",
                               .lower = lower_along_axis,
                               .infer = infer_float,
                               .gradient = softmax_gradient,
-                              .decompose = decompose_softmax};
+                              .decompose = decompose_softmax,
+                              .mixes_elements = true};
 
 // The result does not depend on the shift, so autodiff need not follow it.
 LogSoftmax ir_log_softmax(Builder *b, Node *x, Axes axes) {

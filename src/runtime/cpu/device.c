@@ -13,12 +13,14 @@ typedef struct {
     Pool *pool;
     Pages shared[SPACE_COUNT]; // the spaces that all programs share
     int64_t scratch_stride;
+    Pages inbox;
 } Cpu;
 
 typedef struct {
     void *library;
     int library_file;
     Job *jobs; // one for each launch
+    Exchange *exchanges;
 } CpuProgram;
 
 // Handing work to another core costs about a microsecond, and then its data has to follow.
@@ -39,7 +41,8 @@ static bool reserve_memory(Cpu *cpu, int threads, const Program *program, Error 
         return refuse_footprint(need, "this machine has", machine_memory(), error);
     INVARIANT(!shared[SPACE_WEIGHTS].data || shared[SPACE_WEIGHTS].bytes == need.weights);
     cpu->scratch_stride = max64(cpu->scratch_stride, program_scratch(program));
-    return pages_reserve(&shared[SPACE_WEIGHTS], need.weights, "the weights", error) &&
+    return pages_reserve(&cpu->inbox, program->exchange_bytes, "collectives", error) &&
+           pages_reserve(&shared[SPACE_WEIGHTS], need.weights, "the weights", error) &&
            pages_reserve(&shared[SPACE_STATE], need.state, "the optimizer", error) &&
            pages_reserve(&shared[SPACE_ARENA], need.arena, "activations and gradients", error) &&
            pages_reserve(&shared[SPACE_SCRATCH], cpu->scratch_stride * threads, "the threads' scratch memory",
@@ -67,12 +70,14 @@ static bool prepare_jobs(Executable *executable, int threads, Error *error) {
     for (int i = 0; i < program->launches.count; i++) {
         const KernelInfo *kernel = launch_kernel(program, i);
         void *symbol = dlsym(own->library, kernel->symbol);
-        if (!symbol) return FAIL_ENVIRONMENT(error, "the compiled kernels lack %s", kernel->symbol);
+        if (!symbol && !is_collective(kernel))
+            return FAIL_ENVIRONMENT(error, "the compiled kernels lack %s", kernel->symbol);
         jobs[i] = (Job){.args = NEW_ARRAY(arena, void *, program->launches.items[i].args.count),
                         .parts = choose_parts(kernel, threads)};
         memcpy(&jobs[i].function, &symbol, sizeof symbol);
     }
     own->jobs = jobs;
+    own->exchanges = NEW_ARRAY(arena, Exchange, program->launches.count);
     return true;
 }
 
@@ -107,19 +112,30 @@ static bool load(Device *device, Executable *executable, Error *error) {
     return true;
 }
 
+// After a bad index one process stops at once. Ranks, which all see it, go on together and only skip the
+// updates.
 static bool run(Device *device, Executable *executable, bool again, Error *error) {
     const Program *program = executable->program;
     const Cpu *cpu = device->own;
     const CpuProgram *own = executable->own;
+    Exchanges queue = {own->exchanges};
+    bool faulted = false;
     memset(executable->faults, 0, (size_t)program->checks.count * sizeof(Fault));
-    for (int i = 0, check = 0; i < program->launches.count; i++) {
+    for (int i = 0, check = 0; i < program->launches.count && (device->ranks || !faulted); i++) {
+        const Launch *launch = &program->launches.items[i];
+        const KernelInfo *kernel = launch_kernel(program, i);
+        const Job *job = &own->jobs[i];
         double start = executable->seconds ? seconds_now() : 0;
-        pool_run(cpu->pool, &own->jobs[i], cpu->shared[SPACE_SCRATCH].data, cpu->scratch_stride);
+        if (is_collective(kernel))
+            queue.exchanges[queue.started++] =
+                (Exchange){kernel->collective, job->args[0], job->args[1], cpu->inbox.data};
+        if (device->ranks && !ranks_advance(device->ranks, &queue, (int)launch->awaits, error)) return false;
+        if (!is_collective(kernel) && !(faulted && launch->updates))
+            pool_run(cpu->pool, job, cpu->shared[SPACE_SCRATCH].data, cpu->scratch_stride);
         if (executable->seconds) executable->seconds[i] += seconds_now() - start;
-        for (; check < program->launches.items[i].checks_end; check++)
-            if (executable->faults[check].raised) return true;
+        for (; check < launch->checks_end; check++) faulted |= executable->faults[check].raised;
     }
-    return true;
+    return !device->ranks || ranks_advance(device->ranks, &queue, queue.started, error);
 }
 
 static char *borrow(Device *device, Space space, int64_t offset, int64_t bytes, bool read, Error *error) {
@@ -129,6 +145,7 @@ static char *borrow(Device *device, Space space, int64_t offset, int64_t bytes, 
 static void close_cpu(Device *device) {
     Cpu *cpu = device->own;
     pool_free(cpu->pool);
+    pages_free(&cpu->inbox);
     for (int i = 0; i < device->loaded.count; i++) {
         const CpuProgram *own = device->loaded.items[i]->own;
         if (own->library) dlclose(own->library);

@@ -1,5 +1,5 @@
-// The parts of cuda.h and cublasLt.h that tpcc uses, so that it builds without the toolkit. Each function has
-// the name that the headers' macros give it: the plain name would find a legacy entry point.
+// The parts of cuda.h, cublasLt.h and nccl.h that tpcc uses, so that it builds without the toolkit. Each
+// function has the name that the headers' macros give it: the plain name would find a legacy entry point.
 // tests/sim/declarations.c holds all of this against the real headers.
 #pragma once
 
@@ -19,6 +19,7 @@ typedef struct CUgraphExec_st *GpuReplay;
     X(init, cuInit, cuInit, (unsigned))                                                                      \
     X(version, cuDriverGetVersion, cuDriverGetVersion, (int *))                                              \
     X(error_string, cuGetErrorString, cuGetErrorString, (unsigned, const char **))                           \
+    X(device_count, cuDeviceGetCount, cuDeviceGetCount, (int *))                                             \
     X(get_device, cuDeviceGet, cuDeviceGet, (int *, int))                                                    \
     X(device_name, cuDeviceGetName, cuDeviceGetName, (char *, int, int))                                     \
     X(device_attribute, cuDeviceGetAttribute, cuDeviceGetAttribute, (int *, unsigned, int))                  \
@@ -37,6 +38,7 @@ typedef struct CUgraphExec_st *GpuReplay;
     X(create_stream, cuStreamCreate, cuStreamCreate, (GpuStream *, unsigned))                                \
     X(destroy_stream, cuStreamDestroy, cuStreamDestroy_v2, (GpuStream))                                      \
     X(synchronize, cuStreamSynchronize, cuStreamSynchronize, (GpuStream))                                    \
+    X(query_stream, cuStreamQuery, cuStreamQuery, (GpuStream))                                               \
     X(wait, cuStreamWaitEvent, cuStreamWaitEvent, (GpuStream, GpuEvent, unsigned))                           \
     X(create_event, cuEventCreate, cuEventCreate, (GpuEvent *, unsigned))                                    \
     X(destroy_event, cuEventDestroy, cuEventDestroy_v2, (GpuEvent))                                          \
@@ -64,6 +66,7 @@ typedef struct CUgraphExec_st *GpuReplay;
 #define DRIVER_CONSTANTS(X)                                                                                  \
     X(GPU_OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY, 2)                                                        \
     X(GPU_NO_BINARY, CUDA_ERROR_NO_BINARY_FOR_GPU, 209)                                                      \
+    X(GPU_NOT_READY, CUDA_ERROR_NOT_READY, 600)                                                              \
     X(GPU_NO_DEVICE, CUDA_ERROR_NO_DEVICE, 100)                                                              \
     X(GPU_STUB_LIBRARY, CUDA_ERROR_STUB_LIBRARY, 34)                                                         \
     X(GPU_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                           \
@@ -148,8 +151,48 @@ struct LtChoiceData {
     X(LT_ALIGNMENT_C, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, 7)                                         \
     X(LT_ALIGNMENT_D, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 8)
 
+typedef struct ncclComm *NcclCommunicator;
+
+struct NcclIdData {
+    char bytes[128];
+};
+
+#ifndef NCCL_TYPES_GIVEN
+typedef struct NcclIdData NcclId;
+#endif
+
+#define NCCL_FUNCTIONS(X)                                                                                    \
+    X(new_id, ncclGetUniqueId, ncclGetUniqueId, (NcclId *))                                                  \
+    X(connect, ncclCommInitRank, ncclCommInitRank, (NcclCommunicator *, int, NcclId, int))                   \
+    X(destroy, ncclCommDestroy, ncclCommDestroy, (NcclCommunicator))                                         \
+    X(abort, ncclCommAbort, ncclCommAbort, (NcclCommunicator))                                               \
+    X(find_failure, ncclCommGetAsyncError, ncclCommGetAsyncError, (NcclCommunicator, unsigned *))            \
+    X(begin_group, ncclGroupStart, ncclGroupStart, (void))                                                   \
+    X(end_group, ncclGroupEnd, ncclGroupEnd, (void))                                                         \
+    X(all_gather, ncclAllGather, ncclAllGather,                                                              \
+      (const void *, void *, size_t, unsigned, NcclCommunicator, GpuStream))                                 \
+    X(reduce_scatter, ncclReduceScatter, ncclReduceScatter,                                                  \
+      (const void *, void *, size_t, unsigned, unsigned, NcclCommunicator, GpuStream))                       \
+    X(all_reduce, ncclAllReduce, ncclAllReduce,                                                              \
+      (const void *, void *, size_t, unsigned, unsigned, NcclCommunicator, GpuStream))                       \
+    X(broadcast, ncclBroadcast, ncclBroadcast,                                                               \
+      (const void *, void *, size_t, unsigned, int, NcclCommunicator, GpuStream))                            \
+    X(reduce, ncclReduce, ncclReduce,                                                                        \
+      (const void *, void *, size_t, unsigned, unsigned, int, NcclCommunicator, GpuStream))
+
+#define NCCL_CONSTANTS(X)                                                                                    \
+    X(NCCL_U8, ncclUint8, 1)                                                                                 \
+    X(NCCL_I32, ncclInt32, 2)                                                                                \
+    X(NCCL_I64, ncclInt64, 4)                                                                                \
+    X(NCCL_F16, ncclFloat16, 6)                                                                              \
+    X(NCCL_F32, ncclFloat32, 7)                                                                              \
+    X(NCCL_BF16, ncclBfloat16, 9)                                                                            \
+    X(NCCL_SUM, ncclSum, 0)                                                                                  \
+    X(NCCL_MAX, ncclMax, 2)                                                                                  \
+    X(NCCL_MIN, ncclMin, 3)
+
 #define AS_CONSTANT(name, header_name, value) name = (value),
-enum { DRIVER_CONSTANTS(AS_CONSTANT) LT_CONSTANTS(AS_CONSTANT) };
+enum { DRIVER_CONSTANTS(AS_CONSTANT) LT_CONSTANTS(AS_CONSTANT) NCCL_CONSTANTS(AS_CONSTANT) };
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares
 #define AS_MEMBER(name, header_name, symbol, parameters) unsigned(*name) parameters;
@@ -161,6 +204,14 @@ typedef struct {
 typedef struct {
     LT_FUNCTIONS(AS_MEMBER)
 } LtApi;
+
+typedef struct {
+    const char *(*error_string)(unsigned result);
+    NCCL_FUNCTIONS(AS_MEMBER)
+} NcclApi;
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): the libraries take device addresses as pointers
+static inline void *as_pointer(GpuAddress address) { return (void *)(uintptr_t)address; }
 
 // For a list of LibraryFunctions that fills `*api`.
 #define AS_LIBRARY_FUNCTION(name, header_name, symbol, parameters) {#symbol, &api->name},

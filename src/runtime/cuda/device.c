@@ -8,14 +8,14 @@ static bool open_gpu(Gpu *gpu, Error *error) {
     nvtx_open(&gpu->nvtx);
     return driver_open(&gpu->driver, error) && CALL(gpu, retain_context, &gpu->context, gpu->driver.gpu) &&
            CALL(gpu, set_context, gpu->context) && CALL(gpu, create_stream, &gpu->work, GPU_NON_BLOCKING) &&
-           CALL(gpu, create_stream, &gpu->uploads, GPU_NON_BLOCKING);
+           (!gpu->ranks || nccl_open(gpu)) && CALL(gpu, create_stream, &gpu->uploads, GPU_NON_BLOCKING);
 }
 
 // The caller may be on another thread than last time, or have made another context current.
 static Gpu *enter(Device *device, Error *error) {
     if (!device->own) {
         Gpu *gpu = device->own = NEW(&device->arena, Gpu);
-        gpu->warnings = device->warnings;
+        *gpu = (Gpu){.warnings = device->warnings, device->mesh, device->ranks};
         return open_gpu(gpu, error) ? gpu : NULL;
     }
     Gpu *gpu = device->own;
@@ -171,7 +171,8 @@ static bool run(Device *device, Executable *executable, bool again, Error *error
               step_start(gpu, executable);
     if (ok && device->errand.run) device->errand.run(device->errand.context);
     ok = ok && stage_batch(gpu, executable) && CALL(gpu, synchronize, gpu->uploads) &&
-         CALL(gpu, synchronize, gpu->work) && step_add_times(gpu, executable);
+         (gpu->ranks ? nccl_wait_for_step(gpu) : CALL(gpu, synchronize, gpu->work)) &&
+         step_add_times(gpu, executable);
     nvtx_pop(&gpu->nvtx);
     return ok;
 }
@@ -209,12 +210,15 @@ static void close_gpu(Device *device) {
     const DriverApi *api = &gpu->driver.api;
     if (!gpu->context) return;
     api->set_context(gpu->context);
-    const GpuStream streams[] = {gpu->work, gpu->uploads};
-    for (int i = 0; i < COUNT_OF(streams) && streams[i]; i++) {
+    if (!device->left_in_step) nccl_close(gpu, false);
+    const GpuStream streams[] = {gpu->work, gpu->uploads, gpu->collectives};
+    for (int i = 0; i < COUNT_OF(streams); i++) {
+        if (!streams[i]) continue;
         api->synchronize(streams[i]);
         api->destroy_stream(streams[i]);
     }
     for (int i = 0; i < device->loaded.count; i++) release_program(gpu, device->loaded.items[i]);
+    nccl_close(gpu, true); // only now, since it waits for the graphs that use it to go
     for (int space = 0; space < SPACE_COUNT; space++)
         if (gpu->shared[space].address) api->free(gpu->shared[space].address);
     if (gpu->lt_handle) gpu->lt.destroy(gpu->lt_handle);

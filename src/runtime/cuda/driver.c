@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "base/library.h"
+#include "runtime/ranks/ranks.h"
 
 bool driver_succeeded(const Driver *driver, unsigned result, const char *what) {
     if (!result) return true;
@@ -44,6 +45,16 @@ static bool load_driver(Driver *driver, Error *error) {
     return !missing || FAIL_ENVIRONMENT(error, "the NVIDIA driver lacks %s; update it", missing);
 }
 
+// By local rank, unless the launcher shows each rank only its own.
+static bool pick_gpu(Driver *driver) {
+    Task task = find_task();
+    if (!DRIVER_CALL(driver, device_count, &driver->gpus)) return false;
+    if (driver->gpus > 1 && task.local_rank >= driver->gpus)
+        return FAIL_ENVIRONMENT(driver->error, "this host has %d GPUs, but more ranks; two cannot share one",
+                                driver->gpus);
+    return DRIVER_CALL(driver, get_device, &driver->gpu, driver->gpus > 1 ? task.local_rank : 0);
+}
+
 bool driver_open(Driver *driver, Error *error) {
     *driver = (Driver){.error = error};
     if (!load_driver(driver, error)) return false;
@@ -53,7 +64,7 @@ bool driver_open(Driver *driver, Error *error) {
         return FAIL_ENVIRONMENT(error,
                                 "the NVIDIA driver finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES");
     int major, minor;
-    if (!driver_succeeded(driver, result, "init") || !DRIVER_CALL(driver, get_device, &driver->gpu, 0) ||
+    if (!driver_succeeded(driver, result, "init") || !pick_gpu(driver) ||
         !DRIVER_CALL(driver, device_name, driver->name, sizeof driver->name, driver->gpu) ||
         !DRIVER_CALL(driver, device_attribute, &major, GPU_MAJOR, driver->gpu) ||
         !DRIVER_CALL(driver, device_attribute, &minor, GPU_MINOR, driver->gpu))

@@ -1,4 +1,4 @@
-// NVIDIA's driver and the first GPU that it shows.
+// NVIDIA's driver and this process's GPU.
 #pragma once
 
 #include "base/error.h"
@@ -10,7 +10,7 @@ typedef struct {
     DriverApi api;
     bool has_gpu; // set even if it turns out to be of no use
     int version;  // 13000 for CUDA 13.0
-    int gpu, sm;
+    int gpus, gpu, sm;
     char name[128];
     Error *error; // where the calls that follow report
 } Driver;

@@ -140,9 +140,6 @@ bool gemm_prepare(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch) {
            choose_algorithm(gpu, call, g, launch->args, LT_NO_EPILOGUE);
 }
 
-// NOLINTNEXTLINE(performance-no-int-to-ptr): cuBLASLt takes device addresses as pointers
-static void *as_pointer(GpuAddress address) { return (void *)(uintptr_t)address; }
-
 bool gemm_launch(Gpu *gpu, const Gemm *g, GpuLaunch *launch, GpuFunction plain) {
     const GemmCall *call = &launch->gemm;
     const LtLayout *m = call->layouts;

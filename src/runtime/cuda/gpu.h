@@ -19,11 +19,15 @@ typedef struct {
 typedef struct {
     Driver driver;
     LtApi lt;
+    NcclApi nccl;
     Nvtx nvtx;
     Sink warnings;
+    Mesh mesh;
+    Ranks *ranks;
+    NcclCommunicator communicators[PEERS_COUNT];
     GpuContext context;
     LtHandle lt_handle;
-    GpuStream work, uploads;
+    GpuStream work, uploads, collectives;
     GpuBlock shared[SPACE_COUNT]; // the spaces that all programs share
     Pages window;                 // a host copy of the part of a store that is borrowed
     GpuBlock borrowed;
@@ -44,6 +48,7 @@ typedef struct {
     GpuAddress *args, table;
     void **pointers; // to what the kernel takes
     GemmCall gemm;
+    GpuEvent ready, done; // of a collective
 } GpuLaunch;
 
 // An Executable's own part.
@@ -73,6 +78,11 @@ void nvtx_mark_tensors(const Nvtx *nvtx, const Launch *launch, const GpuAddress 
 MUST_USE bool gemm_prepare(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch);
 MUST_USE bool gemm_launch(Gpu *gpu, const Gemm *gemm, GpuLaunch *launch, GpuFunction plain);
 void gemm_release(const Gpu *gpu, GemmCall *call);
+
+MUST_USE bool nccl_open(Gpu *gpu);
+MUST_USE bool nccl_launch(Gpu *gpu, Collective collective, GpuAddress from, GpuAddress to);
+MUST_USE bool nccl_wait_for_step(Gpu *gpu);
+void nccl_close(Gpu *gpu, bool in_step);
 
 MUST_USE bool step_load_kernels(Gpu *gpu, Executable *executable);
 // Resolves the program's addresses, and captures its step as a graph. Call it again when a space has moved.

@@ -25,7 +25,10 @@ bool step_load_kernels(Gpu *gpu, Executable *executable) {
         launch->pointers = NEW_ARRAY(&executable->arena, void *, count);
         for (int a = 0; a < count; a++)
             launch->pointers[a] = kernel->cuda.by_table ? &launch->table : &launch->args[a];
-        if (is_gemm(kernel)) continue;
+        if (is_collective(kernel) && (!CALL(gpu, create_event, &launch->ready, GPU_UNTIMED) ||
+                                      !CALL(gpu, create_event, &launch->done, GPU_UNTIMED)))
+            return false;
+        if (is_gemm(kernel) || is_collective(kernel)) continue;
         if (!CALL(gpu, get_function, &launch->function, own->module, kernel->symbol) ||
             (kernel->cuda.shared_bytes > SHARED_BYTES_UNASKED &&
              !CALL(gpu, set_function_attribute, launch->function, GPU_DYNAMIC_SHARED_BYTES,
@@ -35,13 +38,38 @@ bool step_load_kernels(Gpu *gpu, Executable *executable) {
     return true;
 }
 
+static bool start_collective(Gpu *gpu, Collective collective, const GpuLaunch *launch) {
+    return CALL(gpu, record, launch->ready, gpu->work) &&
+           CALL(gpu, wait, gpu->collectives, launch->ready, 0) &&
+           nccl_launch(gpu, collective, launch->args[0], launch->args[1]) &&
+           CALL(gpu, record, launch->done, gpu->collectives);
+}
+
+// Collectives that the work stream has waited for, and the launch after the last of them.
+typedef struct {
+    int64_t count;
+    int next;
+} Awaited;
+
+static bool await_collectives(Gpu *gpu, const Executable *executable, Awaited *awaited, int64_t wanted) {
+    const GpuProgram *own = executable->own;
+    GpuEvent last = NULL;
+    for (; awaited->count < wanted && awaited->next < executable->program->launches.count; awaited->next++) {
+        if (!own->launches[awaited->next].done) continue;
+        last = own->launches[awaited->next].done;
+        awaited->count++;
+    }
+    return !last || CALL(gpu, wait, gpu->work, last, 0);
+}
+
 static bool enqueue_launch(Gpu *gpu, const Executable *executable, int index) {
     const GpuProgram *own = executable->own;
     const KernelInfo *kernel = launch_kernel(executable->program, index);
     GpuLaunch *launch = &own->launches[index];
     nvtx_push(&gpu->nvtx, executable->program->launches.items[index].label);
     nvtx_mark_tensors(&gpu->nvtx, &executable->program->launches.items[index], own->bases);
-    bool ok = is_gemm(kernel)
+    bool ok = is_collective(kernel) ? start_collective(gpu, kernel->collective, launch)
+              : is_gemm(kernel)
                   ? gemm_launch(gpu, &kernel->cuda.gemm, launch, own->plain_gemm)
                   : CALL(gpu, launch, launch->function, (unsigned)min64(kernel->pieces, UINT32_MAX), 1, 1,
                          (unsigned)kernel->cuda.block_threads, 1, 1, (unsigned)kernel->cuda.shared_bytes,
@@ -58,9 +86,13 @@ static bool enqueue_step(Gpu *gpu, const Executable *executable, bool timed) {
     bool ok = CALL(gpu, upload, own->bases[SPACE_SETTINGS], executable->settings,
                    (size_t)settings_bytes(program), gpu->work) &&
               (!fault_bytes || CALL(gpu, fill, own->bases[SPACE_FAULTS], 0, fault_bytes, gpu->work));
-    for (int i = 0; ok && i <= program->launches.count; i++)
+    Awaited awaited = {0};
+    for (int i = 0; ok && i < program->launches.count; i++)
         ok = (!timed || CALL(gpu, record, own->clock[i], gpu->work)) &&
-             (i == program->launches.count || enqueue_launch(gpu, executable, i));
+             await_collectives(gpu, executable, &awaited, program->launches.items[i].awaits) &&
+             enqueue_launch(gpu, executable, i);
+    ok = ok && await_collectives(gpu, executable, &awaited, INT64_MAX) &&
+         (!timed || CALL(gpu, record, own->clock[program->launches.count], gpu->work));
     for (int i = 0; ok && i < program->results.count; i++) {
         const Port *port = &program->results.items[i];
         size_t bytes = (size_t)tensor_bytes(&port->tensor);
@@ -147,7 +179,11 @@ void step_release(Gpu *gpu, Executable *executable) {
     GpuProgram *own = executable->own;
     int count = executable->program->launches.count;
     if (own->replay) api->destroy_replay(own->replay);
-    for (int i = 0; own->launches && i < count; i++) gemm_release(gpu, &own->launches[i].gemm);
+    for (GpuLaunch *launch = own->launches; launch && launch < own->launches + count; launch++) {
+        gemm_release(gpu, &launch->gemm);
+        if (launch->ready) api->destroy_event(launch->ready);
+        if (launch->done) api->destroy_event(launch->done);
+    }
     for (int i = 0; own->clock && i <= count; i++)
         if (own->clock[i]) api->destroy_event(own->clock[i]);
     if (own->module) api->unload_module(own->module);

@@ -133,8 +133,9 @@ static void compute_scores(const Head *h, i64 first, i64 count) {
 // 0 or 1 / (1 - p), for a vector of queries and one key.
 static vf32 dropout_factor(const Head *h, i64 query, i64 key) {
     const AttentionShape *s = h->shape;
-    const i64 first = ((h->batch * s->heads + h->head) * s->queries + h->first_query + query) * s->keys + key;
-    const vi32 seed = splat_i32(*(const int *)h->args[ARG_KEY]);
+    const i64 first = (h->first_query + query) * s->keys + key, *strides = s->strides[ARG_KEY];
+    const vi32 seed =
+        splat_i32(((const int *)h->args[ARG_KEY])[h->batch * strides[0] + h->head * strides[2]]);
     vf32 draw = first + LANES * s->keys <= 0x7fffffff ? random_i32(seed, index_i32(first, s->keys))
                                                       : random_i64(seed, index_i64(first, s->keys));
     return where_f32(draw >= s->dropout, splat_f32(1 / (1 - s->dropout)), splat_f32(0));

@@ -98,8 +98,8 @@ template <typename P, bool OWNS_KEYS> struct Share {
 
     MEMBER float dropped_out(float x, int first, int i, int j, int e) const {
         if (!(P::present >> ARG_KEY & 1)) return x;
-        const i64 position = query_number(query(first, i, j, e)) * KEYS + key(first, i, j, e);
-        return random_uniform(__ldg((const int *)args[ARG_KEY]), position) >= DROPOUT
+        const i64 position = (i64)query(first, i, j, e) * KEYS + key(first, i, j, e);
+        return random_uniform(__ldg((const int *)rows<ARG_KEY>().data), position) >= DROPOUT
                    ? x * (1 / (1 - DROPOUT))
                    : 0;
     }

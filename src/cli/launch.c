@@ -1,0 +1,67 @@
+// Starts this command again on local ranks, through mpirun.
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+
+// Statuses that tpcc itself never exits with.
+enum { NO_MPIRUN = 127 };
+
+static _Noreturn void become_mpirun(int ranks, const Arguments *arguments) {
+    Arena arena = {0};
+    Strings command = {0};
+    char self[4096] = "";
+    if (readlink("/proc/self/exe", self, sizeof self - 1) < 0) _exit(NO_MPIRUN);
+    const char *const start[] = {"mpirun",
+                                 "--quiet",
+                                 "--allow-run-as-root",
+                                 "--oversubscribe",
+                                 "--bind-to",
+                                 "none",
+                                 "--host",
+                                 arena_format(&arena, "localhost:%d", ranks),
+                                 "--mca",
+                                 "pml",
+                                 "ob1",
+                                 "--mca",
+                                 "btl",
+                                 "self,vader",
+                                 "-n",
+                                 arena_format(&arena, "%d", ranks),
+                                 self,
+                                 commands[arguments->command].name};
+    for (int i = 0; i < COUNT_OF(start); i++) VEC_PUSH(&arena, command, start[i]);
+    for (char **word = arguments->words; *word; word++) VEC_PUSH(&arena, command, *word);
+    VEC_PUSH(&arena, command, NULL);
+    prctl(PR_SET_PDEATHSIG, SIGTERM); // mpirun then ends the ranks
+    execvp(command.items[0], (char **)command.items);
+    _exit(NO_MPIRUN);
+}
+
+// The ranks say what went wrong with them. Only a death needs words from here.
+bool launch_ranks(int ranks, const Arguments *arguments, Error *error) {
+    int status;
+    fflush(NULL);
+    pid_t child = fork();
+    if (!child) become_mpirun(ranks, arguments);
+    if (child < 0 || waitpid(child, &status, 0) < 0)
+        return FAIL_ENVIRONMENT(error, "cannot start mpirun: %s", strerror(errno));
+    int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    if (code == NO_MPIRUN)
+        return FAIL_ENVIRONMENT(
+            error, "%d ranks need Open MPI's mpirun, which cannot be run; on Debian, install openmpi-bin",
+            ranks);
+    if (code > 128)
+        return FAIL_ENVIRONMENT(error,
+                                "a rank was lost: it was ended by signal %d (%s), so the others were stopped",
+                                code - 128, strsignal(code - 128));
+    if (code > STATUS_ENVIRONMENT)
+        return FAIL_ENVIRONMENT(error, "a rank was lost: mpirun exited with status %d", code);
+    error->status = (Status)code;
+    return !code;
+}

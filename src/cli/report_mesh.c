@@ -1,0 +1,147 @@
+// What `inspect` says of a mesh: each rank's memory, each parameter's parts, and the collectives.
+#include "cli/cli.h"
+
+// Its shards are counted for every rank. The rest is planned for the first, which has the largest of each.
+typedef struct {
+    int64_t parameters, weights, gradients, state;
+} RankShare;
+
+static RankShare share_of_rank(const Signature *signature, int rank, bool trains) {
+    Mesh mesh = signature->mesh;
+    RankShare share = {0};
+    mesh.rank = rank;
+    for (const ParamSpec *param = signature->params.items;
+         param < signature->params.items + signature->params.count; param++) {
+        int64_t size = shape_size(param_part(param, mesh));
+        share.parameters += size;
+        share.weights += size * dtype_bytes(param->tensor.dtype);
+        if (trains && param->trainable) share.gradients += size * dtype_bytes(F32);
+    }
+    for (const StateSpec *state = signature->states.items;
+         trains && state < signature->states.items + signature->states.count; state++)
+        share.state += shape_size(param_part(&signature->params.items[state->param], mesh)) *
+                       dtype_bytes(state->tensor.dtype);
+    return share;
+}
+
+// What the arena holds beyond the gradients' shards: activations, and parameters and gradients while they are
+// whole.
+static int64_t activation_bytes(const MeshFacts *facts) {
+    return max64(facts->memory.arena - share_of_rank(facts->signature, 0, facts->trains).gradients, 0);
+}
+
+static const char *split_words(const ParamSpec *param, Arena *arena) {
+    Text text = {0};
+    for (int axis = 0; axis < MESH_AXES; axis++) {
+        Split split = param->splits[axis];
+        if (split.over)
+            text_printf(&text, "%s%s on axis %d", text.length ? ", " : "", peers_names[split.over],
+                        split.axis);
+        if (split.over && split.inner > 1)
+            text_printf(&text, " in %" PRId64 " units of %" PRId64, split.units, split.inner);
+    }
+    if (param->why_whole)
+        text_printf(&text, "%snot split by tp: %s", text.length ? "; " : "", param->why_whole);
+    return text.length ? text_finish(&text, arena).data : "replicated";
+}
+
+static void count_collectives(const Program *program, int64_t *counts) {
+    for (int i = 0; i < program->launches.count; i++)
+        if (is_collective(launch_kernel(program, i))) counts[launch_kernel(program, i)->collective.kind]++;
+}
+
+static void list_as_json(const MeshFacts *facts, Text *out) {
+    const Signature *signature = facts->signature;
+    const Program *program = facts->program;
+    Arena arena = {0};
+    for (int rank = 0; rank < mesh_size(signature->mesh); rank++) {
+        RankShare share = share_of_rank(signature, rank, facts->trains);
+        text_printf(out, "%s{\"rank\": %d", rank ? ", " : ", \"ranks\": [", rank);
+        put_count(out, "parameters", share.parameters);
+        put_count(out, "weight_bytes", share.weights);
+        put_count(out, "gradient_bytes", share.gradients);
+        put_count(out, "optimizer_bytes", share.state);
+        put_count(out, "activation_bytes", activation_bytes(facts));
+        put_count(out, "buffer_bytes", facts->memory.scratch);
+        text_put(out, "}");
+    }
+    text_put(out, "], \"params\": [");
+    for (int i = 0; i < signature->params.count; i++) {
+        const ParamSpec *param = &signature->params.items[i];
+        put_string(out, i ? ", {" : "{", "name", param->tensor.name);
+        put_string(out, ", ", "split", split_words(param, &arena));
+        text_printf(out, ", \"shape\": %s, \"rank_shape\": %s}", phrase_shape(param->tensor.shape).text,
+                    phrase_shape(param_part(param, signature->mesh)).text);
+    }
+    text_put(out, "], \"collective_list\": [");
+    for (int i = 0, listed = 0; i < program->launches.count; i++) {
+        const KernelInfo *kernel = launch_kernel(program, i);
+        if (!is_collective(kernel)) continue;
+        put_string(out, listed++ ? ", {" : "{", "kind", collective_names[kernel->collective.kind]);
+        put_string(out, ", ", "over", peers_names[kernel->collective.over]);
+        put_string(out, ", ", "label", program->launches.items[i].label);
+        put_count(out, "bytes", kernel->bytes);
+        text_put(out, "}");
+    }
+    text_put(out, "]");
+    arena_free(&arena);
+}
+
+void mesh_as_json(const MeshFacts *facts, Text *out) {
+    Mesh mesh = facts->signature->mesh;
+    int64_t counts[COLLECTIVE_KINDS] = {0};
+    count_collectives(facts->program, counts);
+    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
+        text_printf(out, "%s\"%s\": %" PRId64, kind ? ", " : ", \"collectives\": {", collective_names[kind],
+                    counts[kind]);
+    text_printf(out, "}, \"mesh\": {\"fsdp\": %d, \"tp\": %d, \"dp\": %d}", peers_count(mesh, PEERS_FSDP),
+                peers_count(mesh, PEERS_TP), peers_count(mesh, PEERS_DP));
+    put_count(out, "micro_batches", max64(facts->program->micro_batches, 1));
+    put_string(out, ", ", "recompute", facts->program->recomputes ? "all" : "none");
+    if (mesh_size(mesh) > 1) list_as_json(facts, out);
+}
+
+// Neighbours that hold the same share a line.
+static void describe_ranks(const MeshFacts *facts, Text *out) {
+    int size = mesh_size(facts->signature->mesh);
+    text_printf(out, "\n%11s %15s %11s %11s %11s %11s %11s\n", "ranks", "parameters", "weights", "gradients",
+                "optimizer", "activations", "buffers");
+    for (int first = 0, last; first < size; first = last + 1) {
+        RankShare share = share_of_rank(facts->signature, first, facts->trains);
+        for (last = first; last + 1 < size &&
+                           share_of_rank(facts->signature, last + 1, facts->trains).weights == share.weights;)
+            last++;
+        text_printf(out, "%5d-%-5d %15s %11s %11s %11s %11s %11s\n", first, last,
+                    phrase_count(share.parameters).text, phrase_bytes(share.weights).text,
+                    phrase_bytes(share.gradients).text, phrase_bytes(share.state).text,
+                    phrase_bytes(activation_bytes(facts)).text, phrase_bytes(facts->memory.scratch).text);
+    }
+}
+
+void describe_mesh(const MeshFacts *facts, Text *out) {
+    const Signature *signature = facts->signature;
+    const Program *program = facts->program;
+    Mesh mesh = signature->mesh;
+    if (program->micro_batches > 1 || program->recomputes)
+        text_printf(out, "to save it   --micro-batches %" PRId64 " --recompute %s\n",
+                    max64(program->micro_batches, 1), program->recomputes ? "all" : "none");
+    if (mesh_size(mesh) == 1) return;
+    Arena arena = {0};
+    text_printf(
+        out,
+        "mesh         %d ranks: fsdp %d, tp %d, dp %d. The figures above are rank 0's, which has the most.\n",
+        mesh_size(mesh), peers_count(mesh, PEERS_FSDP), peers_count(mesh, PEERS_TP),
+        peers_count(mesh, PEERS_DP));
+    describe_ranks(facts, out);
+    text_printf(out, "\n%-46s %-16s %-16s split\n", "parameter", "shape", "on rank 0");
+    for (const ParamSpec *param = signature->params.items;
+         param < signature->params.items + signature->params.count; param++)
+        text_printf(out, "%-46s %-16s %-16s %s\n", param->tensor.name, phrase_shape(param->tensor.shape).text,
+                    phrase_shape(param_part(param, mesh)).text, split_words(param, &arena));
+    text_put(out, "\ncollectives, in order\n");
+    for (int i = 0; i < program->launches.count; i++)
+        if (is_collective(launch_kernel(program, i)))
+            text_printf(out, "%11s  %-44s %s\n", phrase_bytes(launch_kernel(program, i)->bytes).text,
+                        launch_kernel(program, i)->summary, program->launches.items[i].label);
+    arena_free(&arena);
+}

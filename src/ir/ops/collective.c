@@ -1,0 +1,58 @@
+// Ops that only the sharding and recomputation passes make.
+#include "ir/ops/rules.h"
+
+enum { OVER, JOIN, SIZES, SERIAL };
+enum { TOTAL, EACH, OWN };
+static const char *const joins[] = {"sum", "amax", "amin", NULL};
+
+static bool infer_collective(Builder *b, Node *y) {
+    return set_type(y, y->in[0]->dtype, SHAPE(max64(y->attrs[SIZES].ints[OWN], 1)));
+}
+
+// The serial number keeps two from merging, as a gather for the backward pass would with the forward's.
+#define COLLECTIVE(name)                                                                                     \
+    {                                                                                                        \
+        name, KIND_COLLECTIVE,                                                                               \
+            {{"over", ATTR_WORD, .words = peers_names},                                                      \
+             {"join", ATTR_WORD, .words = joins},                                                            \
+             {"sizes", ATTR_INTS},                                                                           \
+             {"serial"}},                                                                                    \
+            .infer = infer_collective                                                                        \
+    }
+
+static const Op collectives[] = {COLLECTIVE("all_gather"), COLLECTIVE("reduce_scatter"),
+                                 COLLECTIVE("all_reduce")};
+
+// A rank with no share still takes part, so both sides have at least one element.
+Node *ir_collective(Builder *b, Collective c, int place, Node *x) {
+    int64_t sizes[] = {c.total, c.each,
+                       c.kind == REDUCE_SCATTER ? share_of(c.total, c.each, place).count : c.total};
+    if (!c.total) return ir_full(b, SHAPE(0), x->dtype, 0);
+    x = node_size(x) ? ir_reshape(b, x, SHAPE(node_size(x))) : ir_full(b, SHAPE(1), x->dtype, 0);
+    Node *y = emit(b, (Call){&collectives[c.kind], OPERANDS(x),
+                             .attrs = {int_attr(c.over), int_attr(c.join), ints_attr(sizes, COUNT_OF(sizes)),
+                                       int_attr(b->graph->nodes.count)}});
+    return ir_slice(b, y, 0, 0, sizes[OWN]);
+}
+
+Collective collective_of(const Node *node) {
+    const int64_t *sizes = node->attrs[SIZES].ints;
+    return (Collective){(CollectiveKind)(node->op - collectives),
+                        (Peers)node->attrs[OVER].i,
+                        (Join)node->attrs[JOIN].i,
+                        node->dtype,
+                        sizes[TOTAL],
+                        sizes[EACH]};
+}
+
+static bool infer_pin(Builder *b, Node *y) { return set_type(y, y->in[0]->dtype, y->in[0]->shape); }
+static Scalar unchanged(const Scalar *x, DType dtype) { return x[0]; }
+
+const Op op_pin = {"pin", KIND_POINTWISE, {{"apart", ATTR_BOOL}}, .infer = infer_pin, .scalar = unchanged};
+
+Node *ir_pin(Builder *b, Node *x, bool apart) {
+    return emit(b, (Call){&op_pin, OPERANDS(x), .attrs = {int_attr(apart)}});
+}
+
+const Op *const collective_ops[] = {&collectives[ALL_GATHER], &collectives[REDUCE_SCATTER],
+                                    &collectives[ALL_REDUCE], &op_pin, NULL};

@@ -1,0 +1,127 @@
+// Chooses how parameters are stored on a mesh. All programs of a model then work from that choice.
+//
+// For tensor parallelism it tries factors in turn: each attention's heads, and then the axes of the
+// parameters, longest first. A factor is kept only if it passes through every op that it meets, and meets no
+// other. The only collectives that it then costs are the sums where it is reduced over.
+#include <stdlib.h>
+
+#include "passes/shard/shard.h"
+
+typedef struct {
+    Analysis a;
+    Signature *signature;
+    Arena *names;
+} Chooser;
+
+static ParamSpec *spec_of(const Chooser *c, const Node *param) {
+    return &c->signature->params.items[param->attrs[SOURCE_VALUE].i];
+}
+
+static const Node *defied_annotation(const Chooser *c, const Flood *f) {
+    for (int i = 0; i < f->divided.count; i++) {
+        const Node *node = f->divided.items[i];
+        if (node->op == &op_param && spec_of(c, node)->annotated &&
+            spec_of(c, node)->tp_axis != c->a.by[BY_TP][node->id].out.split.axis)
+            return node;
+    }
+    return NULL;
+}
+
+static const char *describe_obstacle(const Chooser *c, const Node *obstacle, bool taken, Seed seed) {
+    const char *what = seed.node->op == &op_param
+                           ? arena_format(c->names, "axis %d of %s", seed.split.axis, seed.node->name)
+                           : "a split by heads";
+    const char *label = obstacle->origin.label ? obstacle->origin.label : obstacle->op->name;
+    if (obstacle->op == &op_param && spec_of(c, obstacle)->annotated)
+        return arena_format(c->names, "%s goes against the annotation on %s", what, label);
+    return arena_format(c->names,
+                        taken ? "%s reaches %s, which is split another way" : "%s cannot pass through %s",
+                        what, label);
+}
+
+static void try_factor(Chooser *c, Seed seed) {
+    Division *by = c->a.by[BY_TP];
+    if (by[seed.node->id].in || seed.split.units < 2) return;
+    Flood f = {BY_TP, .strict = true};
+    flood(&c->a, &f, seed);
+    const Node *obstacle = f.obstacle ? f.obstacle : defied_annotation(c, &f);
+    const char *reason = obstacle ? describe_obstacle(c, obstacle, by[obstacle->id].in, seed) : NULL;
+    for (int i = 0; obstacle && i < f.divided.count; i++) {
+        const Node *node = f.divided.items[i];
+        by[node->id] = (Division){0};
+        if (node->op == &op_param && !spec_of(c, node)->why_whole) spec_of(c, node)->why_whole = reason;
+    }
+}
+
+static int longest_first(const void *left, const void *right) {
+    const Seed *a = left, *b = right;
+    if (a->split.units != b->split.units) return a->split.units > b->split.units ? -1 : 1;
+    return a->node->id != b->node->id ? a->node->id - b->node->id : a->split.axis - b->split.axis;
+}
+
+static void choose_tp(Chooser *c) {
+    enum { HEADS = 2 };
+    const Graph *graph = c->a.graph;
+    Seeds axes = {0};
+    for (int id = 0; id < graph->nodes.count; id++) {
+        const Node *node = graph->nodes.items[id];
+        if (!c->a.uses[id]) continue;
+        if (node->op == &op_flash_attention) {
+            int64_t heads = node->shape.dims[HEADS], key_heads = node->in[FLASH_K]->shape.dims[HEADS],
+                    units = key_heads > 1 ? key_heads : heads;
+            try_factor(c, (Seed){node, {PEERS_TP, HEADS, units, heads / units}});
+        }
+        // Batched products are where retention, or attention that is written out, has its heads.
+        for (int axis = 1; node->op == &op_matmul && axis < node->shape.rank - 2; axis++)
+            try_factor(c, (Seed){node, {PEERS_TP, axis, node->shape.dims[axis], 1}});
+        for (int axis = 0; node->op == &op_param && node->shape.rank > 1 && axis < node->shape.rank; axis++)
+            VEC_PUSH(c->a.arena, axes, (Seed){node, {PEERS_TP, axis, node->shape.dims[axis], 1}});
+    }
+    if (axes.count) qsort(axes.items, (size_t)axes.count, sizeof(Seed), longest_first);
+    for (int i = 0; i < axes.count; i++) try_factor(c, axes.items[i]);
+    for (int id = 0; id < graph->nodes.count; id++)
+        if (graph->nodes.items[id]->op == &op_param)
+            spec_of(c, graph->nodes.items[id])->splits[BY_TP] = c->a.by[BY_TP][id].out.split;
+}
+
+static void settle_tp(ParamSpec *param) {
+    Split *split = &param->splits[BY_TP];
+    if (param->annotated && !split->over && param->tp_axis >= 0 && shape_size(param->tensor.shape))
+        *split = (Split){PEERS_TP, param->tp_axis, param->tensor.shape.dims[param->tp_axis], 1};
+    if (split->over)
+        param->why_whole = NULL;
+    else if (param->annotated)
+        param->why_whole = "its annotation says so";
+    else if (!param->why_whole)
+        param->why_whole = "no split matrix shares an axis with it";
+}
+
+// The first axis that gives every peer a share, or else the longest; never the one that tensor parallelism
+// has.
+static Split choose_shard(const ParamSpec *param, int peers) {
+    Shape shape = param->tensor.shape;
+    Split best = {.units = 1};
+    for (int axis = 0; axis < shape.rank && best.units < peers && shape_size(shape); axis++)
+        if (shape.dims[axis] > best.units &&
+            !(param->splits[BY_TP].over && param->splits[BY_TP].axis == axis))
+            best = (Split){PEERS_FSDP, axis, shape.dims[axis], 1};
+    return best.over ? best : (Split){0};
+}
+
+bool choose_param_splits(const Graph *forward, Signature *signature, Error *error) {
+    Mesh mesh = signature->mesh;
+    if (mesh.tp > 1) {
+        Graph *graph = expand_mixing_ops(forward, &(PassContext){.error = error});
+        if (!graph) return false;
+        Arena scratch = {0};
+        choose_tp(&(Chooser){analyse(graph, &scratch), signature, forward->names});
+        arena_free(&scratch);
+        graph_free(graph);
+    }
+    for (ParamSpec *param = signature->params.items;
+         param < signature->params.items + signature->params.count; param++) {
+        if (mesh.tp > 1) settle_tp(param);
+        if (mesh.fsdp > 1) param->splits[BY_DATA] = choose_shard(param, mesh.fsdp);
+    }
+    return true;
+}

@@ -1,0 +1,358 @@
+// One rank's graph: its part of each node, and the collectives that convert between spreads.
+#include "passes/shard/shard.h"
+
+enum {
+    SMALL = 1 << 16,      // elements, up to which a tensor travels in a bucket
+    BUCKET = 1 << 22,     // elements
+    REGATHER_AFTER = 100, // nodes of the whole graph since a parameter's last use
+};
+
+// A small value that waits for others to travel with.
+typedef struct {
+    const Node *old;
+    Spreads from, to;
+    Node *value;
+} Parcel;
+
+typedef VEC(Parcel) Parcels;
+
+typedef struct {
+    Partitioner p; // first, so that `supply` can reach the rest
+    const Signature *signature;
+    bool keeps_gathered;
+    const Node *current;
+    const Node **last_reader; // by old id
+    Parcels waiting;
+    int64_t waiting_size;
+} Sharder;
+
+static Join join_of(const Op *reduction) {
+    return reduction == &op_sum ? JOIN_SUM : reduction == &op_amax ? JOIN_MAX : JOIN_MIN;
+}
+
+static Node *collective(Sharder *s, CollectiveKind kind, Peers over, const Op *pending, Node *x,
+                        int64_t total, int64_t each) {
+    int count = peers_count(s->p.mesh, over);
+    if (count == 1) return ir_reshape(&s->p.r.b, x, SHAPE(total));
+    Collective c = {kind,     over,  pending ? join_of(pending) : JOIN_SUM,
+                    x->dtype, total, each ? each : ceil_div(total, count)};
+    return ir_collective(&s->p.r.b, c, peers_place(s->p.mesh, over), x);
+}
+
+// Collectives divide their outermost axis. `around` is the tensor's [before, units, after].
+static Node *units_first(Builder *b, Node *x, Shape around) {
+    x = ir_transpose(b, ir_reshape(b, x, around), 0, 1);
+    return ir_reshape(b, x, SHAPE(node_size(x)));
+}
+
+static Node *units_back(Builder *b, Node *flat, Shape around, Shape shape) {
+    return ir_reshape(
+        b, ir_transpose(b, ir_reshape(b, flat, SHAPE(around.dims[1], around.dims[0], around.dims[2])), 0, 1),
+        shape);
+}
+
+// A tensor along the mesh axis where it is, or will be, split.
+typedef struct {
+    Shape whole, own;               // its shapes on either side
+    Shape around_whole, around_own; // the same, around the factor
+    int64_t each;                   // elements in a full share
+} Pieces;
+
+static Pieces pieces_of(const Sharder *s, const Node *old, Spreads spreads, int axis) {
+    Mesh mesh = s->p.mesh;
+    Split split = spreads.by[axis].split;
+    Spreads unsplit = spreads;
+    unsplit.by[axis] = (Spread){0};
+    Pieces p = {local_shape(old->shape, unsplit, mesh), local_shape(old->shape, spreads, mesh)};
+    p.around_whole = around_factor(p.whole, spreads, axis, mesh);
+    p.around_own = shape_with(p.around_whole, 1, split_share(split, mesh).count);
+    p.each = shape_size(shape_with(p.around_whole, 1, ceil_div(split.units, peers_count(mesh, split.over))));
+    return p;
+}
+
+static bool can_scatter(Spread from, Spread to) {
+    return from.pending && is_split(to) &&
+           (to.split.over == from.split.over ||
+            (from.split.over == PEERS_DATA && to.split.over == PEERS_FSDP));
+}
+
+// Within the shards' group first, so that the sum over replicas moves only a shard.
+static Node *reduce_scatter(Sharder *s, Node *flat, Spread from, Peers over, int64_t each) {
+    flat = collective(s, REDUCE_SCATTER, over, from.pending, flat, node_size(flat), each);
+    return over == from.split.over
+               ? flat
+               : collective(s, ALL_REDUCE, PEERS_DP, from.pending, flat, node_size(flat), 0);
+}
+
+// Makes the value whole along one mesh axis, or goes straight from pending to `to`.
+static Node *resolve(Sharder *s, const Node *old, Node *x, Spreads *spreads, int axis, Spread to) {
+    Builder *b = &s->p.r.b;
+    Spread from = spreads->by[axis];
+    if (!from.split.over || spread_equal(from, to)) return x;
+    if (can_scatter(from, to) && !splits_overlap(to, spreads->by[!axis])) {
+        spreads->by[axis] = to;
+        Pieces p = pieces_of(s, old, *spreads, axis);
+        return units_back(b,
+                          reduce_scatter(s, units_first(b, x, p.around_whole), from, to.split.over, p.each),
+                          p.around_own, p.own);
+    }
+    Pieces p = from.pending ? (Pieces){0} : pieces_of(s, old, *spreads, axis);
+    spreads->by[axis] = (Spread){0};
+    if (from.pending)
+        return ir_reshape(b, collective(s, ALL_REDUCE, from.split.over, from.pending, x, node_size(x), 0),
+                          x->shape);
+    return units_back(b,
+                      collective(s, ALL_GATHER, from.split.over, NULL, units_first(b, x, p.around_own),
+                                 shape_size(p.whole), p.each),
+                      p.around_whole, p.whole);
+}
+
+static Node *convert(Sharder *s, const Node *old, Node *x, Spreads from, Spreads to) {
+    for (int axis = MESH_AXES - 1; axis >= 0; axis--) x = resolve(s, old, x, &from, axis, to.by[axis]);
+    return take_share(&s->p, x, from, to);
+}
+
+// Buckets. A parcel's shares are padded to one size, so that a bucket is a matrix with a row for each peer.
+
+static Node *padded_to(Builder *b, Node *flat, int64_t size) {
+    return ir_pad(b, flat, 0, 0, size - node_size(flat));
+}
+
+static void send_bucket(Sharder *s, Parcels parcels) {
+    Builder *b = &s->p.r.b;
+    Spread from = parcels.items[0].from.by[BY_DATA], to = parcels.items[0].to.by[BY_DATA];
+    bool gathers = !from.pending, sums_all = !gathers && !to.split.over;
+    int peers = sums_all ? 1 : peers_count(s->p.mesh, PEERS_FSDP);
+    Pieces *pieces = NEW_ARRAY(&s->p.r.scratch, Pieces, parcels.count);
+    Node **parts = NEW_ARRAY(&s->p.r.scratch, Node *, parcels.count);
+    for (int i = 0; i < parcels.count; i++) {
+        Parcel parcel = parcels.items[i];
+        Shape flat = SHAPE(1, 1, node_size(parcel.value));
+        Pieces p = pieces[i] = sums_all
+                                   ? (Pieces){.own = parcel.value->shape, flat, flat, shape_size(flat)}
+                                   : pieces_of(s, parcel.old, gathers ? parcel.from : parcel.to, BY_DATA);
+        int rows = gathers ? 1 : peers;
+        parts[i] =
+            ir_reshape(b,
+                       padded_to(b, units_first(b, parcel.value, gathers ? p.around_own : p.around_whole),
+                                 rows * p.each),
+                       SHAPE(rows, p.each));
+    }
+    Node *bucket = ir_cat(b, parts, parcels.count, 1);
+    int64_t width = bucket->shape.dims[1], start = 0;
+    bucket = gathers    ? collective(s, ALL_GATHER, PEERS_FSDP, NULL, bucket, peers * width, width)
+             : sums_all ? collective(s, ALL_REDUCE, from.split.over, &op_sum, bucket, width, 0)
+                        : reduce_scatter(s, bucket, from, PEERS_FSDP, width);
+    bucket = ir_reshape(b, bucket, SHAPE(gathers ? peers : 1, width));
+    for (int i = 0; i < parcels.count; start += pieces[i++].each) {
+        Shape around = gathers ? pieces[i].around_whole : pieces[i].around_own;
+        Node *flat = ir_slice(b, bucket, 1, start, start + pieces[i].each);
+        flat = ir_slice(b, ir_reshape(b, flat, SHAPE(node_size(flat))), 0, 0, shape_size(around));
+        remember(&s->p, parcels.items[i].old, parcels.items[i].to,
+                 units_back(b, flat, around, gathers ? pieces[i].whole : pieces[i].own));
+    }
+}
+
+static bool travel_alike(Parcel a, Parcel b) {
+    return a.old->dtype == b.old->dtype && a.from.by[BY_DATA].pending == b.from.by[BY_DATA].pending &&
+           a.from.by[BY_DATA].split.over == b.from.by[BY_DATA].split.over &&
+           a.to.by[BY_DATA].split.over == b.to.by[BY_DATA].split.over;
+}
+
+static void send_waiting(Sharder *s) {
+    while (s->waiting.count) {
+        Parcels alike = {0};
+        Parcel first = s->waiting.items[0];
+        int left = 0;
+        for (int i = 0; i < s->waiting.count; i++) {
+            if (travel_alike(first, s->waiting.items[i]))
+                VEC_PUSH(&s->p.r.scratch, alike, s->waiting.items[i]);
+            else
+                s->waiting.items[left++] = s->waiting.items[i];
+        }
+        s->waiting.count = left;
+        send_bucket(s, alike);
+    }
+    s->waiting_size = 0;
+}
+
+// Until the bucket goes, the wanted version is known but has no value.
+static void post(Sharder *s, Parcel parcel) {
+    remember(&s->p, parcel.old, parcel.to, NULL);
+    VEC_PUSH(&s->p.r.scratch, s->waiting, parcel);
+    s->waiting_size += node_size(parcel.old);
+    if (s->waiting_size >= BUCKET) send_waiting(s);
+}
+
+// Parameters
+
+static const ParamSpec *param_behind(const Signature *signature, const Node *node) {
+    if (node->op == &op_convert) node = node->in[0];
+    int64_t index = node->attrs[SOURCE_VALUE].i;
+    return &signature->params.items[node->op == &op_state ? signature->states.items[index].param : index];
+}
+
+static Spreads stored_spreads(const ParamSpec *param) {
+    return (Spreads){{{param->splits[BY_TP]}, {param->splits[BY_DATA]}}};
+}
+
+// A parameter is narrowed before it is gathered, which halves the traffic.
+static Node *own_shard(Sharder *s, const Node *old) {
+    Builder *b = &s->p.r.b;
+    const Node *stored = old->op == &op_convert ? old->in[0] : old;
+    Spreads spreads = stored_spreads(param_behind(s->signature, old));
+    if (s->p.versions[old->id]) return s->p.versions[old->id]->value;
+    Origin origin = b->origin;
+    b->origin = old->origin;
+    Node *shard =
+        ir_stored(b, stored->op, (int)stored->attrs[SOURCE_VALUE].i,
+                  (TensorSpec){stored->name, stored->dtype, local_shape(old->shape, spreads, s->p.mesh)});
+    shard = ir_convert(b, shard, old->dtype);
+    b->origin = origin;
+    return remember(&s->p, old, spreads, shard);
+}
+
+static bool is_read_before_updates(const Analysis *a, const Node *node) {
+    for (int i = 0; i < a->users[node->id].count; i++) {
+        const Node *user = a->users[node->id].items[i];
+        if (user->op == &op_convert && node->op == &op_param) continue; // which is gathered in its place
+        if (a->provenance[user->id] == FROM_ONE_PARAM ? is_read_before_updates(a, user)
+                                                      : user->phase < PHASE_CLIP)
+            return true;
+    }
+    return false;
+}
+
+// They are gathered once, and kept.
+static void post_small_params(Sharder *s) {
+    const Graph *graph = s->p.a.graph;
+    for (int id = 0; id < graph->nodes.count; id++) {
+        const Node *node = graph->nodes.items[id];
+        bool is_param = node->op == &op_param || (node->op == &op_convert && node->in[0]->op == &op_param);
+        if (!is_param || node_size(node) > SMALL || !is_read_before_updates(&s->p.a, node)) continue;
+        Spreads from = stored_spreads(param_behind(s->signature, node));
+        if (is_split(from.by[BY_DATA])) post(s, (Parcel){node, from, {{from.by[BY_TP]}}, own_shard(s, node)});
+    }
+    send_waiting(s);
+}
+
+// A large one is gathered again for the backward pass, or after a long wait, so that it is freed in between.
+static bool is_stale(Sharder *s, const Node *old) {
+    const Node *last = s->last_reader[old->id];
+    s->last_reader[old->id] = s->current;
+    return last && !s->keeps_gathered && node_size(old) > SMALL &&
+           (last->phase != s->current->phase || s->current->id - last->id > REGATHER_AFTER);
+}
+
+static Node *supply(Partitioner *p, const Node *old, Spreads wanted) {
+    Sharder *s = (Sharder *)p;
+    if (p->a.provenance[old->id] == FROM_ONE_PARAM) {
+        own_shard(s, old);
+        if (is_stale(s, old)) p->versions[old->id]->next = NULL;
+    }
+    const Version *made = p->versions[old->id], *known = find_version(p, old, wanted),
+                  *unsharded = find_version(p, old, (Spreads){{made->spreads.by[BY_TP]}});
+    if (known ? !known->value : unsharded && !unsharded->value) send_waiting(s);
+    if (known) return known->value;
+    if (unsharded) made = unsharded;
+    return remember(p, old, wanted, convert(s, old, made->value, made->spreads, wanted));
+}
+
+// Gradients
+
+static bool fits_a_bucket(const Node *old, Spreads from, Spreads to) {
+    Spread data = from.by[BY_DATA], wanted = to.by[BY_DATA];
+    return node_size(old) <= SMALL && data.pending == &op_sum && spread_equal(from.by[BY_TP], to.by[BY_TP]) &&
+           (!wanted.split.over || (wanted.split.over == PEERS_FSDP && can_scatter(data, wanted)));
+}
+
+static void join_early(Sharder *s, const Node *old, Spreads wanted) {
+    const Version *made = s->p.versions[old->id];
+    if (find_version(&s->p, old, wanted)) return;
+    if (fits_a_bucket(old, made->spreads, wanted))
+        post(s, (Parcel){old, made->spreads, wanted, made->value});
+    else
+        supply(&s->p, old, wanted);
+}
+
+// Terms are joined as soon as they exist, so a whole gradient does not wait for the optimizer.
+static void emit_node(Sharder *s, const Node *old) {
+    const Analysis *a = &s->p.a;
+    Spreads spreads;
+    s->current = old;
+    s->p.r.b.origin = old->origin;
+    s->p.r.b.phase = old->phase;
+    Node *value = emit_divided(&s->p, old, &spreads);
+    remember(&s->p, old, spreads, value);
+    if (!spreads.by[BY_TP].pending && !spreads.by[BY_DATA].pending) return;
+    for (int u = 0; u < a->users[old->id].count; u++) {
+        const Node *user = a->users[old->id].items[u];
+        for (int i = 0; i < user->count && !is_on_demand(a, user); i++)
+            if (user->in[i] == old) join_early(s, old, spreads_at(a, user, i));
+    }
+    if (a->uses[old->id] > a->users[old->id].count && old->phase != PHASE_UPDATE)
+        join_early(s, old, (Spreads){0});
+}
+
+// The optimizer works on shards. So does whatever leads only to a large gradient, such as its accumulation.
+static bool may_hold_a_shard(const Analysis *a, const Node *node, bool from_reader) {
+    if (a->provenance[node->id] == FROM_ONE_PARAM) return false;
+    return node->phase >= PHASE_CLIP || (from_reader && a->uses[node->id] == 1 && node_size(node) > SMALL &&
+                                         (node->op->kind == KIND_POINTWISE || node->op->kind == KIND_VIEW));
+}
+
+static void divide_graph(Sharder *s, const Seeds *seeds) {
+    Analysis *a = &s->p.a;
+    const Graph *graph = a->graph;
+    Flood by_tp = {BY_TP}, by_fsdp = {BY_DATA, may_hold_a_shard};
+    // Parameters go first, since their splits are given.
+    for (int pass = 0; pass < 2; pass++)
+        for (int id = 0; id < graph->nodes.count; id++) {
+            const Node *node = graph->nodes.items[id];
+            if (node->op != &op_param && node->op != &op_state) continue;
+            Split split = param_behind(s->signature, node)->splits[BY_TP];
+            if (!pass) a->by[BY_TP][id] = (Division){{split}, NEW(a->arena, Spread)};
+            if (pass && split.over) flood(a, &by_tp, (Seed){node, split});
+        }
+    if (peers_count(s->p.mesh, PEERS_DATA) > 1)
+        follow_batch(a, seeds ? *seeds : batch_seeds(a, s->signature));
+    for (const Root *root = graph->roots.items; root < graph->roots.items + graph->roots.count; root++) {
+        Split split = root->kind == ROOT_UPDATE ? param_behind(s->signature, root->target)->splits[BY_DATA]
+                                                : (Split){0};
+        if (split.over) flood(a, &by_fsdp, (Seed){root->value, split});
+    }
+    for (int axis = 0; axis < MESH_AXES; axis++) defer_sums(a, axis);
+}
+
+static void add_roots(Sharder *s) {
+    const Graph *graph = s->p.a.graph;
+    for (int i = 0; i < graph->roots.count; i++) {
+        Root root = graph->roots.items[i];
+        bool updates = root.kind == ROOT_UPDATE;
+        s->current = root.value;
+        s->p.r.b.origin = root.value->origin;
+        s->p.r.b.phase = updates ? PHASE_UPDATE : PHASE_FORWARD;
+        root.value =
+            value_of_node(&s->p, root.value,
+                          updates ? stored_spreads(param_behind(s->signature, root.target)) : (Spreads){0});
+        if (root.target) root.target = own_shard(s, root.target);
+        graph_add_root(s->p.r.b.graph, root);
+    }
+}
+
+Graph *split_among_ranks(const Graph *graph, const PassContext *context, const Seeds *seeds) {
+    Sharder s = {partitioner_new(graph, context->signature->mesh, context->error), context->signature,
+                 context->memory.keeps_gathered};
+    Arena *scratch = &s.p.r.scratch;
+    s.p.a = analyse(graph, scratch);
+    s.p.versions = NEW_ARRAY(scratch, Version *, graph->nodes.count);
+    s.p.supply = supply;
+    s.last_reader = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
+    divide_graph(&s, seeds);
+    post_small_params(&s);
+    for (int id = 0; id < graph->nodes.count; id++)
+        if (s.p.a.uses[id] && !is_on_demand(&s.p.a, graph->nodes.items[id]))
+            emit_node(&s, graph->nodes.items[id]);
+    add_roots(&s);
+    return rewriter_finish(&s.p.r);
+}

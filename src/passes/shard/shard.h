@@ -1,0 +1,116 @@
+// What the passes that divide a graph share: among ranks, and into micro-batches.
+//
+// Analysis looks only at the whole graph, so every rank reaches the same decisions and the same collectives.
+// It follows one factor, such as the batch or the heads, from node to node through each op's rule. Whatever
+// it decides, the result is right: an operand that is not spread as its reader wants is converted.
+#pragma once
+
+#include "ir/build.h"
+#include "passes/pipeline.h"
+
+// How a value lies along one mesh axis: whole, split, or pending, which means that each peer has one term of
+// it.
+typedef struct {
+    Split split;       // of a pending value, only `over` counts
+    const Op *pending; // the reduction that joins the terms
+} Spread;
+
+typedef struct {
+    Spread by[MESH_AXES];
+} Spreads;
+
+// How a node is computed along one mesh axis. Without `in`, everything is whole.
+typedef struct {
+    Spread out, *in;
+} Division;
+
+enum { RESULT = -1 }; // in place of an operand's number
+
+static inline Spread spread_at(const Division *d, int slot) {
+    return !d->in ? (Spread){0} : slot == RESULT ? d->out : d->in[slot];
+}
+static inline bool is_split(Spread spread) { return spread.split.over && !spread.pending; }
+bool spread_equal(Spread a, Spread b);
+bool splits_overlap(Spread a, Spread b);
+
+// rules.c: how the node divides if that operand, or its result, is split so. False if it cannot.
+bool divide(const Node *node, int slot, Split split, Arena *arena, Division *division);
+
+// Values that are cheap and need no communication are made on demand, spread as each reader wants.
+typedef enum {
+    FROM_CONSTANTS,
+    FROM_INPUTS,
+    FROM_ONE_PARAM, // a parameter or optimizer state, viewed or converted
+    COMPUTED,
+} Provenance;
+
+// analysis.c
+typedef struct {
+    const Graph *graph;
+    Arena *arena;
+    const int *uses;
+    Nodes *users; // this and the rest are by id
+    Provenance *provenance;
+    Division *by[MESH_AXES];
+} Analysis;
+
+typedef struct {
+    const Node *node;
+    Split split;
+} Seed;
+
+typedef VEC(Seed) Seeds;
+
+typedef struct {
+    int axis;                                                                 // of the mesh
+    bool (*may_enter)(const Analysis *a, const Node *node, bool from_reader); // optional
+    bool strict;          // so it ends at the first obstacle
+    const Node *obstacle; // a node that cannot divide so, or does otherwise already
+    Nodes divided;
+} Flood;
+
+Analysis analyse(const Graph *graph, Arena *arena);
+static inline bool is_on_demand(const Analysis *a, const Node *node) {
+    return a->provenance[node->id] != COMPUTED || node->op == &op_expand;
+}
+// Divides every node that the seed's factor reaches, along operands and readers alike.
+void flood(Analysis *a, Flood *f, Seed seed);
+Seeds batch_seeds(const Analysis *a, const Signature *signature);
+void follow_batch(Analysis *a, Seeds seeds);
+// Lets sums of terms stay pending through linear ops, so that they are joined once.
+void defer_sums(Analysis *a, int axis);
+
+// local.c: builds one peer's graph.
+typedef struct Partitioner {
+    Rewriter r;
+    Analysis a;
+    Mesh mesh;
+    struct Version **versions; // by old id: the node as it has been made so far
+    // A computed or stored value, spread as wanted.
+    Node *(*supply)(struct Partitioner *p, const Node *old, Spreads wanted);
+    void (*on_input)(struct Partitioner *p, const Node *part, Split split); // optional
+} Partitioner;
+
+typedef struct Version {
+    Spreads spreads;
+    Node *value;
+    struct Version *next;
+} Version;
+
+Partitioner partitioner_new(const Graph *graph, Mesh mesh, Error *error);
+Spreads spreads_at(const Analysis *a, const Node *node, int slot);
+bool spreads_equal(Spreads a, Spreads b);
+Shape local_shape(Shape whole, Spreads spreads, Mesh mesh);
+Version *find_version(const Partitioner *p, const Node *old, Spreads spreads);
+Node *remember(Partitioner *p, const Node *old, Spreads spreads, Node *value);
+Node *value_of_node(Partitioner *p, const Node *old, Spreads wanted);
+// Emits this peer's part of a node, as the analysis divided it. Sets how the result is spread.
+Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads);
+// The value as [before, units, after], where the other mesh axis has made it `shape` already.
+Shape around_factor(Shape shape, Spreads spreads, int axis, Mesh mesh);
+// From whole along every axis where `from` differs, to `to`.
+Node *take_share(Partitioner *p, Node *x, Spreads from, Spreads to);
+
+// The passes. Seeds are the parts of the inputs that carry a batch.
+Graph *split_into_micro_batches(const Graph *graph, const PassContext *context, Seeds *seeds, Arena *arena);
+Graph *split_among_ranks(const Graph *graph, const PassContext *context, const Seeds *seeds);

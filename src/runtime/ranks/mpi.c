@@ -1,0 +1,132 @@
+#include <dlfcn.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/library.h"
+#include "runtime/ranks/ranks.h"
+
+// The part of Open MPI's ABI that is used. Its handles are the addresses of its own variables.
+typedef int Transfer(const void *data, int count, void *type, int peer, int tag, void *world, void **request);
+
+struct Ranks {
+    Arena arena;
+    Mesh mesh;
+    double timeout;
+    VEC(void *) requests;
+    void *world, *byte;
+    int (*init)(int *count, char ***words), (*finalize)(void), (*size)(void *world, int *size);
+    Transfer *send, *receive;
+    int (*test_all)(int count, void **requests, int *done, void *statuses);
+};
+
+static int variable(const char *name) {
+    const char *text = getenv(name);
+    return text ? (int)strtol(text, NULL, 10) : 0;
+}
+
+// Slurm sets SLURM_NTASKS in a batch script too, but the step's count only under srun.
+Task find_task(void) {
+    if (variable("OMPI_COMM_WORLD_SIZE"))
+        return (Task){variable("OMPI_COMM_WORLD_SIZE"), variable("OMPI_COMM_WORLD_RANK"),
+                      variable("OMPI_COMM_WORLD_LOCAL_SIZE"), variable("OMPI_COMM_WORLD_LOCAL_RANK"),
+                      variable("OMPI_MCA_orte_bound_at_launch")};
+    return (Task){variable("SLURM_STEP_NUM_TASKS"), variable("SLURM_PROCID"),
+                  variable("SLURM_STEP_TASKS_PER_NODE"), variable("SLURM_LOCALID"),
+                  variable("SLURM_CPUS_PER_TASK")};
+}
+
+static bool load_library(Ranks *r, Error *error) {
+    const LibraryFunction symbols[] = {
+        {"ompi_mpi_comm_world", &r->world}, {"ompi_mpi_byte", &r->byte},  {"MPI_Init", &r->init},
+        {"MPI_Finalize", &r->finalize},     {"MPI_Comm_size", &r->size},  {"MPI_Isend", &r->send},
+        {"MPI_Irecv", &r->receive},         {"MPI_Testall", &r->test_all}};
+    void *library = dlopen("libmpi.so.40", RTLD_NOW | RTLD_GLOBAL);
+    const char *missing = library ? find_functions(library, symbols, COUNT_OF(symbols)) : dlerror();
+    return !missing ||
+           FAIL_ENVIRONMENT(error, "cannot load Open MPI (%s); on Debian, install openmpi-bin", missing);
+}
+
+Ranks *ranks_join(Mesh mesh, double timeout, Error *error) {
+    Ranks *r = must_realloc(NULL, sizeof *r);
+    *r = (Ranks){.mesh = mesh, .timeout = timeout};
+    int size = 0;
+    if (load_library(r, error) &&
+        (r->init(NULL, NULL) || r->size(r->world, &size) || size != mesh_size(mesh)))
+        error_set(error, STATUS_ENVIRONMENT,
+                  "MPI connected %d of the %d ranks; under Slurm, try srun --mpi=pmix", size,
+                  mesh_size(mesh));
+    if (size == mesh_size(mesh)) return r;
+    free(r);
+    return NULL;
+}
+
+void ranks_leave(Ranks *r, bool in_step) {
+    if (!r) return;
+    if (in_step) r->finalize();
+    arena_free(&r->arena);
+    free(r);
+}
+
+Mesh ranks_mesh(const Ranks *r) { return r->mesh; }
+double ranks_timeout(const Ranks *r) { return r->timeout; }
+
+// Messages between two ranks arrive in order, so they need no tags.
+bool ranks_post(Ranks *r, int peer, bool sending, const void *data, int64_t bytes, Error *error) {
+    enum { LONGEST_MESSAGE = 1 << 30 };
+    for (int64_t done = 0; done < bytes; done += LONGEST_MESSAGE) {
+        VEC_PUSH(&r->arena, r->requests, NULL);
+        if ((sending ? r->send : r->receive)((const char *)data + done,
+                                             (int)min64(bytes - done, LONGEST_MESSAGE), r->byte, peer, 0,
+                                             r->world, &r->requests.items[r->requests.count - 1]))
+            return FAIL_ENVIRONMENT(error, "rank %d cannot reach rank %d", r->mesh.rank, peer);
+    }
+    return true;
+}
+
+// A long wait sleeps, since ranks may outnumber the processors.
+bool ranks_test(Ranks *r, bool wait, bool *done, const char *what, Error *error) {
+    for (double start = wait ? seconds_now() : 0;;) {
+        int arrived;
+        if (r->test_all(r->requests.count, r->requests.items, &arrived, NULL))
+            return FAIL_ENVIRONMENT(error, "rank %d lost another during %s", r->mesh.rank, what);
+        *done = arrived;
+        if (arrived) r->requests.count = 0;
+        if (arrived || !wait) return true;
+        double waited = seconds_now() - start;
+        if (waited > r->timeout)
+            return FAIL_ENVIRONMENT(
+                error, "rank %d timed out: another rank did not take part in %s within %g s (see --timeout)",
+                r->mesh.rank, what, r->timeout);
+        if (waited > 0.2)
+            usleep(200);
+        else
+            sched_yield();
+    }
+}
+
+static bool transfer(Ranks *r, int peer, bool sending, const void *data, int64_t bytes, Error *error) {
+    bool done;
+    return ranks_post(r, peer, sending, data, bytes, error) && ranks_test(r, true, &done, "a message", error);
+}
+
+bool ranks_send(Ranks *r, int to, const void *data, int64_t bytes, Error *error) {
+    return transfer(r, to, true, data, bytes, error);
+}
+bool ranks_receive(Ranks *r, int from, void *data, int64_t bytes, Error *error) {
+    return transfer(r, from, false, data, bytes, error);
+}
+
+bool ranks_largest(Ranks *r, int64_t *value, Error *error) {
+    if (!r) return true;
+    if (r->mesh.rank)
+        return ranks_send(r, 0, value, sizeof *value, error) &&
+               ranks_receive(r, 0, value, sizeof *value, error);
+    for (int64_t rank = 1, theirs; rank < mesh_size(r->mesh); rank++) {
+        if (!ranks_receive(r, (int)rank, &theirs, sizeof theirs, error)) return false;
+        *value = max64(*value, theirs);
+    }
+    for (int rank = 1; rank < mesh_size(r->mesh); rank++)
+        if (!ranks_send(r, rank, value, sizeof *value, error)) return false;
+    return true;
+}

@@ -1,0 +1,61 @@
+// Starting, joining and losing ranks.
+#include "support/support.h"
+
+#define MLP "\"$SOURCE/models/mlp.json\""
+#define MPIRUN "mpirun --allow-run-as-root --oversubscribe"
+
+static void a_job_that_mpirun_started_is_joined(void **state) {
+    assert_true(json_figure(shell(0, MPIRUN " -n 2 " TPCC_COMMAND " bench " MLP " --dp 2 --steps 1 --json"),
+                            "step_ms") > 0);
+    expect_contains(shell(2, MPIRUN " -n 3 " TPCC_COMMAND " bench " MLP " --dp 2"),
+                    "the job has 3 tasks, but the mesh has 2 ranks");
+    expect_contains(shell(2, "SLURM_STEP_NUM_TASKS=4 tpcc bench " MLP),
+                    "the job has 4 tasks, but the mesh has 1 rank;");
+}
+
+static void only_several_ranks_need_mpi(void **state) {
+    shell(0, "tpcc compile " MLP " --fsdp 2 -o two.plan && tpcc compile " MLP " -o one.plan");
+    expect_contains(shell(3, "PATH=/absent tpcc bench two.plan"), "install openmpi-bin");
+    shell(0, "PATH=/absent tpcc bench one.plan --steps 1");
+}
+
+// Starts a long run, sends one process a signal once steps are being logged, and checks that no rank is left.
+static const char *interrupt_run(int status, const char *flags, const char *signal, const char *whom) {
+    shell(0, "rm -rf run log; yes 'some text' | head -c 999 >text");
+    return shell(status,
+                 TPCC_COMMAND
+                 " train \"$SOURCE/models/gpt-mini.json\" -D L=1 -D D=16 -D T=8 --data text --steps "
+                 "2000000000 --fsdp 2 %s --quiet --log log -o run & launcher=$!; "
+                 "while [ ! -s log ] && kill -0 $launcher; do sleep 0.1; done; "
+                 "children() { cat /proc/$1/task/*/children; }; ranks=$(children $(children $launcher)); "
+                 "set -- $ranks; [ $# = 2 ] || exit 99; kill -%s %s; wait $launcher; status=$?; "
+                 "alive() { grep -qs '^State:.[^Z]' /proc/$1/status; }; "
+                 "for i in $(seq 300); do alive $1 || alive $2 || exit $status; sleep 0.1; done; kill -KILL "
+                 "$ranks; exit 98",
+                 flags, signal, whom);
+}
+
+static void a_killed_rank_ends_the_job(void **state) {
+    expect_contains(interrupt_run(3, "", "KILL", "$2"), "a rank was lost: it was ended by signal 9");
+}
+
+static void a_killed_launcher_leaves_no_ranks(void **state) {
+    interrupt_run(128 + 9, "", "KILL", "$launcher");
+}
+
+static void a_stalled_collective_times_out(void **state) {
+    expect_contains(interrupt_run(3, "--timeout 5", "STOP", "$2"),
+                    "timed out: another rank did not take part");
+}
+
+int main(void) {
+    if (lacks_mpi()) return EXIT_SKIPPED;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_job_that_mpirun_started_is_joined),
+        cmocka_unit_test(only_several_ranks_need_mpi),
+        cmocka_unit_test(a_killed_rank_ends_the_job),
+        cmocka_unit_test(a_killed_launcher_leaves_no_ranks),
+        cmocka_unit_test(a_stalled_collective_times_out),
+    };
+    return RUN_TESTS(tests);
+}

@@ -1,0 +1,77 @@
+// Ranks on simulated GPUs: the runtime's refusals, and bugs planted for the stand-in for NCCL to catch.
+#include <fcntl.h>
+#include <nccl.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "sim/sim.h"
+#include "support/support.h"
+
+#define BENCH "tpcc bench \"$SOURCE/models/mlp.json\" -D B=4 --steps 1 --target cuda --dp 2"
+
+static void ranks_need_a_gpu_each(void **state) {
+    expect_contains(shell(3, "TPCC_SIM_GPUS=1 " BENCH), "GPU");
+}
+
+static void a_stalled_or_failed_collective_ends_the_job(void **state) {
+    expect_contains(shell(3, "TPCC_SIM_STALL=1 " BENCH " --timeout 5"), "did not take part in a step");
+    expect_contains(shell(3, "TPCC_SIM_STALL=2 " BENCH), "NCCL failed in a collective");
+}
+
+typedef enum { NO_BUG, SHARED_GPU, UNEVEN_COUNTS, OTHER_CALL, MISPLACED, MISSING_CALL, BUG_COUNT } Bug;
+
+static void act_as_rank(int rank, ncclUniqueId id, Bug bug) {
+    CUcontext context;
+    CUstream stream;
+    CUdeviceptr data;
+    ncclComm_t peers;
+    cuInit(0);
+    cuDevicePrimaryCtxRetain(&context, bug == SHARED_GPU ? 0 : rank);
+    cuCtxSetCurrent(context);
+    cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING);
+    cuMemAlloc(&data, 64);
+    cuMemsetD8Async(data, 0, 64, stream);
+    ncclCommInitRank(&peers, 2, id, rank);
+    float *all = (float *)(uintptr_t)data;
+    size_t count = bug == UNEVEN_COUNTS && rank ? 2 : 3;
+    if (bug == OTHER_CALL && rank)
+        ncclAllReduce(all, all, count, ncclFloat32, ncclSum, peers, stream);
+    else if (bug != MISSING_CALL || !rank)
+        ncclAllGather(all + (bug == MISPLACED ? 1 : (size_t)rank * count), all, count, ncclFloat32, peers,
+                      stream);
+    cuStreamSynchronize(stream);
+}
+
+static void nccl_rules_are_enforced(void **state) {
+    static const char *const messages[BUG_COUNT] = {
+        "",         "cannot share a GPU",  "differ in the call", "differ in the call",
+        "in-place", "never made this call"};
+    for (Bug bug = NO_BUG; bug < BUG_COUNT; bug++) {
+        ncclUniqueId id;
+        pid_t ranks[2];
+        int statuses[2];
+        assert_int_equal(ncclGetUniqueId(&id), ncclSuccess);
+        for (int rank = 0; rank < 2; rank++) {
+            if ((ranks[rank] = fork())) continue;
+            dup2(open(rank ? "/dev/null" : "printed", O_WRONLY | O_CREAT | O_TRUNC, 0600), STDERR_FILENO);
+            if (bug == MISSING_CALL) setenv("TPCC_SIM_NCCL_SECONDS", "3", 1);
+            act_as_rank(rank, id, bug);
+            _exit(0);
+        }
+        for (int rank = 0; rank < 2; rank++) waitpid(ranks[rank], &statuses[rank], 0);
+        remove_folder(id.internal);
+        expect_contains(read_text("printed"), messages[bug]);
+        assert_int_equal(WEXITSTATUS(statuses[0]), bug ? SIM_FATAL_STATUS : 0);
+    }
+}
+
+int main(void) {
+    if (lacks_mpi()) return EXIT_SKIPPED;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(ranks_need_a_gpu_each),
+        cmocka_unit_test(a_stalled_or_failed_collective_ends_the_job),
+        cmocka_unit_test(nccl_rules_are_enforced),
+    };
+    return RUN_TESTS(tests);
+}
