@@ -10,6 +10,7 @@ endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_STANDARD_REQUIRED ON)
 set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Rules share one signature whether or not they use every argument, and tables leave out zero fields.
@@ -47,7 +48,7 @@ embed(cpu src/codegen/cpu/templates)
 embed(cuda src/codegen/cuda/templates)
 list(APPEND embedded_entries "cuda/gemm.h=${PROJECT_SOURCE_DIR}/src/base/gemm.h")
 list(APPEND embedded_paths src/base/gemm.h)
-embed(import src/frontend/templates)
+embed(import src/frontend/import/templates)
 embed(std models/std)
 string(REPLACE ";" "|" embedded_entries "${embedded_entries}")
 add_custom_command(
@@ -58,16 +59,19 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" src/*.c)
-list(FILTER core_sources EXCLUDE REGEX "^src/cli/|/templates/")
+list(FILTER core_sources EXCLUDE REGEX "^src/(cli|library)/|/templates/")
 add_library(tpcc_core STATIC ${core_sources} embedded_files.c)
 target_compile_definitions(tpcc_core PUBLIC _GNU_SOURCE)
 target_include_directories(tpcc_core PUBLIC src)
 target_include_directories(tpcc_core SYSTEM PRIVATE "${CJSON_INCLUDE_DIR}")
-target_link_libraries(tpcc_core PUBLIC "${CJSON_LIBRARY}" ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS} m)
+set(dependencies "${CJSON_LIBRARY}" ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS} m)
+target_link_libraries(tpcc_core PUBLIC ${dependencies})
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(tpcc ${cli_sources})
 target_link_libraries(tpcc PRIVATE tpcc_core)
+
+include(cmake/library.cmake)
 
 enable_testing()
 add_subdirectory(tests)

@@ -145,14 +145,13 @@ static void row_524288_of_width_4096_does_not_overflow(void **state) {
     EXPECT(engine_open(&engine, &(EngineOptions){"m.json", .target = "cuda", .will_run = true}, &error),
            &error);
     Executable *executable = engine_load(&engine, &(Request){GOAL_FORWARD}, &error);
-    float *row = executable
-                     ? (float *)device_write(&engine.device, SPACE_WEIGHTS, sizeof(float) * ROW * WIDTH,
-                                             sizeof(float) * WIDTH, &error)
-                     : NULL;
+    float *row = executable ? (float *)device_write(engine.device, SPACE_WEIGHTS, sizeof(float) * ROW * WIDTH,
+                                                    sizeof(float) * WIDTH, &error)
+                            : NULL;
     EXPECT(row, &error);
     for (int i = 0; i < WIDTH; i++) row[i] = (float)i;
     *(int32_t *)executable_input(executable, 0) = ROW;
-    EXPECT(device_write_back(&engine.device, &error) &&
+    EXPECT(device_write_back(engine.device, &error) &&
                engine_step(&engine, executable, &(StepSettings){0}, NULL, 0, &error),
            &error);
     assert_memory_equal(executable->results[0], row, sizeof(float) * WIDTH);

@@ -97,13 +97,13 @@ static void a_bad_index_changes_no_weight(void **state) {
            &error);
     Executable *executable = engine_load(&engine, &(Request){GOAL_TRAIN}, &error);
     EXPECT(executable, &error);
-    *(float *)device_write(&engine.device, SPACE_WEIGHTS, 0, sizeof(float), &error) = 5;
-    EXPECT(device_write_back(&engine.device, &error), &error);
+    *(float *)device_write(engine.device, SPACE_WEIGHTS, 0, sizeof(float), &error) = 5;
+    EXPECT(device_write_back(engine.device, &error), &error);
     for (int32_t id = 1; id >= 0; id--) {
         memcpy(executable_input(executable, 0), (int32_t[]){0, id}, 2 * sizeof id);
         StepSettings settings = {1, 1, .rates = engine.resident->signature.train.rates};
         assert_int_equal(engine_step(&engine, executable, &settings, NULL, 0, &(Error){0}), !id);
-        expect_near(*(const float *)device_read(&engine.device, SPACE_WEIGHTS, 0, sizeof(float), &error),
+        expect_near(*(const float *)device_read(engine.device, SPACE_WEIGHTS, 0, sizeof(float), &error),
                     id ? 5 : 3, 0);
     }
     engine_close(&engine);

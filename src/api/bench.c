@@ -36,7 +36,7 @@ bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Err
     if (!executable) return false;
     const Program *program = executable->program;
     *result = (BenchResult){program, request.goal == GOAL_TRAIN};
-    if (!weights_load(&engine->resident->signature, &(WeightSource){.lenient = true}, &engine->device,
+    if (!weights_load(&engine->resident->signature, &(WeightSource){.lenient = true}, engine->device,
                       engine->warnings, error))
         return false;
     fill_random_batch(executable);
@@ -54,10 +54,10 @@ bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Err
     for (int64_t over = false; !over;) {
         if (!timed_step(engine, executable, &settings, result, &times[result->steps++], error)) return false;
         over = result->steps == most || (!steps && result->steps >= FEWEST_STEPS && seconds_now() > deadline);
-        if (!ranks_largest(engine->device.ranks, &over, error)) return false;
+        if (!ranks_largest(engine->device->ranks, &over, error)) return false;
     }
     result->peak_resident = peak_resident_bytes();
-    if (!ranks_largest(engine->device.ranks, &result->peak_resident, error)) return false;
+    if (!ranks_largest(engine->device->ranks, &result->peak_resident, error)) return false;
 
     for (int i = 0; profile && i < program->launches.count; i++)
         result->launch_seconds[i] /= (double)result->steps;

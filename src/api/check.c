@@ -32,8 +32,8 @@ static bool run_step(Trial *t) {
     }
     t->executable = engine_load(engine, &t->request, t->error);
     Sink warnings = t->setup == SETUP_F32 ? t->options->engine.warnings : (Sink){0};
-    if (!t->executable || !weights_load(&engine->resident->signature, &t->options->weights, &engine->device,
-                                        warnings, t->error))
+    if (!t->executable ||
+        !weights_load(&engine->resident->signature, &t->options->weights, engine->device, warnings, t->error))
         return false;
     if (!t->options->data) {
         fill_random_batch(t->executable);
@@ -85,7 +85,7 @@ static bool measure(Trial *t) {
     for (int i = 0, index = 0; i < signature->params.count; i++) {
         const ParamSpec *spec = &signature->params.items[i];
         if (spec->trainable && !report->params.items[index].unreachable) {
-            const char *weights = device_read(&t->engine.device, SPACE_WEIGHTS, spec->offset,
+            const char *weights = device_read(t->engine.device, SPACE_WEIGHTS, spec->offset,
                                               tensor_bytes(&spec->tensor), t->error);
             if (!weights) return false;
             measure_update(&report->params.items[index].in[t->setup], spec, weights, gradient_of(t, index),

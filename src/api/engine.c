@@ -1,136 +1,11 @@
 #include "api/engine.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "api/choose_target.h"
 #include "api/fit_memory.h"
-#include "base/files.h"
 #include "base/hash.h"
-#include "base/process.h"
 #include "codegen/emit.h"
-#include "runtime/cpu/pool.h"
-
-static bool read_source(Engine *engine, const char *path, Error *error) {
-    Plan *plan = &engine->plan;
-    Bytes file;
-    if (path_is_folder(path))
-        return FAIL(
-            error, "%s is a folder, not a model or a plan; for a Hugging Face model, run `tpcc import` first",
-            path);
-    if (!read_file(&plan->arena, path, &file, error)) return false;
-    if (!is_plan(file))
-        sources_add(&engine->sources, arena_string(&plan->arena, path), file);
-    else if (!plan_read(plan, file, path, error))
-        return false;
-    for (int i = 0; i < plan->files.count; i++)
-        sources_add(&engine->sources, plan->files.items[i].name, plan->files.items[i].contents);
-    return true;
-}
-
-static void set_flag(Plan *plan, const char *name, const char *value) {
-    VEC_PUSH(
-        &plan->arena, plan->flags,
-        (PlanEntry){arena_string(&plan->arena, name), {arena_string(&plan->arena, value), strlen(value)}});
-}
-
-static const char *find_flag(const Plan *plan, const char *name) {
-    for (int i = plan->flags.count - 1; i >= 0; i--)
-        if (!strcmp(plan->flags.items[i].name, name)) return plan->flags.items[i].contents.data;
-    return NULL;
-}
-
-static DType type_flag(Plan *plan, const char *name, const char *given) {
-    if (given) set_flag(plan, name, given);
-    int index = find_flag(plan, name) ? word_index(dtype_names, find_flag(plan, name)) : -1;
-    return index >= F16 ? (DType)index : NO_DTYPE;
-}
-
-static int64_t count_flag(Plan *plan, const char *name, int64_t given) {
-    if (given) set_flag(plan, name, arena_format(&plan->arena, "%" PRId64, given));
-    return find_flag(plan, name) ? strtoll(find_flag(plan, name), NULL, 10) : 0;
-}
-
-static bool read_mesh_flags(Engine *engine, const EngineOptions *options, Error *error) {
-    Plan *plan = &engine->plan;
-    int64_t tp = count_flag(plan, "--tp", options->tp), fsdp = count_flag(plan, "--fsdp", options->fsdp),
-            dp = count_flag(plan, "--dp", options->dp),
-            turns = count_flag(plan, "--micro-batches", options->micro_batches);
-    if ((double)max64(tp, 1) * (double)max64(fsdp, 1) * (double)max64(dp, 1) > MOST_RANKS)
-        return FAIL(error, "a mesh has at most %d ranks", MOST_RANKS);
-    if (turns > MOST_MICRO_BATCHES) return FAIL(error, "--micro-batches is at most %d", MOST_MICRO_BATCHES);
-    if (options->recompute) set_flag(plan, "--recompute", options->recompute);
-    const char *recompute = find_flag(plan, "--recompute");
-    if (!options->alone) engine->device.mesh = (Mesh){(int)tp, (int)fsdp, (int)dp};
-    engine->memory = (MemoryChoices){(int)turns, recompute && !strcmp(recompute, "all"),
-                                     count_flag(plan, "--keep-gathered", options->keep_gathered)};
-    engine->memory_limit = count_flag(plan, "--memory-limit", options->memory_limit);
-    return true;
-}
-
-// The ranks of a host share its processors, unless the launcher has given each its own.
-static bool join_job(Engine *engine, const EngineOptions *options, Error *error) {
-    Device *device = &engine->device;
-    Task task = options->will_run && !options->alone ? find_task() : (Task){0};
-    int size = mesh_size(device->mesh), sharing = task.bound  ? 1
-                                                  : task.size ? (int)max64(task.local_size, 1)
-                                                              : size;
-    device->threads =
-        options->threads ? options->threads : (int)min64(max64(processor_count() / sharing, 1), MOST_THREADS);
-    if (task.size && task.size != size)
-        return FAIL(error,
-                    "the job has %d task%s, but the mesh has %d rank%s; --fsdp, --tp and --dp must multiply "
-                    "to the number of tasks",
-                    task.size, plural(task.size), size, plural(size));
-    if (task.size < 2) return true;
-    device->mesh.rank = task.rank;
-    if (task.rank) engine->warnings = engine->dumps = (Sink){0};
-    device->ranks = ranks_join(device->mesh, options->timeout > 0 ? options->timeout : 600, error);
-    return device->ranks;
-}
-
-void engine_leave_ranks(Engine *engine) {
-    engine->device.left_in_step = true;
-    ranks_leave(engine->device.ranks, true);
-    engine->device.ranks = NULL;
-}
-
-bool engine_open(Engine *engine, const EngineOptions *options, Error *error) {
-    *engine = (Engine){.dump = options->dump, .dumps = options->dumps, .warnings = options->warnings};
-    Plan *plan = &engine->plan;
-    engine->sources.arena = &plan->arena;
-    if (!read_source(engine, options->path, error)) return false;
-    plan->inference |= options->inference;
-    for (int i = 0; i < options->dims.count; i++) {
-        if (starts_with(options->dims.items[i].name, "--"))
-            return FAIL(error, "-D %s: that is not a dim's name", options->dims.items[i].name);
-        set_flag(plan, options->dims.items[i].name, options->dims.items[i].value);
-    }
-    engine->scaler = FIRST_LOSS_SCALER;
-    engine->precision = (Precision){type_flag(plan, "--autocast", options->autocast),
-                                    type_flag(plan, "--param-dtype", options->param_dtype),
-                                    type_flag(plan, "--state-dtype", options->state_dtype)};
-
-    if (options->tf32) set_flag(plan, "--tf32", "on");
-    if (!read_mesh_flags(engine, options, error) || !join_job(engine, options, error)) return false;
-    TargetWish wish = {options->target, options->will_run, options->path, engine->warnings,
-                       engine_needs_ranks(engine) ? mesh_size(engine->device.mesh) : 0};
-    if (!choose_target(plan, &wish, &engine->target, error)) return false;
-    engine->device.kind = engine->target.cpu ? &cpu_device : &cuda_device;
-    engine->device.warnings = engine->warnings;
-    return !options->tf32 || !engine->target.cpu ||
-           FAIL(error, "--tf32 needs a GPU's tensor cores, but the target is %s", plan->target);
-}
-
-void engine_close(Engine *engine) {
-    ranks_leave(engine->device.ranks, false);
-    device_close(&engine->device);
-    model_free(engine->partitioned);
-    model_free(engine->resident);
-    plan_free(&engine->plan);
-}
-
-bool engine_has_flag(const Engine *engine, const char *name) { return find_flag(&engine->plan, name); }
 
 static bool is_summary(const Request *request) { return request->summary || request->goal == GOAL_TRAIN; }
 
@@ -142,7 +17,18 @@ static int loss_root(const Model *model) {
     return -1;
 }
 
+// Every rank takes all the examples, because each keeps the whole cache.
+static bool prepare_to_generate(Model *model, int64_t window) {
+    Signature *signature = &model->signature;
+    int64_t batch =
+        signature->inputs.items[signature_find_input(signature, TOKENS_INPUT)].tensor.shape.dims[0];
+    for (int i = 0; i < signature->inputs.count; i++) signature->inputs.items[i].batched = false;
+    VEC_PUSH(&model->arena, signature->inputs, (InputSpec){{"tpcc.positions", I32, SHAPE(batch, window)}});
+    return model_add_result(model, "logits", true);
+}
+
 static bool add_results(Model *model, const Request *request, Error *error) {
+    if (request->window) return prepare_to_generate(model, request->window);
     bool summary = is_summary(request), needs_loss = summary || request->goal != GOAL_FORWARD;
     if (needs_loss && !model->loss)
         return FAIL(error, "the model has no \"loss\", so there is nothing to differentiate or train");
@@ -171,15 +57,16 @@ static Model *lower(Engine *engine, const Request *request, Error *error) {
         request->batch ? json_get_string(sources_main(&engine->sources, error), "batch") : NULL;
     if (batch_dim)
         VEC_PUSH(&scratch, dims, (DimSetting){batch_dim, arena_format(&scratch, "%" PRId64, request->batch)});
-    Model *model =
-        model_lower(&engine->sources, &dims, engine->precision, request->goal == GOAL_TRAIN, error);
+    LowerOptions options = {dims, engine->precision, engine->adaptation, request->goal == GOAL_TRAIN,
+                            request->window};
+    Model *model = model_lower(&engine->sources, &options, error);
     arena_free(&scratch);
     if (model && add_results(model, request, error)) return model;
     model_free(model);
     return NULL;
 }
 
-static bool has_same_params(const Signature *a, const Signature *b) {
+bool has_same_params(const Signature *a, const Signature *b) {
     bool same = a->params.count == b->params.count;
     for (int i = 0; same && i < a->params.count; i++)
         same = shape_equal(a->params.items[i].tensor.shape, b->params.items[i].tensor.shape);
@@ -189,9 +76,11 @@ static bool has_same_params(const Signature *a, const Signature *b) {
 // The splits come from the model's own forward pass, whatever is asked for, so that all its programs agree.
 static bool split_params(Engine *engine, Model *model, const Request *request, Error *error) {
     Signature *signature = &model->signature;
-    signature->mesh = engine->device.mesh;
     if (mesh_size(signature->mesh) == 1) return true;
-    if (!engine->partitioned || !has_same_params(&engine->partitioned->signature, signature)) {
+    const Model *settled = engine->resident && has_same_params(&engine->resident->signature, signature)
+                               ? engine->resident
+                               : NULL;
+    if (!settled && (!engine->partitioned || !has_same_params(&engine->partitioned->signature, signature))) {
         Model *forward = lower(engine, &(Request){GOAL_FORWARD, .bound = request->bound}, error);
         if (!forward) return false;
         if (!has_same_params(&forward->signature, signature)) {
@@ -207,7 +96,7 @@ static bool split_params(Engine *engine, Model *model, const Request *request, E
         if (!choose_param_splits(forward->builder.graph, &forward->signature, error)) return false;
     }
     for (int i = 0; i < signature->params.count; i++) {
-        const ParamSpec *chosen = &engine->partitioned->signature.params.items[i];
+        const ParamSpec *chosen = &(settled ? settled : engine->partitioned)->signature.params.items[i];
         memcpy(signature->params.items[i].splits, chosen->splits, sizeof chosen->splits);
         if (chosen->why_whole)
             signature->params.items[i].why_whole = arena_string(&model->arena, chosen->why_whole);
@@ -216,22 +105,77 @@ static bool split_params(Engine *engine, Model *model, const Request *request, E
     return true;
 }
 
+static bool borrow_params(Signature *signature, const Signature *lender, Goal goal, Error *error) {
+    for (ParamSpec *param = signature->params.items;
+         param < signature->params.items + signature->params.count; param++) {
+        const TensorSpec *own = &param->tensor;
+        int index = signature_find_param(lender, own->name);
+        if (index < 0)
+            return FAIL(
+                error,
+                "the first plan has no parameter '%s' to share; compile the plan that has them all first",
+                own->name);
+        const ParamSpec *lent = &lender->params.items[index];
+        if (own->dtype != lent->tensor.dtype || !shape_equal(own->shape, lent->tensor.shape))
+            return FAIL(error, "the parameter '%s' is %s%s here, but %s%s in the first plan", own->name,
+                        dtype_names[own->dtype], phrase_shape(own->shape).text,
+                        dtype_names[lent->tensor.dtype], phrase_shape(lent->tensor.shape).text);
+        memcpy(param->splits, lent->splits, sizeof param->splits);
+    }
+    for (int i = 0; goal == GOAL_TRAIN && i < signature->states.count; i++) {
+        const TensorSpec *own = &signature->states.items[i].tensor;
+        int index = signature_find_state(lender, own->name);
+        if (index < 0 || lender->states.items[index].tensor.dtype != own->dtype)
+            return FAIL(error,
+                        "the first plan's optimizer has no %s '%s'; compile the plan that trains first",
+                        dtype_names[own->dtype], own->name);
+    }
+    signature->lender = lender;
+    signature_lay_out(signature);
+    return true;
+}
+
 Model *engine_lower(Engine *engine, const Request *request, Error *error) {
     Model *model = lower(engine, request, error);
-    if (!model || split_params(engine, model, request, error)) return model;
+    if (!model) return NULL;
+    model->signature.mesh = engine->device->mesh;
+    if (engine->owner
+            ? borrow_params(&model->signature, &engine->owner->resident->signature, request->goal, error)
+            : split_params(engine, model, request, error))
+        return model;
     model_free(model);
     return NULL;
+}
+
+bool engine_settle(Engine *engine, Error *error) {
+    engine->resident = engine_lower(engine, &(Request){GOAL_FORWARD}, error);
+    return engine->resident &&
+           (engine->owner ||
+            device_clear(engine->device, SPACE_WEIGHTS, engine->resident->signature.weight_bytes, error));
+}
+
+// Where they lie, which of them train, and their adapters.
+static Digest digest_params(const Signature *signature) {
+    Digest digest = {0};
+    for (const ParamSpec *param = signature->params.items;
+         param < signature->params.items + signature->params.count; param++) {
+        const double facts[] = {(double)param->offset, (double)shape_size(param->tensor.shape),
+                                param->trainable, param->lora.scale};
+        digest_add(&digest, (Bytes){(const char *)facts, sizeof facts});
+        digest_add(&digest, (Bytes){(const char *)param->splits, sizeof param->splits});
+    }
+    for (int i = 0; i < signature->states.count; i++)
+        digest_add(&digest, (Bytes){(const char *)&signature->states.items[i].offset, sizeof(int64_t)});
+    const int64_t sizes[] = {signature->weight_bytes, signature->state_bytes};
+    digest_add(&digest, (Bytes){(const char *)sizes, sizeof sizes});
+    return digest;
 }
 
 static void describe_division(const Engine *engine, const Signature *signature, Text *key) {
     Mesh mesh = signature->mesh;
     MemoryChoices memory = engine->memory;
-    Digest splits = {0};
-    for (int i = 0; i < signature->params.count; i++)
-        digest_add(&splits,
-                   (Bytes){(const char *)signature->params.items[i].splits, sizeof(Split) * MESH_AXES});
     text_printf(key, " rank %d of %d %d %d %s; memory %d %d %d %" PRId64 ";", mesh.rank, mesh.tp, mesh.fsdp,
-                mesh.dp, digest_hex(splits).text, memory.micro_batches, memory.recomputes,
+                mesh.dp, digest_hex(digest_params(signature)).text, memory.micro_batches, memory.recomputes,
                 memory.keeps_gathered, engine->memory_limit);
 }
 
@@ -242,7 +186,8 @@ static const char *program_key(const Engine *engine, Model *model, const Request
     text_printf(&key, "goal %d%s; types %d %d %d;", request->goal, is_summary(request) ? " summary" : "",
                 types.autocast, types.params, types.state);
     describe_division(engine, &model->signature, &key);
-    if (find_flag(&engine->plan, "--tf32")) text_put(&key, " tf32;");
+    if (request->window) text_printf(&key, " window %" PRId64 ";", request->window);
+    if (engine_has_flag(engine, "--tf32")) text_put(&key, " tf32;");
     for (int i = 0; i < model->dims.dims.capacity; i++) {
         const char *name = model->dims.dims.slots[i].key;
         double value;
@@ -278,14 +223,19 @@ PassContext engine_pass_context(const Engine *engine, const Model *model, Goal g
                          .error = error,
                          .autocast = model->signature.precision.autocast,
                          .cuda = !engine->target.cpu,
-                         .tf32 = find_flag(&engine->plan, "--tf32"),
+                         .tf32 = engine_has_flag(engine, "--tf32"),
                          .memory = engine->memory};
 }
 
 static Program *compile(Engine *engine, Model *model, const Request *request, const char *key, Error *error) {
     PassContext context = engine_pass_context(engine, model, request->goal, error);
-    if (engine->memory_limit && !fit_memory(engine, model, request->goal, &context.memory, error))
+    if (request->window) {
+        context.window = (Window){request->window, signature_find_input(&model->signature, TOKENS_INPUT),
+                                  model->signature.inputs.count - 1};
+        context.memory.micro_batches = 0;
+    } else if (engine->memory_limit && !fit_memory(engine, model, request->goal, &context.memory, error)) {
         return NULL;
+    }
     Program *program = program_new();
     program->key = arena_string(&program->arena, key);
     context.dump = engine->dump;
@@ -340,10 +290,8 @@ static bool shares_weights(const Signature *resident, const Signature *other, Er
     for (int i = 0; i < resident->params.count; i++) {
         const TensorSpec *a = &resident->params.items[i].tensor, *b = &other->params.items[i].tensor;
         if (!shape_equal(a->shape, b->shape))
-            return FAIL(
-                error,
-                "the parameter '%s' is %s, but a short last batch or the evaluation data would make it %s",
-                a->name, phrase_shape(a->shape).text, phrase_shape(b->shape).text);
+            return FAIL(error, "the parameter '%s' is %s, but the shape of this data would make it %s",
+                        a->name, phrase_shape(a->shape).text, phrase_shape(b->shape).text);
     }
     return true;
 }
@@ -356,7 +304,7 @@ Executable *engine_load(Engine *engine, const Request *request, Error *error) {
                                  ? program_for(engine, model, request, error)
                                  : NULL;
     if (model != engine->resident) model_free(model);
-    return program ? device_load(&engine->device, program, error) : NULL;
+    return program ? device_load(engine->device, program, error) : NULL;
 }
 
 bool engine_main_request(Engine *engine, Request *request, Error *error) {
@@ -369,11 +317,13 @@ bool engine_write_plan(Engine *engine, const char *path, Error *error) {
     Plan *plan = &engine->plan;
     enum { MOST_RANKS_AHEAD = 8 }; // beyond these, each rank compiles its own part when it starts
     Request step, forward = {GOAL_FORWARD};
-    Mesh *mesh = &engine->device.mesh;
+    Mesh *mesh = &engine->device->mesh;
     if (!engine_main_request(engine, &step, error)) return false;
-    for (; mesh->rank < (mesh_size(*mesh) <= MOST_RANKS_AHEAD ? mesh_size(*mesh) : 1); mesh->rank++)
-        if (!engine_program(engine, &step, error) || !engine_program(engine, &forward, error)) return false;
+    bool ok = true;
+    for (; ok && mesh->rank < (mesh_size(*mesh) <= MOST_RANKS_AHEAD ? mesh_size(*mesh) : 1); mesh->rank++)
+        ok = engine_program(engine, &step, error) && engine_program(engine, &forward, error);
     mesh->rank = 0;
+    if (!ok) return false;
     plan->files.count = 0;
     for (int i = 0; i < engine->sources.files.count; i++)
         VEC_PUSH(&plan->arena, plan->files,
@@ -383,7 +333,7 @@ bool engine_write_plan(Engine *engine, const char *path, Error *error) {
 
 bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, const int64_t *rows,
                  int64_t row_count, Error *error) {
-    if (!run_with_loss_scaling(&engine->device, executable, settings, &engine->scaler, error)) return false;
+    if (!run_with_loss_scaling(engine->device, executable, settings, &engine->scaler, error)) return false;
     int index = executable_fault(executable);
     if (index < 0) return true;
     const IndexCheck *check = &executable->program->checks.items[index];

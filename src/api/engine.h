@@ -21,17 +21,21 @@ typedef struct {
     bool tf32, keep_gathered;
     int64_t fsdp, tp, dp, micro_batches, memory_limit; // each 0 if not given
     const char *recompute;
-    double timeout; // for other ranks, in seconds; 0 for ten minutes
-    bool alone;     // so the plan's mesh is ignored
+    double timeout;        // for other ranks, in seconds; 0 for ten minutes
+    Adaptation adaptation; // its rank and alpha are not positive if not given
+    bool alone;            // so the plan's mesh is ignored
+    bool embedded;         // in a caller's program, which by default shards over all the tasks of its job
+    struct Engine *owner;  // whose device and weights to share, if any; it must be settled
 } EngineOptions;
 
 enum { MOST_MICRO_BATCHES = 1024 };
 
-typedef struct {
+typedef struct Engine {
     Plan plan;
     Sources sources;
     Target target;
     Precision precision;
+    Adaptation adaptation;
     MemoryChoices memory; // as the flags give them
     int64_t memory_limit;
     Model *partitioned; // whose parameters' splits all programs use
@@ -39,8 +43,10 @@ typedef struct {
     const char *dump;
     Sink dumps, warnings;
     Strings warned;
-    Device device;
-    Model *resident; // whose parameters the device's stores hold; set by the first engine_load
+    struct Engine *owner;
+    Device *device, own_device;
+    Model
+        *resident; // whose parameters the device's stores hold; set by engine_settle or the first engine_load
 } Engine;
 
 // Which specialisation of the model is wanted.
@@ -50,19 +56,25 @@ typedef struct {
     Strings outputs;   // none for the model's outputs and loss
     DimSettings bound; // dims taken from a file's shapes
     int64_t batch;     // 0 for the model's own batch size
+    int64_t window;    // if not 0, a step of generation that takes this many positions
 } Request;
 
-// Close it after a failure too.
+#define TOKENS_INPUT "input_ids"
+
+// Close it after a failure too, and before any that share its device.
 MUST_USE bool engine_open(Engine *engine, const EngineOptions *options, Error *error);
 void engine_close(Engine *engine);
 // Whether it is to run on several ranks that no launcher has started.
 static inline bool engine_needs_ranks(const Engine *engine) {
-    return mesh_size(engine->device.mesh) > 1 && !engine->device.ranks;
+    return mesh_size(engine->device->mesh) > 1 && !engine->device->ranks;
 }
 // Whether this rank is the one that writes files and reports.
-static inline bool engine_leads(const Engine *engine) { return !engine->device.mesh.rank; }
+static inline bool engine_leads(const Engine *engine) { return !engine->device->mesh.rank; }
 // Call it before closing, once every rank has done all its work.
 void engine_leave_ranks(Engine *engine);
+// Allocates the weights for the model at its own dims, before any program is loaded.
+MUST_USE bool engine_settle(Engine *engine, Error *error);
+bool has_same_params(const Signature *a, const Signature *b);
 // The model at the request's dims, with its results as roots. The caller frees it.
 Model *engine_lower(Engine *engine, const Request *request, Error *error);
 // How the passes are set up for that model.

@@ -45,6 +45,22 @@ static bool bind_dims(Feeder *feeder, Error *error) {
     return feeder->model;
 }
 
+static bool open_buckets(Feeder *feeder, Error *error) {
+    if (!buckets_open(&feeder->buckets, &feeder->data, &feeder->model->signature, error)) return false;
+    if (!feeder->buckets.dim) return true;
+    feeder->length = bucket_for(&feeder->buckets, NULL, 0);
+    Request shortest = feeder_request(feeder, feeder->batch);
+    Model *model = engine_lower(feeder->engine, &shortest, &(Error){0});
+    if (!model || !has_same_params(&model->signature, &feeder->model->signature)) {
+        sink_printf(feeder->engine->warnings,
+                    "the model's shapes depend on %s, so short rows keep their padding", feeder->buckets.dim);
+        feeder->buckets.dim = NULL;
+    }
+    feeder->length = 0;
+    model_free(model);
+    return true;
+}
+
 bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request request, Error *error) {
     *feeder = (Feeder){engine, request, engine_lower(engine, &request, error)};
     if (!feeder->model ||
@@ -55,7 +71,9 @@ bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request reque
     feeder->batch = feeder->data.batched ? min64(feeder->model->signature.batch_size, feeder->data.rows) : 1;
     feeder->rows = NEW_ARRAY(&feeder->data.file.arena, int64_t, feeder->batch);
     feeder->early_rows = NEW_ARRAY(&feeder->data.file.arena, int64_t, feeder->batch);
-    return feeder_program(feeder, feeder->batch, error);
+    if ((request.summary || request.goal == GOAL_TRAIN) && !open_buckets(feeder, error)) return false;
+    feeder->full = feeder_program(feeder, feeder->batch, error);
+    return feeder->full;
 }
 
 void feeder_close(Feeder *feeder) {
@@ -63,17 +81,28 @@ void feeder_close(Feeder *feeder) {
     model_free(feeder->model);
 }
 
-Executable *feeder_program(Feeder *feeder, int64_t count, Error *error) {
-    Executable **slot = count == feeder->batch ? &feeder->full : &feeder->short_one;
-    if (*slot && (count == feeder->batch || count == feeder->short_count)) return *slot;
-    if (count != feeder->batch) feeder->short_count = count;
+Request feeder_request(Feeder *feeder, int64_t count) {
+    Arena *arena = &feeder->data.file.arena;
     Request request = feeder->request;
     request.batch = feeder->data.batched ? count : 0;
-    *slot = engine_load(feeder->engine, &request, error);
-    if (!*slot && request.batch && request.batch != feeder->model->signature.batch_size)
+    request.bound.capacity = request.bound.count; // so that adding to it makes a copy
+    if (feeder->length)
+        VEC_PUSH(arena, request.bound,
+                 (DimSetting){feeder->buckets.dim, arena_format(arena, "%" PRId64, feeder->length)});
+    return request;
+}
+
+Executable *feeder_program(Feeder *feeder, int64_t count, Error *error) {
+    for (const Variant *v = feeder->variants.items; v < feeder->variants.items + feeder->variants.count; v++)
+        if (v->count == count && v->length == feeder->length) return v->executable;
+    Request request = feeder_request(feeder, count);
+    Executable *executable = engine_load(feeder->engine, &request, error);
+    if (executable)
+        VEC_PUSH(&feeder->data.file.arena, feeder->variants, (Variant){count, feeder->length, executable});
+    else if (request.batch && request.batch != feeder->model->signature.batch_size)
         error_append(error, "\nnote: while compiling for the last batch of %s, which has %" PRId64 " row%s",
                      feeder->data.file.path, count, plural(count));
-    return *slot;
+    return executable;
 }
 
 static bool read_batch(Feeder *feeder, Executable *executable, const int64_t *rows, int64_t count,
@@ -82,14 +111,18 @@ static bool read_batch(Feeder *feeder, Executable *executable, const int64_t *ro
         const TensorSpec *tensor = &executable->program->inputs.items[i].tensor;
         int input = signature_find_input(&feeder->model->signature, tensor->name);
         const Column *column = &feeder->data.columns[input];
-        if (shape_size(tensor->shape) != column->row_size * (column->batched ? count : 1))
+        const char *dim = feeder->model->signature.inputs.items[input].axis_dims[1];
+        int64_t size = feeder->length && dim && !strcmp(dim, feeder->buckets.dim)
+                           ? column->row_size / feeder->buckets.longest * feeder->length
+                           : column->row_size;
+        if (shape_size(tensor->shape) != size * (column->batched ? count : 1))
             return FAIL(
                 error,
                 "the input '%s' depends on the batch size beyond its first axis, so the rows must fill "
                 "whole batches",
                 tensor->name);
-        if (!dataset_read(&feeder->data, input, tensor->dtype, rows, count, executable_input(executable, i),
-                          error))
+        if (!dataset_read(&feeder->data, input, tensor->dtype, rows, count, size,
+                          executable_input(executable, i), error))
             return false;
     }
     return true;
@@ -104,13 +137,14 @@ static void read_early(void *context) {
 }
 
 const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error) {
+    if (feeder->buckets.dim) feeder->length = bucket_for(&feeder->buckets, feeder->rows, count);
     Executable *executable = feeder_program(feeder, count, error);
-    bool full = count == feeder->batch,
+    bool full = count == feeder->batch && !feeder->buckets.dim,
          early = full && feeder->has_early &&
                  !memcmp(feeder->rows, feeder->early_rows, (size_t)count * sizeof(int64_t));
     feeder->has_early = false;
     if (!executable || (!early && !read_batch(feeder, executable, feeder->rows, count, error))) return NULL;
-    if (full && feeder->look_ahead) feeder->engine->device.errand = (Errand){read_early, feeder};
+    if (full && feeder->look_ahead) feeder->engine->device->errand = (Errand){read_early, feeder};
     return engine_step(feeder->engine, executable, settings, feeder->data.batched ? feeder->rows : NULL,
                        count, error)
                ? executable

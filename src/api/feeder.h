@@ -2,17 +2,24 @@
 #pragma once
 
 #include "api/engine.h"
-#include "runtime/dataset.h"
+#include "runtime/buckets.h"
+
+typedef struct {
+    int64_t count, length;
+    Executable *executable;
+} Variant;
 
 typedef struct {
     Engine *engine;
     Request request; // with the dims that the file binds
     Model *model;    // at those dims
     Dataset data;
-    int64_t batch; // rows in every batch but perhaps the last
-    Executable *full, *short_one;
-    int64_t short_count; // the rows that `short_one` takes
-    int64_t *rows;       // the caller puts the next batch's row numbers here
+    int64_t batch;   // rows in every batch but perhaps the last
+    Buckets buckets; // only where the results are a loss and metrics
+    int64_t length;  // that the last batch was cut to, or 0
+    Executable *full;
+    VEC(Variant) variants;
+    int64_t *rows; // the caller puts the next batch's row numbers here
     // Optional. Writes the rows of the batch after that one, if it will be a full one, so that a GPU can get
     // it early.
     bool (*look_ahead)(void *context, int64_t *rows);
@@ -30,7 +37,8 @@ static inline int64_t feeder_batches(const Feeder *feeder) {
 static inline int64_t feeder_last_count(const Feeder *feeder) {
     return (feeder->data.rows - 1) % feeder->batch + 1;
 }
-// The program for a batch of `count` rows, built if need be.
+// The request and the program for a batch of `count` rows, cut as the last one was.
+Request feeder_request(Feeder *feeder, int64_t count);
 Executable *feeder_program(Feeder *feeder, int64_t count, Error *error);
 // Runs the first `count` of `feeder->rows`. Returns the executable, whose results stay until anything else
 // runs or loads.

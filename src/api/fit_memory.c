@@ -14,7 +14,7 @@ static Footprint measure(const Engine *engine, const Model *model, Goal goal, Me
     Fusion *fusion = run_pipeline(model->builder.graph, &context);
     Footprint need = {.total = INT64_MAX};
     if (fusion && emit_program(fusion, engine->target, &context, program))
-        need = program_footprint(program, engine->device.threads);
+        need = program_footprint(program, engine->device->threads);
     fusion_free(fusion);
     program_free(program);
     return need;

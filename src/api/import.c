@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/files.h"
-#include "frontend/import_gpt2.h"
 #include "runtime/files/tensor_file.h"
 
 static bool same_values(const StoredTensor *a, const StoredTensor *b, Error *error) {
@@ -20,44 +19,46 @@ static bool same_values(const StoredTensor *a, const StoredTensor *b, Error *err
 }
 
 // Without weights, names are those that transformers would save.
-static bool study_checkpoint(const char *folder, CheckpointFacts *facts, Arena *arena, Error *error) {
-    *facts = (CheckpointFacts){"transformer.", HEAD_UNKNOWN};
+static bool study_checkpoint(const char *folder, const Family *family, CheckpointFacts *facts, Arena *arena,
+                             Error *error) {
+    const char *generation = path_join(arena, folder, "generation_config.json");
+    *facts = (CheckpointFacts){family->prefix, HEAD_UNKNOWN,
+                               path_exists(generation) ? json_read(arena, generation, error) : NULL};
     if (!path_exists(path_join(arena, folder, "model.safetensors")) &&
         !path_exists(path_join(arena, folder, "model.safetensors.index.json")))
-        return true;
+        return !error->status;
     TensorFile file;
     if (tensor_file_open(&file, folder, false, error)) {
-        if (tensor_find(&file, "wte.weight")) facts->prefix = "";
+        if (tensor_find(&file, arena_format(arena, "%s.weight", family->table))) facts->prefix = "";
         const StoredTensor *head = tensor_find(&file, "lm_head.weight"),
-                           *table = tensor_find(&file, arena_format(arena, "%swte.weight", facts->prefix));
-        facts->head = !head                                       ? HEAD_ABSENT
-                      : table && !same_values(head, table, error) ? HEAD_DISTINCT
-                                                                  : HEAD_SAME;
+                           *table = tensor_find(
+                               &file, arena_format(arena, "%s%s.weight", facts->prefix, family->table));
+        facts->head = !head                             ? HEAD_ABSENT
+                      : !table                          ? HEAD_ALONE
+                      : same_values(head, table, error) ? HEAD_SAME
+                                                        : HEAD_DISTINCT;
     }
     tensor_file_close(&file);
     return !error->status;
 }
 
-static bool import_in(Arena *arena, const char *source, Text *model, Error *error) {
-    bool is_folder = path_is_folder(source);
-    const char *path = is_folder ? path_join(arena, source, "config.json") : source;
+static bool import_in(Arena *arena, const char *source, ImportedLoss loss, Text *model, Sink warnings,
+                      Error *error) {
+    const char *path = path_is_folder(source) ? path_join(arena, source, "config.json") : source;
     if (!path_exists(source))
         return FAIL(error, "%s does not exist; download the model first, and name its folder", source);
     const Json *config = json_read(arena, path, error);
-    const Json *type = config ? json_require(config, "model_type", "a Hugging Face config", error) : NULL;
-    int which;
+    const Family *family = config ? find_family(config, error) : NULL;
     CheckpointFacts facts;
-    return type &&
-           json_expect_word(type, (const char *const[]){"gpt2", NULL}, "for import, 'model_type'", &which,
-                            error) &&
-           study_checkpoint(path_folder(arena, path), &facts, arena, error) &&
-           import_gpt2(config, &facts, model, error);
+    return family && study_checkpoint(path_folder(arena, path), family, &facts, arena, error) &&
+           import_config(config, family, &facts, loss, model, warnings, error);
 }
 
-bool import_model(const char *source, const char *output, Error *error) {
+bool import_model(const char *source, ImportedLoss loss, const char *output, Sink warnings, Error *error) {
     Arena arena = {0};
     Text model = {0};
-    bool ok = import_in(&arena, source, &model, error) && write_file(output, text_bytes(&model), error);
+    bool ok = import_in(&arena, source, loss, &model, warnings, error) &&
+              write_file(output, text_bytes(&model), error);
     text_free(&model);
     arena_free(&arena);
     return ok;

@@ -1,7 +1,8 @@
 // From a Hugging Face folder to a model file.
 #pragma once
 
-#include "base/error.h"
+#include "frontend/import/importer.h"
 
 // `source` is the folder or its config.json.
-MUST_USE bool import_model(const char *source, const char *output, Error *error);
+MUST_USE bool import_model(const char *source, ImportedLoss loss, const char *output, Sink warnings,
+                           Error *error);

@@ -80,7 +80,7 @@ bool run_file(Engine *engine, const RunOptions *options, Error *error) {
     TensorWriter writer = {0};
     Request request = {options->gradients ? GOAL_GRADIENTS : GOAL_FORWARD, .outputs = options->outputs};
     bool ok = feeder_open(&feeder, engine, options->inputs, request, error) &&
-              weights_load(&engine->resident->signature, &options->weights, &engine->device, engine->warnings,
+              weights_load(&engine->resident->signature, &options->weights, engine->device, engine->warnings,
                            error) &&
               write_results(&feeder, &writer, options->output, error);
     feeder_close(&feeder);

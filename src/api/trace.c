@@ -52,7 +52,7 @@ static Executable *load_with_inputs_of(Engine *engine, const Program *program, c
         map_put(arena, &inputs, tensor->name,
                 arena_copy(arena, last->inputs[i], (size_t)tensor_bytes(tensor)));
     }
-    Executable *executable = device_load(&engine->device, program, error);
+    Executable *executable = device_load(engine->device, program, error);
     for (int i = 0; executable && i < program->inputs.count; i++) {
         const TensorSpec *tensor = &program->inputs.items[i].tensor;
         const void *values = map_get(&inputs, tensor->name);
@@ -71,7 +71,7 @@ bool trace_step(Engine *engine, const Request *request, const Executable *last, 
     Nodes measured = {0};
     const Program *program = compile_probes(engine, trace, &measured, error);
     Executable *executable = program ? load_with_inputs_of(engine, program, last, arena, error) : NULL;
-    if (!executable || !device_run(&engine->device, executable, settings, false, error)) return false;
+    if (!executable || !device_run(engine->device, executable, settings, false, error)) return false;
     int fault = executable_fault(executable);
     if (fault >= 0) return FAIL(error, "%s: an index is out of range", program->checks.items[fault].where);
     trace->peaks = NEW_ARRAY(arena, double, trace->step->nodes.count);

@@ -42,7 +42,7 @@ static void name_values(Trainer *t) {
 static bool resume(Trainer *t) {
     const TrainOptions *options = t->options;
     const Progress *saved = &t->progress;
-    if (!checkpoint_load(t->checkpoint, signature_of(t), &t->engine->device, &t->progress, t->error))
+    if (!checkpoint_load(t->checkpoint, signature_of(t), t->engine->device, &t->progress, t->error))
         return false;
     if (saved->data_rows != t->batches.data.rows)
         return FAIL(t->error, "cannot resume: the run's data had %" PRId64 " rows, but %s has %" PRId64,
@@ -60,17 +60,21 @@ static bool start_afresh(Trainer *t) {
     t->progress.seed = max64(options->seed, 0);
     t->progress.shuffle = !options->no_shuffle;
     WeightSource source = {options->weights, options->init_missing, (uint64_t)t->progress.seed};
-    return weights_load(signature_of(t), &source, &t->engine->device, t->engine->warnings, t->error);
+    return weights_load(signature_of(t), &source, t->engine->device, t->engine->warnings, t->error);
+}
+
+Rates chosen_rates(const TrainOptions *options, const Signature *signature) {
+    Rates rates = signature->train.rates;
+    if (options->lr >= 0) rates.lr = options->lr;
+    if (options->weight_decay >= 0) rates.weight_decay = options->weight_decay;
+    if (options->warmup >= 0) rates.warmup = options->warmup;
+    if (options->schedule >= 0) rates.schedule = (LrSchedule)options->schedule;
+    return rates;
 }
 
 static bool choose_settings(Trainer *t) {
     const TrainOptions *options = t->options;
     const Progress *at = &t->progress;
-    Rates rates = signature_of(t)->train.rates;
-    if (options->lr >= 0) rates.lr = options->lr;
-    if (options->weight_decay >= 0) rates.weight_decay = options->weight_decay;
-    if (options->warmup >= 0) rates.warmup = options->warmup;
-    if (options->schedule >= 0) rates.schedule = (LrSchedule)options->schedule;
     // Counted from where the run stands, since the batch size may have changed on resuming.
     int64_t epoch_end = at->step + ceil_div(at->data_rows - at->row, t->batches.batch);
     if (options->epochs > INT32_MAX / feeder_batches(&t->batches))
@@ -78,7 +82,8 @@ static bool choose_settings(Trainer *t) {
     int64_t total = options->steps >= 0
                         ? options->steps
                         : epoch_end + (options->epochs - at->epoch - 1) * feeder_batches(&t->batches);
-    t->settings = (StepSettings){.total_steps = total, .seed = (uint64_t)at->seed, .rates = rates};
+    t->settings = (StepSettings){
+        .total_steps = total, .seed = (uint64_t)at->seed, .rates = chosen_rates(options, signature_of(t))};
     if (at->step && total <= at->step)
         sink_printf(t->engine->warnings, "the run in %s has already done %" PRId64 " steps", options->folder,
                     at->step);
@@ -100,8 +105,11 @@ static bool load_remaining_programs(Trainer *t) {
 static void choose_rows(const Trainer *t, int64_t epoch, int64_t first, int64_t count, int64_t *rows) {
     const Progress *at = &t->progress;
     uint64_t order = hash_combine(random_stream(t->settings.seed, "shuffle"), (uint64_t)epoch);
-    for (int64_t i = 0; i < count; i++)
-        rows[i] = at->shuffle ? shuffled_index(first + i, at->data_rows, order) : first + i;
+    if (at->shuffle && t->batches.buckets.dim)
+        shuffle_by_length(&t->batches.buckets, t->batches.batch, order, first, count, rows);
+    else
+        for (int64_t i = 0; i < count; i++)
+            rows[i] = at->shuffle ? shuffled_index(first + i, at->data_rows, order) : first + i;
 }
 
 // Called during a step with a full batch.
@@ -137,7 +145,7 @@ static bool prepare(Trainer *t) {
     t->batches.context = t;
     name_values(t);
     return (has_checkpoint && options->resume ? resume(t) : start_afresh(t)) && choose_settings(t) &&
-           load_remaining_programs(t) && ranks_largest(t->engine->device.ranks, &(int64_t){0}, t->error) &&
+           load_remaining_programs(t) && ranks_largest(t->engine->device->ranks, &(int64_t){0}, t->error) &&
            (!engine_leads(t->engine) || open_outputs(t));
 }
 
@@ -145,11 +153,11 @@ static bool prepare(Trainer *t) {
 static bool save(Trainer *t) {
     const TrainOptions *options = t->options;
     Arena scratch = {0};
-    bool ok = checkpoint_save(t->checkpoint, signature_of(t), &t->engine->device, &t->progress, t->error) &&
-              weights_save(signature_of(t), &t->engine->device,
-                           path_join(&scratch, options->folder, "model.safetensors"), t->error) &&
-              (!options->weights || !engine_leads(t->engine) ||
-               copy_hugging_face_files(options->weights, options->folder, t->error));
+    bool ok =
+        checkpoint_save(t->checkpoint, signature_of(t), t->engine->device, &t->progress, t->error) &&
+        weights_save(signature_of(t), t->engine->device,
+                     path_join(&scratch, options->folder, "model.safetensors"), t->error) &&
+        (!engine_leads(t->engine) || copy_hugging_face_files(&options->weights, options->folder, t->error));
     arena_free(&scratch);
     return ok;
 }
@@ -168,8 +176,7 @@ static bool evaluate(Trainer *t) {
 
 // The step changed no weight, so running it again shows where things went wrong.
 static void name_the_cause(Trainer *t, int64_t count) {
-    Request request = t->batches.request;
-    request.batch = t->batches.data.batched ? count : 0;
+    Request request = feeder_request(&t->batches, count);
     Error obstacle = {0};
     Trace trace;
     if (trace_step(t->engine, &request, feeder_program(&t->batches, count, &obstacle), &t->settings, &trace,
@@ -208,7 +215,7 @@ static bool take_step(Trainer *t, StepReport *report) {
                            at->sum_names,
                            t->values,
                            .examples = count,
-                           .tokens = count * t->tokens_per_row,
+                           .tokens = count * (t->batches.length ? t->batches.length : t->tokens_per_row),
                            .loss_scale = ran->program->scales_loss ? t->settings.loss_scale : 0,
                            .seconds = seconds_now() - start};
     if (isfinite(t->values[0]) && isfinite(report->grad_norm)) return true;

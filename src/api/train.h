@@ -20,8 +20,7 @@ typedef struct {
 // A negative number means that it was not given.
 typedef struct {
     const char *data, *eval_data, *folder, *log;
-    const char *weights;
-    Strings init_missing;
+    Strings weights, init_missing;
     int64_t steps, epochs, seed, save_every, eval_every;
     bool no_shuffle, resume, overwrite;
     double lr, weight_decay;
@@ -30,4 +29,6 @@ typedef struct {
     void *context;
 } TrainOptions;
 
+// The model's, with those that the options override.
+Rates chosen_rates(const TrainOptions *options, const Signature *signature);
 MUST_USE bool train(Engine *engine, const TrainOptions *options, Error *error);

@@ -4,20 +4,32 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "base/error.h"
+// The only variable in the library. It has a value only while a call is in progress.
+static _Thread_local FatalHandler fatal_handler;
+
+FatalHandler on_fatal(FatalHandler handler) {
+    FatalHandler replaced = fatal_handler;
+    fatal_handler = handler;
+    return replaced;
+}
+
+static _Noreturn void give_up(bool internal, const char *message) {
+    if (fatal_handler.run) fatal_handler.run(fatal_handler.context, internal, message);
+    __builtin_trap();
+}
 
 void invariant_broken(const char *file, int line, const char *what) {
-    fprintf(stderr, "tpcc: internal error at %s:%d: %s\n", file, line, what);
-    abort();
+    char message[1024];
+    snprintf(message, sizeof message, "internal error at %s:%d: %s", file, line, what);
+    give_up(true, message);
 }
 
 void *must_realloc(void *memory, size_t bytes) {
     void *grown = realloc(memory, bytes ? bytes : 1);
-    if (!grown) {
-        fprintf(stderr, "tpcc: out of memory (asked for %zu bytes)\n", bytes);
-        _Exit(STATUS_ENVIRONMENT);
-    }
-    return grown;
+    if (grown) return grown;
+    char message[64];
+    snprintf(message, sizeof message, "out of memory (asked for %zu bytes)", bytes);
+    give_up(false, message);
 }
 
 double seconds_now(void) {

@@ -16,7 +16,16 @@
 #define INVARIANT(condition) ((condition) ? (void)0 : invariant_broken(__FILE__, __LINE__, #condition))
 _Noreturn void invariant_broken(const char *file, int line, const char *what);
 
-// realloc for bookkeeping, which ends the process when it fails. Tensors use pages.h, which reports.
+// Takes over when an invariant breaks or bookkeeping runs out of memory, and must not return.
+typedef struct {
+    void (*run)(void *context, bool internal, const char *message);
+    void *context;
+} FatalHandler;
+
+// For this thread. Returns the one that it replaces.
+FatalHandler on_fatal(FatalHandler handler);
+
+// realloc for bookkeeping, whose failure is fatal. Tensors use pages.h, which reports.
 void *must_realloc(void *memory, size_t bytes);
 
 double seconds_now(void);

@@ -37,11 +37,21 @@ static int64_t place(int64_t *used, const ParamSpec *param, DType dtype, Mesh me
 }
 
 void signature_lay_out(Signature *s) {
+    const Signature *all = s->lender ? s->lender : s;
     s->weight_bytes = s->state_bytes = 0;
-    for (ParamSpec *param = s->params.items; param < s->params.items + s->params.count; param++)
-        param->offset = place(&s->weight_bytes, param, param->tensor.dtype, s->mesh);
-    for (StateSpec *state = s->states.items; state < s->states.items + s->states.count; state++)
-        state->offset = place(&s->state_bytes, &s->params.items[state->param], state->tensor.dtype, s->mesh);
+    for (int i = 0; i < all->params.count; i++) {
+        const ParamSpec *param = &all->params.items[i];
+        int64_t offset = place(&s->weight_bytes, param, param->tensor.dtype, s->mesh);
+        int own = s->lender ? signature_find_param(s, param->tensor.name) : i;
+        if (own >= 0) s->params.items[own].offset = offset;
+    }
+    for (int i = 0; i < all->states.count; i++) {
+        const StateSpec *state = &all->states.items[i];
+        int64_t offset =
+            place(&s->state_bytes, &all->params.items[state->param], state->tensor.dtype, s->mesh);
+        int own = s->lender ? signature_find_state(s, state->tensor.name) : i;
+        if (own >= 0) s->states.items[own].offset = offset;
+    }
 }
 
 int64_t signature_parameter_count(const Signature *signature) {
@@ -55,4 +65,21 @@ int signature_find_input(const Signature *signature, const char *name) {
     for (int i = 0; i < signature->inputs.count; i++)
         if (!strcmp(signature->inputs.items[i].tensor.name, name)) return i;
     return -1;
+}
+
+int signature_find_param(const Signature *signature, const char *name) {
+    for (int i = 0; i < signature->params.count; i++)
+        if (!strcmp(signature->params.items[i].tensor.name, name)) return i;
+    return -1;
+}
+
+int signature_find_state(const Signature *signature, const char *name) {
+    for (int i = 0; i < signature->states.count; i++)
+        if (!strcmp(signature->states.items[i].tensor.name, name)) return i;
+    return -1;
+}
+
+const char *adapter_name(Arena *arena, const char *weight, char letter) {
+    size_t stem = strlen(weight) - (ends_with(weight, ".weight") ? strlen(".weight") : 0);
+    return arena_format(arena, "%.*s.lora_%c.weight", (int)stem, weight, letter);
 }

@@ -11,6 +11,12 @@ typedef struct {
 
 typedef enum { INIT_UNSPECIFIED, INIT_CONSTANT, INIT_NORMAL, INIT_UNIFORM } InitKind;
 
+// With an adapter, a weight W acts as W + scale B A, or if it is stored [in, out], as the transpose of that.
+typedef struct {
+    double scale; // 0 without one
+    bool transposed;
+} Lora;
+
 typedef struct {
     TensorSpec tensor;
     InitKind init;
@@ -21,6 +27,8 @@ typedef struct {
     int tp_axis;
     Split splits[MESH_AXES]; // its optimizer state has them too
     const char *why_whole;   // under tensor parallelism
+    Lora lora;
+    bool adapter; // it is another's A or B
 } ParamSpec;
 
 typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAM, OPTIMIZER_ADAMW } Optimizer;
@@ -56,7 +64,7 @@ typedef struct {
     int64_t offset; // in the store of state
 } StateSpec;
 
-typedef struct {
+typedef struct Signature {
     const char *name;
     const char *batch_dim; // NULL when the model has none
     int64_t batch_size;
@@ -67,6 +75,7 @@ typedef struct {
     TrainSpec train;
     Precision precision;
     Mesh mesh;
+    const struct Signature *lender; // if not NULL, the parameters and the state lie where it has them
 } Signature;
 
 // The four-byte cells that the runtime fills before each step. The keys for random draws follow them.
@@ -92,5 +101,9 @@ void signature_add_state(Signature *signature, Arena *arena);
 void signature_lay_out(Signature *signature);
 Shape param_part(const ParamSpec *param, Mesh mesh);
 int64_t signature_parameter_count(const Signature *signature);
-// The input's place, or -1.
+// PEFT's name for a weight's matrix A or B.
+const char *adapter_name(Arena *arena, const char *weight, char letter);
+// Its place, or -1.
+int signature_find_param(const Signature *signature, const char *name);
+int signature_find_state(const Signature *signature, const char *name);
 int signature_find_input(const Signature *signature, const char *name);

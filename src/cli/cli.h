@@ -3,25 +3,7 @@
 
 #include "api/bench.h"
 #include "api/check.h"
-#include "api/train.h"
-
-typedef enum { COMPILE, RUN, TRAIN, BENCH, INSPECT, CHECK, IMPORT, COMMAND_COUNT } CommandId;
-
-// Every flag of every command. A number that was not given is negative.
-typedef struct {
-    Arena arena;
-    CommandId command;
-    bool help;
-    const char *path, *output, *target, *dump, *inputs, *outputs;
-    const char *autocast, *param_dtype, *state_dtype;
-    Strings dims;
-    int64_t threads, fsdp, tp, dp, micro_batches, memory_limit; // all but the first are 0 if not given
-    double timeout;
-    const char *recompute;
-    char **words;
-    bool inference, tf32, keep_gathered, launches, gradients, json, profile, quiet;
-    TrainOptions train; // also holds the weights, the seed and the steps of other commands
-} Arguments;
+#include "api/flags.h"
 
 typedef struct {
     const char *name, *usage, *summary, *details;
@@ -30,11 +12,7 @@ typedef struct {
 
 extern const Command commands[COMMAND_COUNT];
 
-// `words` are those after the command's name.
-MUST_USE bool parse_arguments(CommandId command, char **words, Arguments *arguments, Error *error);
-void print_overview(Text *out);
-void print_help(CommandId id, Text *out);
-
+MUST_USE bool generate_completions(Engine *engine, Arguments *arguments, Text *out, Error *error);
 MUST_USE bool launch_ranks(int ranks, const Arguments *arguments, Error *error);
 
 // What `inspect`, `bench` and `check` print.

@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include "api/import.h"
+#include "api/merge.h"
 #include "api/run.h"
 #include "base/files.h"
 #include "cli/cli.h"
-#include "runtime/cpu/pool.h"
 
 static void print_warning(void *context, const char *text) { fprintf(stderr, "tpcc: warning: %s\n", text); }
 static void print_dump(void *stream, const char *text) { fputs(text, stream); }
@@ -18,56 +18,22 @@ static bool required(const Arguments *arguments, bool given, const char *flag, E
            FAIL(error, "%s needs %s; usage: tpcc %s %s", command->name, flag, command->name, command->usage);
 }
 
-static bool engine_options(Arguments *arguments, EngineOptions *options, Error *error) {
-    // With --json, standard output holds the one object and nothing else.
-    *options = (EngineOptions){arguments->path,
-                               .target = arguments->target,
-                               .inference = arguments->inference,
-                               .will_run = arguments->command != COMPILE && arguments->command != INSPECT,
-                               .dump = arguments->dump,
-                               .dumps = {print_dump, arguments->json ? stderr : stdout},
-                               .warnings = {print_warning},
-                               .autocast = arguments->autocast,
-                               .param_dtype = arguments->param_dtype,
-                               .state_dtype = arguments->state_dtype,
-                               .tf32 = arguments->tf32,
-                               arguments->keep_gathered,
-                               arguments->fsdp,
-                               arguments->tp,
-                               arguments->dp,
-                               arguments->micro_batches,
-                               arguments->memory_limit,
-                               arguments->recompute,
-                               arguments->timeout};
-    if (arguments->threads > MOST_THREADS) return FAIL(error, "--threads is at most %d", MOST_THREADS);
-    options->threads = (int)max64(arguments->threads, 0);
-    int pass;
-    if (options->dump && strcmp(options->dump, "all") != 0 &&
-        !json_expect_word(&(Json){JSON_STRING, .string = options->dump}, pass_names,
-                          "--dump-ir, unless it is all,", &pass, error))
-        return false;
-    for (int i = 0; i < arguments->dims.count; i++) {
-        const char *text = arguments->dims.items[i], *equals = strchr(text, '=');
-        if (!equals) return FAIL(error, "-D takes DIM=VALUE, as in -D B=8, not '%s'", text);
-        VEC_PUSH(&arguments->arena, options->dims,
-                 (DimSetting){arena_substring(&arguments->arena, text, (size_t)(equals - text)), equals + 1});
-    }
-    return true;
-}
-
 static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments *, Text *out, Error *),
                         Error *error) {
     EngineOptions options;
     if (!engine_options(arguments, &options, error)) return false;
+    // With --json, standard output holds the one object and nothing else.
+    options.dumps = (Sink){print_dump, arguments->json ? stderr : stdout};
+    options.warnings = (Sink){print_warning};
     Engine engine;
     Text out = {0};
     bool ok = engine_open(&engine, &options, error);
     if (ok && options.will_run && engine_needs_ranks(&engine))
-        ok = launch_ranks(mesh_size(engine.device.mesh), arguments, error);
+        ok = launch_ranks(mesh_size(engine.device->mesh), arguments, error);
     else
         ok = ok && action(&engine, arguments, &out, error);
     if (ok) engine_leave_ranks(&engine);
-    if (engine_leads(&engine)) fputs(text_string(&out), stdout);
+    if (engine_leads(&engine)) fwrite(text_string(&out), 1, out.length, stdout);
     text_free(&out);
     engine_close(&engine);
     return ok;
@@ -84,12 +50,6 @@ static bool write_plan(Engine *engine, Arguments *arguments, Text *out, Error *e
     fprintf(stderr, "compiled %s for %s in %.1f s\n", path, target_name(engine->target).text,
             seconds_now() - start);
     return true;
-}
-
-static WeightSource weight_source(const Arguments *arguments) {
-    const TrainOptions *shared = &arguments->train;
-    return (WeightSource){shared->weights, shared->init_missing, (uint64_t)max64(shared->seed, 0),
-                          .lenient = arguments->command == CHECK};
 }
 
 static bool run_inputs(Engine *engine, Arguments *arguments, Text *out, Error *error) {
@@ -112,7 +72,8 @@ static bool train_model(Engine *engine, Arguments *arguments, Text *out, Error *
     bool ok = train(engine, &options, error);
     end_progress(&meter);
     if (ok && !arguments->quiet && engine_leads(engine))
-        fprintf(stderr, "saved %s\n", path_join(&arguments->arena, options.folder, "model.safetensors"));
+        fprintf(stderr, "saved %s%s\n", path_join(&arguments->arena, options.folder, "model.safetensors"),
+                engine->adaptation.lora.count ? ", with its adapters apart; `tpcc merge` folds them in" : "");
     return ok;
 }
 
@@ -146,6 +107,10 @@ static bool inspect_command(Arguments *arguments, Error *error) {
     return with_engine(arguments, describe_plan, error);
 }
 
+static bool generate_command(Arguments *arguments, Error *error) {
+    return with_engine(arguments, generate_completions, error);
+}
+
 static bool run_command(Arguments *arguments, Error *error) {
     return required(arguments, arguments->inputs, "--inputs", error) &&
            required(arguments, arguments->output, "-o", error) && with_engine(arguments, run_inputs, error);
@@ -154,8 +119,7 @@ static bool run_command(Arguments *arguments, Error *error) {
 static bool train_command(Arguments *arguments, Error *error) {
     const TrainOptions *options = &arguments->train;
     if (options->eval_every > 0 && !options->eval_data) return FAIL(error, "--eval-every needs --eval-data");
-    if (options->steps > INT32_MAX || options->warmup > INT32_MAX)
-        return FAIL(error, "--steps and --warmup are at most %d", INT32_MAX);
+
     return required(arguments, options->data, "--data", error) &&
            required(arguments, (options->steps >= 0) != (options->epochs >= 0), "either --steps or --epochs",
                     error) &&
@@ -165,6 +129,7 @@ static bool train_command(Arguments *arguments, Error *error) {
 static bool check_command(Arguments *arguments, Error *error) {
     CheckOptions options = {.data = arguments->train.data, .weights = weight_source(arguments)};
     if (!engine_options(arguments, &options.engine, error)) return false;
+    options.engine.warnings = (Sink){print_warning};
     CheckReport report;
     Text out = {0};
     if (check_model(&options, &report, error)) {
@@ -179,9 +144,18 @@ static bool check_command(Arguments *arguments, Error *error) {
 
 static bool import_command(Arguments *arguments, Error *error) {
     if (!required(arguments, arguments->output, "-o", error) ||
-        !import_model(arguments->path, arguments->output, error))
+        !import_model(arguments->path, (ImportedLoss)arguments->loss, arguments->output,
+                      (Sink){print_warning}, error))
         return false;
     fprintf(stderr, "wrote %s\n", arguments->output);
+    return true;
+}
+
+static bool merge_command(Arguments *arguments, Error *error) {
+    if (!required(arguments, arguments->output, "-o", error) ||
+        !merge_adapters(arguments->path, arguments->output, error))
+        return false;
+    fprintf(stderr, "wrote %s\n", path_join(&arguments->arena, arguments->output, "model.safetensors"));
     return true;
 }
 
@@ -202,6 +176,11 @@ const Command commands[COMMAND_COUNT] = {
                "Trains with the model's \"train\" settings, and saves DIR/model.safetensors and a "
                "checkpoint. With a\nHugging Face folder as --weights, DIR becomes one too. " PLAN_OR_MODEL,
                train_command},
+    [GENERATE] =
+        {"generate", "PLAN [--weights W] (--prompt TEXT | --tokens IDS | --prompts FILE) [FLAGS]",
+         "sample from a causal language model",
+         "Prints a line for each completion: the text with its prompt, or the sampled ids. " PLAN_OR_MODEL,
+         generate_command},
     [BENCH] = {"bench", "PLAN [--steps N] [--json]", "time training steps on random data",
                "Times whole steps: forward, backward, clipping and the optimizer. " PLAN_OR_MODEL,
                bench_command},
@@ -213,8 +192,11 @@ const Command commands[COMMAND_COUNT] = {
                "precision, compares\ntheir gradients, and says which flags to use. Exits 1 when gradients do "
                "not flow.\n" PLAN_OR_MODEL,
                check_command},
-    [IMPORT] = {"import", "HF_MODEL_DIR -o model.json", "write the model file for a Hugging Face GPT-2",
+    [IMPORT] = {"import", "HF_MODEL_DIR -o model.json",
+                "write the model file for a Hugging Face GPT-2, Llama, Qwen2 or OPT",
                 "Reads config.json, and writes a model whose parameters have the checkpoint's names, so "
                 "that\n--weights HF_MODEL_DIR works.",
                 import_command},
+    [MERGE] = {"merge", "RUN_DIR -o DIR", "fold a run's low-rank adapters into its weights",
+               "Takes what `train --lora` saved, and writes weights that need no --lora.", merge_command},
 };

@@ -36,7 +36,7 @@ static _Noreturn void become_mpirun(int ranks, const Arguments *arguments) {
                                  self,
                                  commands[arguments->command].name};
     for (int i = 0; i < COUNT_OF(start); i++) VEC_PUSH(&arena, command, start[i]);
-    for (char **word = arguments->words; *word; word++) VEC_PUSH(&arena, command, *word);
+    for (const char *const *word = arguments->words; *word; word++) VEC_PUSH(&arena, command, *word);
     VEC_PUSH(&arena, command, NULL);
     prctl(PR_SET_PDEATHSIG, SIGTERM); // mpirun then ends the ranks
     execvp(command.items[0], (char **)command.items);

@@ -1,6 +1,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -14,6 +15,27 @@ static bool find_command(const char *name, CommandId *id, Error *error) {
     }
     return FAIL(error, "unknown command '%s'%s", name,
                 near.best ? did_you_mean(&near).text : "; see tpcc --help");
+}
+
+static void print_overview(Text *out) {
+    text_put(out, "tpcc compiles a model, written as a JSON graph, into a fused native training "
+                  "step.\n\nusage: tpcc COMMAND [ARGUMENTS]\n\n");
+    for (int i = 0; i < COMMAND_COUNT; i++)
+        text_printf(out, "  %-9s %s\n", commands[i].name, commands[i].summary);
+    text_put(
+        out,
+        "\nRun `tpcc COMMAND --help` for its flags. To start:\n"
+        "  tpcc train models/gpt-mini.json --data notes.txt --steps 500 --lr 0.002 -o run\n\n"
+        "Kernels are cached in $TPCC_CACHE_DIR (default ~/.cache/tpcc), and compiled with $TPCC_CC (default "
+        "cc).\n"
+        "Exit status: 0 done, 1 a check failed or training diverged, 2 bad model, data or usage, 3 the "
+        "environment failed.\n");
+}
+
+static void print_help(CommandId id, Text *out) {
+    const Command *command = &commands[id];
+    text_printf(out, "usage: tpcc %s %s\n\n%s\n\n", command->name, command->usage, command->details);
+    describe_flags(id, out);
 }
 
 static bool dispatch(char **words, Text *out, Error *error) {
@@ -30,18 +52,27 @@ static bool dispatch(char **words, Text *out, Error *error) {
     }
     if (!find_command(words[help], &id, error)) return false;
     Arguments arguments = {.help = true};
-    bool ok = help || parse_arguments(id, words + 1, &arguments, error);
+    const Command *command = &commands[id];
+    bool ok = help || parse_arguments(id, command->name, (const char *const *)words + 1, &arguments, error);
     if (ok && arguments.help)
         print_help(id, out);
     else if (ok)
-        ok = commands[id].run(&arguments, error);
+        ok = arguments.path ? command->run(&arguments, error)
+                            : FAIL(error, "usage: tpcc %s %s", command->name, command->usage);
     arena_free(&arguments.arena);
     return ok;
+}
+
+static void end_process(void *context, bool internal, const char *message) {
+    fprintf(stderr, "tpcc: %s\n", message);
+    if (internal) abort();
+    _Exit(STATUS_ENVIRONMENT);
 }
 
 int main(int count, char **words) {
     Text out = {0};
     Error error = {0};
+    on_fatal((FatalHandler){end_process});
     signal(SIGXFSZ, SIG_IGN); // so that a file size limit is a write error, which is reported
     if (count < 2) {
         print_overview(&out);

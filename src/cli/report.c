@@ -132,7 +132,7 @@ static void plan_as_json(const Signature *signature, const Program *program, Foo
 void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains,
                  const Arguments *arguments, Text *out) {
     const Signature *signature = &model->signature;
-    Footprint memory = program_footprint(program, engine->device.threads);
+    Footprint memory = program_footprint(program, engine->device->threads);
     if (arguments->json) {
         plan_as_json(signature, program, memory, trains, arguments->launches, out);
         return;
@@ -218,7 +218,7 @@ static void put_profile(const BenchResult *result, bool json, Text *out) {
 void report_bench(const Engine *engine, const BenchResult *result, bool json, Text *out) {
     const char *name = engine->resident->signature.name;
     double gflops = 1e-6 * (double)add_up(result->program).flops / result->step_ms;
-    int64_t planned = program_footprint(result->program, engine->device.threads).total;
+    int64_t planned = program_footprint(result->program, engine->device->threads).total;
     if (json) {
         put_string(out, "{", "name", name);
         put_string(out, ", ", "step", result->trains ? "train" : "forward");
@@ -227,8 +227,8 @@ void report_bench(const Engine *engine, const BenchResult *result, bool json, Te
         text_printf(out, ", \"step_ms_quartiles\": [%.7g, %.7g]", result->quartiles_ms[0],
                     result->quartiles_ms[1]);
         put_count(out, "steps", result->steps);
-        put_count(out, "ranks", mesh_size(engine->device.mesh));
-        put_count(out, "threads", engine->device.threads);
+        put_count(out, "ranks", mesh_size(engine->device->mesh));
+        put_count(out, "threads", engine->device->threads);
         put_number(out, "gflop_per_s", gflops);
         put_number(out, "peak_rss_mb", (double)result->peak_resident / (1 << 20));
         put_count(out, "peak_bytes", planned);
@@ -243,7 +243,7 @@ void report_bench(const Engine *engine, const BenchResult *result, bool json, Te
                         phrase_bytes(planned).text);
         else
             text_printf(out, "%.1f GFLOP/s on %d thread%s; peak RSS %s, of which %s planned\n", gflops,
-                        engine->device.threads, plural(engine->device.threads),
+                        engine->device->threads, plural(engine->device->threads),
                         phrase_bytes(result->peak_resident).text, phrase_bytes(planned).text);
     }
     if (result->launch_seconds) put_profile(result, json, out);

@@ -130,9 +130,9 @@ void print_attention_shape(Printer *p) {
     Arena arena = {0};
     print_line(p,
                "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
-               ", %d, %s, %s,",
+               ", %d, %d, %s, %s,",
                a->batch, a->heads, a->key_heads, a->queries, a->keys, a->size, a->value_size, a->causal,
-               constant_of((Scalar){.f = a->scale}, F32, &arena),
+               a->cached, constant_of((Scalar){.f = a->scale}, F32, &arena),
                constant_of((Scalar){.f = a->dropout}, F32, &arena));
     print_line(p, "{");
     for (int i = 0; i < ATTENTION_ARGS; i++) {

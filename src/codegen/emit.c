@@ -35,6 +35,7 @@ static Address address_of(const Emitter *e, const Node *node) {
     int64_t index = owner->attrs[SOURCE_VALUE].i;
     if (owner->op == &op_param) return (Address){SPACE_WEIGHTS, e->signature->params.items[index].offset};
     if (owner->op == &op_state) return (Address){SPACE_STATE, e->signature->states.items[index].offset};
+    if (owner->op == &op_cache) return (Address){SPACE_CACHE, index};
     if (owner->op == &op_setting) return (Address){SPACE_SETTINGS, index * (int64_t)sizeof(int32_t)};
     return (Address){owner->op == &op_constant ? SPACE_CONSTANTS : SPACE_ARENA, buffer->offset};
 }
@@ -215,6 +216,9 @@ static void emit_ports(Emitter *e, int loss_root) {
         const Node *node = graph->nodes.items[id];
         program->scales_loss |=
             node->op == &op_setting && e->f->uses[id] && node->attrs[SOURCE_VALUE].i == SETTING_LOSS_SCALE;
+        if (node->op == &op_cache)
+            program->cache_bytes =
+                max64(program->cache_bytes, node->attrs[SOURCE_VALUE].i + node_bytes(node));
         if (node->op != &op_input || !e->f->uses[id]) continue;
         Port port = port_for(e, e->signature->inputs.items[node->attrs[SOURCE_VALUE].i].tensor.name, node);
         port.bound = bounds[id];

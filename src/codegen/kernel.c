@@ -242,6 +242,7 @@ static void lower_attention(Lowerer *l, const Node *node) {
     const int64_t *q = node->in[FLASH_Q]->shape.dims, *v = node->in[FLASH_V]->shape.dims;
     Attention *a = &l->kernel->attention;
     *a = (Attention){node->op == &op_flash_attention_grad,
+                     node->op == &op_cached_attention,
                      node->attrs[FLASH_CAUSAL].i,
                      node->attrs[FLASH_SCALE].f,
                      node->attrs[FLASH_DROPOUT].f,

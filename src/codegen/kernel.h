@@ -60,7 +60,7 @@ typedef struct {
 enum { ATTENTION_FIRST_RESULT = FLASH_OUT_GRAD + 1, ATTENTION_ARGS = ATTENTION_FIRST_RESULT + 4 };
 
 typedef struct {
-    bool backward, causal;
+    bool backward, cached, causal;
     double scale, dropout;
     int64_t batch, heads, key_heads, queries, keys, size, value_size;
     int64_t strides[ATTENTION_ARGS][4];

@@ -98,6 +98,19 @@ static bool read_param(Lowering *l, const Scope *scope, const Json *json, ParamS
            (!decay || eval_flag(scope->dims, decay, "'decay'", &param->decays));
 }
 
+// How it is stored does not change the type that the model sees.
+const Value *add_param(Lowering *l, ParamSpec param) {
+    DType declared = param.tensor.dtype, stored = l->model->signature.precision.params;
+    if (stored) param.tensor.dtype = stored;
+    Node *node = ir_stored(l->b, &op_param, l->model->params.count, param.tensor);
+    VEC_PUSH(l->arena, l->model->params, node);
+    VEC_PUSH(l->arena, l->model->signature.params, param);
+    Value *value = NEW(l->arena, Value);
+    *value = (Value){value_of(l->b, node).node, declared, .param = l->model->params.count};
+    map_put(l->arena, &l->params, param.tensor.name, value);
+    return value;
+}
+
 // Declaring a name again, as two calls of a module under one name do, shares the parameter.
 static bool declare_param(Lowering *l, Scope *scope, const Json *json) {
     ParamSpec param;
@@ -105,24 +118,14 @@ static bool declare_param(Lowering *l, Scope *scope, const Json *json) {
     const char *name = param.tensor.name;
     if (map_get(&scope->values, json->key))
         return FAIL_AT(l->error, json->key_pos, "'%s' is both an input and a parameter", json->key);
-    Value *value = map_get(&l->params, name);
+    const Value *value = map_get(&l->params, name);
     if (value && (value->dtype != param.tensor.dtype || !shape_equal(value->node->shape, param.tensor.shape)))
         return FAIL_AT(l->error, json->key_pos,
                        "the parameter '%s' is %s%s here, but was first declared as %s%s", name,
                        dtype_names[param.tensor.dtype], phrase_shape(param.tensor.shape).text,
                        dtype_names[value->dtype], phrase_shape(value->node->shape).text);
-    if (!value) {
-        // How it is stored does not change the type that the model sees.
-        DType declared = param.tensor.dtype, stored = l->model->signature.precision.params;
-        if (stored) param.tensor.dtype = stored;
-        Node *node = ir_stored(l->b, &op_param, l->model->params.count, param.tensor);
-        VEC_PUSH(l->arena, l->model->params, node);
-        VEC_PUSH(l->arena, l->model->signature.params, param);
-        value = NEW(l->arena, Value);
-        *value = (Value){value_of(l->b, node).node, declared};
-        map_put(l->arena, &l->params, name, value);
-    }
-    map_put(l->arena, &scope->values, json->key, value);
+    param.trainable &= !scope->frozen;
+    map_put(l->arena, &scope->values, json->key, (void *)(value ? value : add_param(l, param)));
     return true;
 }
 

@@ -8,6 +8,7 @@ typedef struct {
     Node *node;
     DType dtype;
     bool literal; // a number in an `in` list, which takes on the other operands' type
+    int param;    // if it is a parameter, its place plus one
 } Value;
 
 typedef struct {
@@ -16,9 +17,11 @@ typedef struct {
     Builder *b;
     Error *error;
     Sources *sources;
-    Map modules; // definitions, by name
-    Map params;  // values, by full name
-    Map inner;   // values inside named module calls, by full name
+    const LowerOptions *options;
+    Map modules;     // definitions, by name
+    Map params;      // values, by full name
+    Map inner;       // values inside named module calls, by full name
+    Map unadaptable; // parameters that something other than a linear layer has used
     int64_t nodes_lowered;
 } Lowering;
 
@@ -30,6 +33,7 @@ typedef struct {
     int depth;
     DType precision;     // that an enclosing call asks for, or NO_DTYPE
     SourcePos call_site; // the innermost node outside the standard library
+    bool frozen;         // by an enclosing call
 } Scope;
 
 typedef VEC(Value) Values;
@@ -43,6 +47,13 @@ static inline SourcePos users_position(const Scope *scope, SourcePos pos) {
 MUST_USE bool declare_inputs(Lowering *l, Scope *scope, const Json *inputs);
 MUST_USE bool declare_params(Lowering *l, Scope *scope, const Json *params);
 MUST_USE bool declare_training(Lowering *l, const Json *train);
+
+const Value *add_param(Lowering *l, ParamSpec param);
+
+// adapt.c
+// Adds an adapter's product to the op's result, if --lora asks for one.
+MUST_USE bool adapt_node(Lowering *l, const Op *op, Values operands, Value *result);
+MUST_USE bool choose_trainable(Lowering *l);
 
 // nodes.c
 MUST_USE bool lower_nodes(Lowering *l, Scope *scope, const Json *nodes);

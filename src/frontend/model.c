@@ -85,15 +85,32 @@ static bool declare_loss(Lowering *l, const Scope *top, const Json *loss) {
                    dtype_names[dtype]);
 }
 
+static bool declare_generation(Lowering *l, const Json *generate) {
+    const Json *stop = json_get(generate, "stop");
+    if ((generate &&
+         !json_expect_keys(generate, (const char *const[]){"stop", NULL}, "'generate'", l->error)) ||
+        (stop && !json_expect(stop, JSON_ARRAY, "'stop'", l->error)))
+        return false;
+    for (int i = 0; stop && i < stop->count; i++) {
+        int64_t token;
+        if (!eval_integer(&l->model->dims, &stop->items[i], "a stop token", &token)) return false;
+        if (token < 0 || token > INT32_MAX)
+            return FAIL_AT(l->error, stop->items[i].pos, "a stop token must be a token's id");
+        VEC_PUSH(l->arena, l->model->stop, (int32_t)token);
+    }
+    return true;
+}
+
 static void publish(Model *model, const Map *values) {
     for (int i = 0; i < values->capacity; i++)
         if (values->slots[i].key)
             map_put(&model->arena, &model->values, values->slots[i].key, values->slots[i].value);
 }
 
-static bool lower_file(Lowering *l, const Json *file, const DimSettings *settings) {
-    static const char *const keys[] = {"tpcc",   "name",  "include", "modules", "dims",    "batch", "inputs",
-                                       "params", "nodes", "outputs", "loss",    "metrics", "train", NULL};
+static bool lower_file(Lowering *l, const Json *file) {
+    static const char *const keys[] = {"tpcc",  "name",    "include", "modules",  "dims",
+                                       "batch", "inputs",  "params",  "nodes",    "outputs",
+                                       "loss",  "metrics", "train",   "generate", NULL};
     if (!check_format_version(file, l->error) || !json_expect_keys(file, keys, "a model", l->error))
         return false;
     Model *model = l->model;
@@ -103,29 +120,30 @@ static bool lower_file(Lowering *l, const Json *file, const DimSettings *setting
 
     Scope top = {.prefix = "", .dims = &model->dims};
     bool ok =
-        collect_modules(l, file) && declare_dims(l, json_get(file, "dims"), settings) &&
+        collect_modules(l, file) && declare_dims(l, json_get(file, "dims"), &l->options->dims) &&
         declare_batch(l, json_get(file, "batch")) && declare_inputs(l, &top, json_get(file, "inputs")) &&
         declare_params(l, &top, json_get(file, "params")) && lower_nodes(l, &top, json_get(file, "nodes")) &&
         list_results(l, &top, json_get(file, "outputs"), NULL, &model->outputs) &&
         declare_loss(l, &top, json_get(file, "loss")) &&
         list_results(l, &top, json_get(file, "metrics"), "a metric", &model->metrics) &&
-        declare_training(l, json_get(file, "train"));
+        choose_trainable(l) && declare_training(l, json_get(file, "train")) &&
+        declare_generation(l, json_get(file, "generate"));
     publish(model, &l->inner);
     publish(model, &l->params);
     publish(model, &top.values);
     return ok;
 }
 
-Model *model_lower(Sources *sources, const DimSettings *settings, Precision precision, bool training,
-                   Error *error) {
+Model *model_lower(Sources *sources, const LowerOptions *options, Error *error) {
     const Json *file = sources_main(sources, error);
     if (!file) return NULL;
     Model *model = must_realloc(NULL, sizeof *model);
     *model = (Model){.builder = builder_new(&model->arena, error), .dims = {&model->arena, error}};
-    model->builder.training = training;
-    model->signature.precision = precision;
-    Lowering l = {model, &model->arena, &model->builder, error, sources};
-    if (lower_file(&l, file, settings)) return model;
+    model->builder.training = options->training;
+    model->builder.generating = options->generating;
+    model->signature.precision = options->precision;
+    Lowering l = {model, &model->arena, &model->builder, error, sources, options};
+    if (lower_file(&l, file)) return model;
     model_free(model);
     return NULL;
 }
@@ -135,6 +153,11 @@ void model_free(Model *model) {
     graph_free(model->builder.graph);
     arena_free(&model->arena);
     free(model);
+}
+
+const Node *model_value(const Model *model, const char *name) {
+    const Value *value = map_get(&model->values, name);
+    return value ? value->node : NULL;
 }
 
 bool model_add_result(Model *model, const char *name, bool as_f32) {

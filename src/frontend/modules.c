@@ -143,15 +143,31 @@ static bool expand_repeatedly(Lowering *l, Scope scope, const Json *module, cons
     Origin origin = l->b->origin;
     DimScope with_index = {l->arena, l->error, .parent = scope.dims};
     for (int64_t round = 0; round < rounds; round++) {
-        Scope inner = {scope.prefix ? arena_format(l->arena, "%s%" PRId64 ".", scope.prefix, round) : NULL,
-                       &with_index, .depth = scope.depth, .precision = scope.precision,
-                       .call_site = scope.call_site};
+        Scope inner = scope;
+        inner.dims = &with_index;
+        if (scope.prefix) inner.prefix = arena_format(l->arena, "%s%" PRId64 ".", scope.prefix, round);
         if (index) dims_set(&with_index, index->string, (double)round);
         l->b->origin = origin;
         if (!expand(l, inner, module, node, operands, results)) return false;
         for (int i = 0; i < results->count; i++) operands.items[i] = results->items[i];
     }
     *results = (Values){operands.items, carried, carried};
+    return true;
+}
+
+// A name that starts with a slash ignores the caller's prefix, and an expression in braces becomes its value.
+static bool choose_prefix(Lowering *l, const Scope *caller, const Json *name, const char **prefix) {
+    const char *rest = name->string + (*name->string == '/'), *ending = *rest ? "." : "";
+    *prefix = rest == name->string ? caller->prefix : "";
+    for (const char *open, *close; *prefix && (open = strchr(rest, '{')) && (close = strchr(open, '}'));
+         rest = close + 1) {
+        Json expression = {JSON_STRING, name->pos,
+                           .string = arena_substring(l->arena, open + 1, (size_t)(close - open - 1))};
+        int64_t number;
+        if (!eval_integer(caller->dims, &expression, "a number in a name", &number)) return false;
+        *prefix = arena_format(l->arena, "%s%.*s%" PRId64, *prefix, (int)(open - rest), rest, number);
+    }
+    if (*prefix) *prefix = arena_format(l->arena, "%s%s%s", *prefix, rest, ending);
     return true;
 }
 
@@ -164,7 +180,7 @@ bool call_module(Lowering *l, const Scope *caller, const Json *module, const Jso
     bool repeated = json_get(node, "repeat");
     Strings known = {0};
     for (int i = 0; dims && i < dims->count; i++) VEC_PUSH(l->arena, known, dims->items[i].key);
-    const char *const call_keys[] = {"name", "repeat", repeated ? "index" : NULL, NULL};
+    const char *const call_keys[] = {"name", "trainable", "repeat", repeated ? "index" : NULL, NULL};
     for (int i = 0; i < COUNT_OF(call_keys); i++) VEC_PUSH(l->arena, known, call_keys[i]);
     if (!check_node_keys(l, node, known.items) ||
         (name && !json_expect(name, JSON_STRING, "'name'", l->error)))
@@ -174,8 +190,11 @@ bool call_module(Lowering *l, const Scope *caller, const Json *module, const Jso
                    .depth = caller->depth + 1,
                    .precision = l->b->origin.precision,
                    .call_site = caller->call_site};
-    if (name && caller->prefix)
-        scope.prefix =
-            arena_format(l->arena, "%s%s%s", caller->prefix, name->string, *name->string ? "." : "");
+    const Json *trainable = json_get(dims, "trainable") ? NULL : json_get(node, "trainable");
+    bool trains = true;
+    if ((name && !choose_prefix(l, caller, name, &scope.prefix)) ||
+        (trainable && !eval_flag(caller->dims, trainable, "'trainable'", &trains)))
+        return false;
+    scope.frozen = caller->frozen || !trains;
     return (repeated ? expand_repeatedly : expand)(l, scope, module, node, operands, results);
 }

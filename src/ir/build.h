@@ -12,6 +12,8 @@ Axes reduced_axes(const Node *reduction);
 
 // `op` is op_input, op_param, op_state or op_setting.
 Node *ir_stored(Builder *b, const Op *op, int index, TensorSpec spec);
+// What generation keeps from one step to the next.
+Node *ir_cache(Builder *b, int64_t offset, Shape shape);
 Node *ir_full_scalar(Builder *b, Shape shape, DType dtype, Scalar value);
 Node *ir_full(Builder *b, Shape shape, DType dtype, double value);
 static inline Node *ir_like(Builder *b, const Node *x, double value) {
@@ -98,6 +100,11 @@ LogSoftmax ir_log_softmax(Builder *b, Node *x, Axes axes);
 Node *ir_scan(Builder *b, Node *x, Node *decay, int axis);
 // The same ids as i32. One outside [0, bound) is an error when the step runs.
 Node *ir_check_index(Builder *b, Node *ids, int64_t bound);
+Node *ir_gather(Builder *b, Node *x, Node *index, int axis);
+Node *ir_scatter_add(Builder *b, Node *base, Node *index, Node *values, int axis);
+// That retention node on further positions `in`, of which each example has `counts`. Replaces the state,
+// which is [batch, heads, size, value size].
+Node *ir_resume_retention(Builder *b, const Node *node, Node *const *in, Node *counts, Node **state);
 // A library op's result; the first is the node itself.
 Node *ir_result(Builder *b, Node *x, int index);
 // A flat result, for the peer in that place.

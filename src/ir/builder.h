@@ -12,6 +12,7 @@ struct Builder {
     Origin origin; // of the nodes to come
     Phase phase;
     bool training;   // dropout is active
+    bool generating; // retention stays whole, for the decode pass
     bool simplifies; // apply each op's simplify rule
     Node **table;    // every node, by content
     int table_capacity;

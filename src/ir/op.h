@@ -121,7 +121,7 @@ void op_operand_range(const Op *op, int *least, int *most);
 Call op_default_call(const Op *op);
 
 // The ops that passes and other ops' rules name.
-extern const Op op_input, op_param, op_state, op_setting, op_constant, op_full, op_iota;
+extern const Op op_input, op_param, op_state, op_cache, op_setting, op_constant, op_full, op_iota;
 extern const Op op_neg, op_abs, op_exp, op_log, op_log1p, op_sqrt, op_sin, op_cos, op_tanh, op_sigmoid,
     op_erf;
 extern const Op op_cast, op_convert, op_copy, op_detach, op_round_randomly;
@@ -131,7 +131,7 @@ extern const Op op_reshape, op_expand, op_permute, op_slice, op_cat;
 extern const Op op_sum, op_amax, op_amin, op_scan;
 extern const Op op_check_index, op_gather, op_scatter_add, op_select, op_matmul, op_gemm;
 extern const Op op_relu, op_gelu, op_gelu_backward, op_pin;
-extern const Op op_flash_attention, op_flash_attention_grad, op_result;
+extern const Op op_flash_attention, op_flash_attention_grad, op_cached_attention, op_retention, op_result;
 
 // Places of attributes that are read outside the op's own file.
 enum { SOURCE_SHAPE, SOURCE_DTYPE, SOURCE_VALUE }; // the value is an index, a constant or a list of them
@@ -144,11 +144,16 @@ enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT, FLASH_GRADIENT_DTYPE };
 // Operands of flash_attention, which has the first five, and of its gradient.
 enum { FLASH_Q, FLASH_K, FLASH_V, FLASH_BIAS, FLASH_KEY, FLASH_OUT, FLASH_STATS, FLASH_OUT_GRAD };
 
+enum { FLASH_START = FLASH_KEY }; // of cached_attention: the position of each example's first query
+
 // The first attribute of cat, scan, gather and scatter_add is the axis.
 static inline int node_axis(const Node *node) { return (int)node->attrs[0].i; }
 // Whether it must run even if nothing reads it, because other ranks count on that.
 static inline bool has_effect(const Node *node) {
     return node->op->kind == KIND_COLLECTIVE || (node->op == &op_check_index && node->attrs[CHECK_ALWAYS].i);
+}
+static inline bool writes_cache(const Node *node) {
+    return node->op == &op_scatter_add && node->in[0]->op == &op_cache;
 }
 Collective collective_of(const Node *node);
 // The nearest node that is not a view.

@@ -159,7 +159,8 @@ static Node *legalize_node(Rewriter *r, const Node *old, Node **in) {
     case KIND_REDUCE: return ir_reshape(&r->b, legalize_reduction(l, old, in[0]), old->shape);
     case KIND_GATHER: in[0] = addressable(l, in[0], all_axes(in[0])); break;
     case KIND_SCATTER:
-        if (in[0]->op != &op_gemm || r->uses[old->in[0]->id] > 1) in[0] = copy(l, in[0]);
+        if (!writes_cache(old) && (in[0]->op != &op_gemm || r->uses[old->in[0]->id] > 1))
+            in[0] = copy(l, in[0]);
         break;
     case KIND_MATMUL:
         for (int i = 0; i < old->count; i++)
@@ -186,7 +187,8 @@ static void legalize_root(Legalizer *l, Root root) {
     bool empty = !node_size(root.value);
     if (empty && root.kind == ROOT_UPDATE) return;
     const View *value = view(l, root.value);
-    bool in_place = root.value->op->kind == KIND_POINTWISE && root.value->phase == PHASE_UPDATE;
+    bool in_place = writes_cache(root.value) ||
+                    (root.value->op->kind == KIND_POINTWISE && root.value->phase == PHASE_UPDATE);
     bool storable = root.kind == ROOT_UPDATE ? in_place : value->base->count && view_is_whole(value);
     if (!empty && !storable) root.value = copy(l, root.value);
     graph_add_root(l->r.b.graph, root);

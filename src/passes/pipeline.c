@@ -15,6 +15,7 @@ typedef struct {
     bool (*is_wanted)(const PassContext *); // optional
 } Pass;
 
+static bool generates(const PassContext *context) { return context->window.length; }
 static bool on_cuda(const PassContext *context) { return context->cuda; }
 static bool recomputes(const PassContext *context) {
     return context->memory.recomputes && context->goal != GOAL_FORWARD;
@@ -28,6 +29,7 @@ static bool divides_or_recomputes(const PassContext *context) {
 }
 
 static const Pass building[] = {
+    {"decode", decode, .is_wanted = generates},
     {"autocast", autocast},
     {"autodiff", autodiff, GOAL_GRADIENTS},
     {"optimizer", add_optimizer, GOAL_TRAIN},
@@ -46,9 +48,9 @@ static const Pass planning[] = {
     {0},
 };
 
-const char *const pass_names[] = {"lower", "autocast",  "autodiff",  "optimizer", "expand", "recompute",
-                                  "shard", "epilogues", "decompose", "simplify",  "casts",  "legalize",
-                                  "fuse",  "schedule",  "memory",    "emit",      NULL};
+const char *const pass_names[] = {"lower",     "decode", "autocast",  "autodiff",  "optimizer", "expand",
+                                  "recompute", "shard",  "epilogues", "decompose", "simplify",  "casts",
+                                  "legalize",  "fuse",   "schedule",  "memory",    "emit",      NULL};
 
 static bool applies(const Pass *pass, const PassContext *context) {
     return context->goal >= pass->least_goal && (!pass->is_wanted || pass->is_wanted(context));

@@ -12,6 +12,13 @@ typedef struct {
     bool recomputes, keeps_gathered;
 } MemoryChoices;
 
+// The positions that a step of generation takes. A step of one gives the logits; a longer one only fills the
+// cache.
+typedef struct {
+    int64_t length;        // 0 when not generating
+    int tokens, positions; // their places among the inputs. A negative position marks padding.
+} Window;
+
 typedef struct {
     const Signature *signature;
     Goal goal;
@@ -22,10 +29,12 @@ typedef struct {
     DType autocast; // or NO_DTYPE
     bool cuda, tf32;
     MemoryChoices memory;
+    Window window;
     bool only_sizes; // so kernels are not compiled
 } PassContext;
 
 // Each makes a new graph, or returns NULL after an error.
+Graph *decode(const Graph *whole, const PassContext *context);
 Graph *autocast(const Graph *graph, const PassContext *context);
 Graph *autodiff(const Graph *graph, const PassContext *context);
 Graph *add_optimizer(const Graph *graph, const PassContext *context);
@@ -37,6 +46,8 @@ Graph *simplify(const Graph *graph, const PassContext *context);
 Graph *move_casts(const Graph *graph, const PassContext *context);
 Graph *legalize(const Graph *graph, const PassContext *context);
 
+// Fails if an index that depends on no input or parameter is out of range, as a position may be.
+MUST_USE bool check_constant_indices(const Graph *graph, Error *error);
 // Sets each parameter's splits for the signature's mesh.
 MUST_USE bool choose_param_splits(const Graph *forward, Signature *signature, Error *error);
 

@@ -100,13 +100,12 @@ bool dataset_fit(Dataset *data, const Signature *signature, Error *error) {
     return true;
 }
 
-bool dataset_read(const Dataset *data, int input, DType dtype, const int64_t *rows, int64_t count, char *to,
-                  Error *error) {
+bool dataset_read(const Dataset *data, int input, DType dtype, const int64_t *rows, int64_t count,
+                  int64_t size, char *to, Error *error) {
     const Column *column = &data->columns[input];
     if (!column->batched) return tensor_read(column->tensor, 0, column->row_size, dtype, to, error);
-    for (int64_t i = 0; i < count; i++, to += column->row_size * dtype_bytes(dtype))
-        if (!tensor_read(column->tensor, rows[i] * column->row_size + column->shift, column->row_size, dtype,
-                         to, error))
+    for (int64_t i = 0; i < count; i++, to += size * dtype_bytes(dtype))
+        if (!tensor_read(column->tensor, rows[i] * column->row_size + column->shift, size, dtype, to, error))
             return false;
     return true;
 }

@@ -25,8 +25,9 @@ MUST_USE bool dataset_open(Dataset *data, const char *path, const Signature *sig
                            Error *error);
 // Checks the shapes against the signature, once the file has bound the dims, and counts the rows.
 MUST_USE bool dataset_fit(Dataset *data, const Signature *signature, Error *error);
+// The first `size` elements of each row.
 MUST_USE bool dataset_read(const Dataset *data, int input, DType dtype, const int64_t *rows, int64_t count,
-                           char *to, Error *error);
+                           int64_t size, char *to, Error *error);
 // Says that rows [first, first + count) will not be read again soon.
 void dataset_release(const Dataset *data, const Signature *signature, int64_t first, int64_t count);
 void dataset_close(Dataset *data);

@@ -3,7 +3,7 @@
 #include "base/hash.h"
 
 Footprint program_footprint(const Program *program, int threads) {
-    Footprint f = {program->weight_bytes, program->state_bytes, program->arena_bytes,
+    Footprint f = {program->weight_bytes, program->state_bytes, program->arena_bytes + program->cache_bytes,
                    program_scratch(program)};
     if (program->toolkit) // the next batch waits on the card
         f.arena += ports_bytes(program->inputs.items, program->inputs.count);
@@ -71,6 +71,10 @@ void *executable_input(Executable *executable, int port) {
 
 double executable_scalar(const Executable *executable, int result) {
     return scalar_load(F32, executable->results[result], 0).f;
+}
+
+bool device_clear(Device *device, Space space, int64_t bytes, Error *error) {
+    return device->kind->clear(device, space, bytes, error);
 }
 
 const char *device_read(Device *device, Space space, int64_t offset, int64_t bytes, Error *error) {

@@ -30,6 +30,7 @@ typedef struct {
     bool (*load)(Device *device, Executable *executable, Error *error);
     // With `again`, it runs on the last inputs even if the next have been written.
     bool (*run)(Device *device, Executable *executable, bool again, Error *error);
+    bool (*clear)(Device *device, Space space, int64_t bytes, Error *error);
     char *(*borrow)(Device *device, Space space, int64_t offset, int64_t bytes, bool read, Error *error);
     bool (*write_back)(Device *device, Error *error); // optional
     void (*close)(Device *device);
@@ -78,6 +79,8 @@ int executable_fault(const Executable *executable);
 void *executable_input(Executable *executable, int port);
 double executable_scalar(const Executable *executable, int result);
 
+// Fills the start of a store with zeros. One that no loaded program uses is allocated first.
+MUST_USE bool device_clear(Device *device, Space space, int64_t bytes, Error *error);
 // Part of a store, in the host's memory until the next call to either of these.
 const char *device_read(Device *device, Space space, int64_t offset, int64_t bytes, Error *error);
 // The caller must write all of it, and then call device_write_back.

@@ -6,13 +6,14 @@
 #include "base/mesh.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/4"
+#define PROGRAM_ABI TPCC_VERSION "/5"
 
 typedef enum {
     SPACE_NONE,  // a null pointer
     SPACE_ARENA, // inputs, temporaries and results
     SPACE_WEIGHTS,
     SPACE_STATE,
+    SPACE_CACHE, // what generation keeps between steps
     SPACE_CONSTANTS,
     SPACE_SETTINGS,
     SPACE_FAULTS,
@@ -97,7 +98,7 @@ typedef struct {
     VEC(Port) results;
     VEC(IndexCheck) checks;
     Strings warnings;
-    int64_t arena_bytes, random_keys;
+    int64_t arena_bytes, cache_bytes, random_keys;
     int64_t micro_batches, recomputes;
     int64_t exchange_bytes;            // where a CPU rank receives the terms of a reduction
     int64_t scales_loss;               // so a gradient that is not finite may only have overflowed

@@ -1,6 +1,7 @@
 #include "runtime/weights.h"
 
 #include <fnmatch.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/random.h"
@@ -94,62 +95,121 @@ static void warn_of_unused(const TensorFile *file, const Map *used, Sink warning
     text_free(&unused.text);
 }
 
-// Finds each parameter's tensor, or NULL for one to initialise, and reports every mismatch at once.
-static bool match_params(const Signature *signature, const WeightSource *source, TensorFile *file,
-                         const StoredTensor **tensors, Sink warnings, Error *error) {
-    Listing faults = {0};
-    Map used = {0};
-    bool missing = false;
-    for (int i = 0; i < signature->params.count; i++) {
-        const ParamSpec *param = &signature->params.items[i];
-        const char *name = param->tensor.name;
-        const StoredTensor *tensor = tensors[i] =
-            source->path ? find_param(file, name, signature->params.count) : NULL;
-        if (tensor) {
-            map_put(&file->arena, &used, tensor->name, file);
-            if (!shape_equal(tensor->shape, param->tensor.shape))
-                list(&faults,
-                     arena_format(&file->arena, "'%s' is %s in the file, but %s in the model", name,
-                                  phrase_shape(tensor->shape).text, phrase_shape(param->tensor.shape).text));
-        } else if (source->path && !matches_any(&source->init_missing, name)) {
-            Suggestion near = {.wanted = name};
-            if (!missing) suggest_keys(&near, &file->by_name);
-            missing = true;
-            list(&faults, arena_format(&file->arena, "'%s' is missing%s", name, did_you_mean(&near).text));
-        } else if (param->init == INIT_UNSPECIFIED && !source->lenient) {
-            list(&faults, arena_format(&file->arena, "'%s' has no \"init\"", name));
-        }
+// One --weights. Those that name the same path share its file.
+typedef struct {
+    const char *prefix;
+    TensorFile *file;
+    Map *used; // its tensors
+    bool repeats;
+} Mount;
+
+typedef struct {
+    Arena arena;
+    VEC(Mount) mounts;
+    Listing faults;
+    bool missing;
+} Loader;
+
+// A path that exists is never taken apart.
+static bool mount(Loader *l, const char *given, Error *error) {
+    const char *equals = path_exists(given) ? NULL : strchr(given, '='), *path = equals ? equals + 1 : given;
+    Mount m = {arena_substring(&l->arena, given, equals ? (size_t)(equals - given) : 0),
+               NEW(&l->arena, TensorFile), NEW(&l->arena, Map)};
+    if (*m.prefix && !ends_with(m.prefix, ".")) m.prefix = arena_format(&l->arena, "%s.", m.prefix);
+    for (const Mount *other = l->mounts.items; other < l->mounts.items + l->mounts.count; other++)
+        if (!strcmp(other->file->path, path)) m = (Mount){m.prefix, other->file, other->used, true};
+    VEC_PUSH(&l->arena, l->mounts, m);
+    return m.repeats || tensor_file_open(m.file, path, false, error);
+}
+
+Lora noted_lora(TensorFile *file, const char *weight) {
+    const char *note = json_get_string(file->metadata, arena_format(&file->arena, "lora/%s", weight));
+    return note ? (Lora){strtod(note, NULL), ends_with(note, "transposed")} : (Lora){0};
+}
+
+// Running without the adapter that a weight was trained with, or with it scaled otherwise, would be quietly
+// wrong.
+static void check_tensor(Loader *l, const ParamSpec *param, TensorFile *file, const StoredTensor *tensor) {
+    double scale = noted_lora(file, tensor->name).scale;
+    if (!shape_equal(tensor->shape, param->tensor.shape))
+        list(&l->faults,
+             arena_format(&l->arena, "'%s' is %s in the file, but %s in the model", param->tensor.name,
+                          phrase_shape(tensor->shape).text, phrase_shape(param->tensor.shape).text));
+    else if (scale != 0 && scale != param->lora.scale)
+        list(&l->faults, arena_format(&l->arena,
+                                      "'%s' has an adapter with alpha / rank = %g; repeat the run's --lora "
+                                      "flags, or use `tpcc merge`",
+                                      param->tensor.name, scale));
+}
+
+// NULL for one to initialise.
+static const StoredTensor *match_param(Loader *l, const ParamSpec *param, const WeightSource *source,
+                                       int param_count) {
+    const char *name = param->tensor.name;
+    const StoredTensor *tensor = NULL;
+    Suggestion near = {.wanted = name};
+    for (int i = l->mounts.count - 1; i >= 0; i--) {
+        const Mount *m = &l->mounts.items[i];
+        if (!starts_with(name, m->prefix)) continue;
+        const StoredTensor *found = find_param(m->file, name + strlen(m->prefix), param_count);
+        if (found) map_put(&l->arena, m->used, found->name, l);
+        if (found && !tensor) check_tensor(l, param, m->file, tensor = found);
+        if (!tensor && !l->missing && !param->adapter && !*m->prefix) suggest_keys(&near, &m->file->by_name);
     }
-    if (faults.count)
-        error_set(error, STATUS_BAD_INPUT, "%s leaves %d parameter%s without a value:%s%s",
-                  source->path ? source->path : "running without --weights", faults.count,
-                  plural(faults.count), faults.text.data,
-                  missing ? "\nto initialise a missing parameter, name it with --init-missing" : "");
-    else if (source->path)
-        warn_of_unused(file, &used, warnings);
-    text_free(&faults.text);
-    return !error->status;
+    if (tensor || param->adapter) return tensor;
+    if (l->mounts.count && !matches_any(&source->init_missing, name)) {
+        l->missing = true;
+        list(&l->faults, arena_format(&l->arena, "'%s' is missing%s", name, did_you_mean(&near).text));
+    } else if (param->init == INIT_UNSPECIFIED && !source->lenient) {
+        list(&l->faults, arena_format(&l->arena, "'%s' has no \"init\"", name));
+    }
+    return NULL;
+}
+
+static bool report_faults(const Loader *l, const Strings *paths, Error *error) {
+    return !l->faults.count ||
+           FAIL(error, "%s leaves %d parameter%s without a value:%s%s",
+                !paths->count      ? "running without --weights"
+                : paths->count > 1 ? "--weights"
+                                   : paths->items[0],
+                l->faults.count, plural(l->faults.count), l->faults.text.data,
+                l->missing ? "\nto initialise a missing parameter, name it with --init-missing" : "");
 }
 
 bool weights_load(const Signature *signature, const WeightSource *source, Device *device, Sink warnings,
                   Error *error) {
-    TensorFile file = {0};
-    bool ok = !source->path || tensor_file_open(&file, source->path, false, error);
-    const StoredTensor **tensors = NEW_ARRAY(&file.arena, const StoredTensor *, signature->params.count);
-    ok = ok && match_params(signature, source, &file, tensors, warnings, error);
-    for (int i = 0; ok && i < signature->params.count; i++)
+    Loader l = {0};
+    int count = signature->params.count;
+    const StoredTensor **tensors = NEW_ARRAY(&l.arena, const StoredTensor *, count);
+    bool ok = true;
+    for (int i = 0; ok && i < source->paths.count; i++) ok = mount(&l, source->paths.items[i], error);
+    for (int i = 0; ok && i < count; i++)
+        tensors[i] = match_param(&l, &signature->params.items[i], source, count);
+    ok = ok && report_faults(&l, &source->paths, error);
+    for (int i = 0; ok && i < count; i++)
         ok = store_fill(device, param_entry(signature, i), false,
                         tensors[i] ? (PieceHandler){read_piece, (void *)tensors[i]}
                                    : (PieceHandler){initialize, (void *)&source->seed},
                         error);
-    tensor_file_close(&file);
+    for (const Mount *m = l.mounts.items; m < l.mounts.items + l.mounts.count; m++) {
+        if (ok && !m->repeats) warn_of_unused(m->file, m->used, warnings);
+        if (!m->repeats) tensor_file_close(m->file);
+    }
+    text_free(&l.faults.text);
+    arena_free(&l.arena);
     return ok;
 }
 
 bool weights_save(const Signature *signature, Device *device, const char *path, Error *error) {
     TensorWriter writer = {0};
     StoreEntry *entries = NEW_ARRAY(&writer.arena, StoreEntry, signature->params.count);
-    for (int i = 0; i < signature->params.count; i++) entries[i] = param_entry(signature, i);
+    for (int i = 0; i < signature->params.count; i++) {
+        entries[i] = param_entry(signature, i);
+        Lora lora = entries[i].param->lora;
+        if (lora.scale != 0)
+            writer_note(&writer, arena_format(&writer.arena, "lora/%s", entries[i].tensor.name), "%.17g%s",
+                        lora.scale, lora.transposed ? " transposed" : "");
+    }
     return write_entries(device, entries, signature->params.count, &writer, path, error);
 }
 
@@ -163,15 +223,18 @@ static Bytes with_f32_dtype(Bytes config, Arena *arena) {
     return (Bytes){config.data, strlen(config.data)};
 }
 
-bool copy_hugging_face_files(const char *source, const char *folder, Error *error) {
+bool copy_hugging_face_files(const Strings *sources, const char *folder, Error *error) {
     static const char *const names[] = {"config.json",       "generation_config.json",
                                         "tokenizer.json",    "tokenizer_config.json",
                                         "tokenizer.model",   "vocab.json",
                                         "merges.txt",        "special_tokens_map.json",
                                         "added_tokens.json", "chat_template.jinja"};
     Arena scratch = {0};
-    bool ok = true, has_config = path_exists(path_join(&scratch, source, names[0]));
-    for (int i = 0; ok && has_config && i < COUNT_OF(names); i++) {
+    const char *source = NULL;
+    for (int i = sources->count - 1; i >= 0; i--)
+        if (path_exists(path_join(&scratch, sources->items[i], names[0]))) source = sources->items[i];
+    bool ok = true;
+    for (int i = 0; ok && source && i < COUNT_OF(names); i++) {
         const char *from = path_join(&scratch, source, names[i]);
         Bytes contents;
         ok = !path_exists(from) || (read_file(&scratch, from, &contents, error) &&

@@ -6,8 +6,8 @@
 #include "runtime/stores.h"
 
 typedef struct {
-    const char *path;     // NULL to initialise every parameter
-    Strings init_missing; // patterns for the parameters that the file may lack
+    Strings paths;        // each PATH or PREFIX=PATH, the later winning; none to initialise every parameter
+    Strings init_missing; // patterns for the parameters that the files may lack
     uint64_t seed;
     bool lenient; // a parameter that has no "init" is drawn from a normal of deviation 0.02
 } WeightSource;
@@ -20,5 +20,7 @@ MUST_USE bool read_piece(void *stored_tensor, const StoreEntry *entry, Piece pie
 // writers.
 MUST_USE bool write_entries(Device *device, const StoreEntry *entries, int count, TensorWriter *writer,
                             const char *path, Error *error);
-// If `source` is a Hugging Face folder, copies its config and tokenizer files to `folder`.
-MUST_USE bool copy_hugging_face_files(const char *source, const char *folder, Error *error);
+// The adapter that a saved weight has, going by the file's metadata.
+Lora noted_lora(TensorFile *file, const char *weight);
+// Copies the config and tokenizer files of the first Hugging Face folder among `sources`, if any.
+MUST_USE bool copy_hugging_face_files(const Strings *sources, const char *folder, Error *error);

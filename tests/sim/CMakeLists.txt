@@ -22,7 +22,6 @@ endif()
 target_compile_options(sim PRIVATE -frounding-math -ffp-contract=off -fno-semantic-interposition)
 target_link_libraries(sim PRIVATE tpcc_core)
 target_link_options(sim PRIVATE -Wl,-Bsymbolic -Wl,--exclude-libs,ALL)
-set_target_properties(tpcc_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
 set_target_properties(sim PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/sim/lib64")
 foreach(name libcublasLt.so.13 libcublasLt.so.12 libnccl.so.2 libnvtx3interop.so.1)
   add_custom_command(TARGET sim POST_BUILD

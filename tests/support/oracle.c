@@ -75,15 +75,15 @@ static Scalar *fill(const TensorSpec *tensor, int64_t bound, bool positive, void
 }
 
 static void poison(Trial *t, Space space, int64_t bytes) {
-    char *memory = device_write(&t->engine.device, space, 0, bytes, &t->error);
-    EXPECT(memory && memset(memory, 0xff, (size_t)bytes) && device_write_back(&t->engine.device, &t->error),
+    char *memory = device_write(t->engine.device, space, 0, bytes, &t->error);
+    EXPECT(memory && memset(memory, 0xff, (size_t)bytes) && device_write_back(t->engine.device, &t->error),
            &t->error);
 }
 
 static Scalar *fill_stored(Trial *t, Space space, int64_t offset, const TensorSpec *tensor, bool positive) {
     Scalar *values = fill(tensor, 0, positive,
-                          device_write(&t->engine.device, space, offset, tensor_bytes(tensor), &t->error));
-    EXPECT(device_write_back(&t->engine.device, &t->error), &t->error);
+                          device_write(t->engine.device, space, offset, tensor_bytes(tensor), &t->error));
+    EXPECT(device_write_back(t->engine.device, &t->error), &t->error);
     return values;
 }
 
@@ -91,7 +91,7 @@ static Scalar *fill_stored(Trial *t, Space space, int64_t offset, const TensorSp
 static void fill_everything(Trial *t, bool training) {
     const Signature *s = &t->model->signature;
     const Program *program = t->executable->program;
-    Device *device = &t->engine.device;
+    Device *device = t->engine.device;
     Footprint sizes = program_footprint(program, device->threads);
     poison(t, SPACE_ARENA, program->arena_bytes);
     poison(t, SPACE_SCRATCH, t->engine.target.cpu ? sizes.scratch : 0);
@@ -134,7 +134,7 @@ static const void *compiled_value(Trial *t, const Root *root, int *next_result) 
     int64_t index = root->target->attrs[SOURCE_VALUE].i;
     const Signature *s = &t->model->signature;
     bool param = root->target->op == &op_param;
-    const char *values = device_read(&t->engine.device, param ? SPACE_WEIGHTS : SPACE_STATE,
+    const char *values = device_read(t->engine.device, param ? SPACE_WEIGHTS : SPACE_STATE,
                                      param ? s->params.items[index].offset : s->states.items[index].offset,
                                      node_bytes(root->target), &t->error);
     EXPECT(values, &t->error);

@@ -15,7 +15,10 @@
 Arena test_arena;
 static char scratch_folder[4096];
 
+static void fail_fatally(void *context, bool internal, const char *message) { fail_test(message); }
+
 int enter_scratch_folder(void **state) {
+    on_fatal((FatalHandler){fail_fatally});
     snprintf(scratch_folder, sizeof scratch_folder, "%s/tpcc-test-XXXXXX",
              getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
     return !mkdtemp(scratch_folder) || chdir(scratch_folder);

@@ -65,10 +65,19 @@ static void choose_compiler(Build *build, Target target) {
     add_words(build, &build->compiler, getenv("TPCC_CFLAGS"));
 }
 
+// The template NAME.c defines run_NAME, except for the tiles, which most of the others use.
+static bool is_needed(Build *build, const char *template, const Strings *sources) {
+    const char *entry = arena_format(&build->arena, "run_%.*s", (int)strlen(template) - 2, template);
+    bool needed = !strcmp(template, "tile.c");
+    for (int i = 0; !needed && i < sources->count; i++) needed = strstr(sources->items[i], entry);
+    return needed;
+}
+
 // Returns the key of the whole.
 static Digest divide_into_units(Build *build, const Strings *sources, Target target) {
     for (const EmbeddedFile *file = embedded_files; file->name; file++)
-        if (starts_with(file->name, "cpu/") && ends_with(file->name, ".c"))
+        if (starts_with(file->name, "cpu/") && ends_with(file->name, ".c") &&
+            is_needed(build, path_name(file->name), sources))
             VEC_PUSH(&build->arena, build->units, (Unit){path_name(file->name), file->contents});
     Text text = {0};
     for (int i = 0; i < sources->count; i++) {

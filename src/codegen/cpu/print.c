@@ -114,11 +114,21 @@ static int print_streams(Printer *p) {
     return count;
 }
 
+static bool is_thin(const Product *m) {
+    return m->batch == 1 && m->rows <= THIN_ROWS && m->columns * m->depth >= THIN_LEAST_B &&
+           (m->b.row_stride == 1 || m->b.column_stride == 1);
+}
+
 static void print_matmul(Printer *p, KernelInfo *info) {
     const Product *m = &p->kernel->product;
     info->pieces =
         m->batch * ceil_div(m->rows, max64(p->kernel->block, TILE_ROWS)) * ceil_div(m->columns, WIDEST_TILE);
     info->scratch_bytes = matmul_scratch(m->rows, m->columns, m->depth).end * (int64_t)sizeof(float);
+    if (is_thin(m)) {
+        info->pieces = ceil_div(m->columns, WIDEST_TILE);
+        info->scratch_bytes =
+            m->rows * (THIN_COLUMNS + padded(m->depth, WIDEST_LANES)) * (int64_t)sizeof(float);
+    }
     Arena arena = {0};
     print_body(p);
     print_line(p,
@@ -139,7 +149,7 @@ static void print_matmul(Printer *p, KernelInfo *info) {
                    operands[i]->column_stride);
     print_line(p, SYMBOL_MARK "_operands, " SYMBOL_MARK "_body, %d, " SYMBOL_MARK "_streams,", streams);
     print_line(p, "};");
-    print_entry(p, "run_matmul");
+    print_entry(p, is_thin(m) ? "run_thin_matmul" : "run_matmul");
     arena_free(&arena);
 }
 
@@ -151,7 +161,9 @@ static void print_attention(Printer *p, KernelInfo *info) {
     print_line(p, "static const AttentionShape " SYMBOL_MARK "_shape = {");
     print_attention_shape(p);
     print_line(p, "};");
-    print_entry(p, a->backward ? "run_attention_backward" : "run_attention");
+    print_entry(p, a->backward                    ? "run_attention_backward"
+                   : a->cached && a->queries == 1 ? "run_one_query"
+                                                  : "run_attention");
 }
 
 static void print_selection(Printer *p, KernelInfo *info) {
@@ -164,7 +176,7 @@ static void print_selection(Printer *p, KernelInfo *info) {
 }
 
 void cpu_print(const Kernel *kernel, KernelInfo *info, Text *out) {
-    enum { BYTES_PER_NANOSECOND = 40 };
+    enum { FROM_CACHE = 40, FROM_MEMORY = 10 }; // bytes a nanosecond
     static const struct {
         void (*print)(Printer *, KernelInfo *);
         int64_t flops_per_nanosecond;
@@ -173,6 +185,7 @@ void cpu_print(const Kernel *kernel, KernelInfo *info, Text *out) {
                  [KERNEL_ATTENTION] = {print_attention, 50},
                  [KERNEL_SELECTION] = {print_selection, 1}};
     kinds[kernel->kind].print(&(Printer){kernel, out}, info);
-    info->nanoseconds =
-        kernel->bytes / BYTES_PER_NANOSECOND + kernel->flops / kinds[kernel->kind].flops_per_nanosecond;
+    bool streams = kernel->kind == KERNEL_MATMUL ? is_thin(&kernel->product) : kernel->attention.cached;
+    info->nanoseconds = kernel->bytes / (streams ? FROM_MEMORY : FROM_CACHE) +
+                        kernel->flops / kinds[kernel->kind].flops_per_nanosecond;
 }

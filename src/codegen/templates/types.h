@@ -27,13 +27,14 @@ typedef struct {
 
 // Attention's arguments, in the order of codegen/kernel.h. Absent ones are null.
 enum { ARG_Q, ARG_K, ARG_V, ARG_BIAS, ARG_KEY, ARG_OUT, ARG_STATS, ARG_OUT_GRAD, ARG_RESULTS };
+enum { ARG_START = ARG_KEY }; // with a cache: each example's first query's position
 enum { ARG_NEW_OUT = ARG_RESULTS, ARG_NEW_STATS };
 enum { ARG_Q_GRAD = ARG_RESULTS, ARG_K_GRAD, ARG_V_GRAD, ARG_BIAS_GRAD, ARG_COUNT };
 
 // Strides are over [batch, positions, heads, size]; a bias's are over [batch, heads, queries, keys].
 typedef struct {
     i64 batch, heads, key_heads, queries, keys, size, value_size;
-    int causal;
+    int causal, cached;
     float scale, dropout;
     i64 strides[ARG_COUNT][4];
     Format formats[ARG_COUNT];

@@ -105,6 +105,7 @@ static void weigh_keys(const Evaluation *e, Query *row) {
     row->key = batch * k[POSITIONS] * k[HEADS] + head / (q[HEADS] / k[HEADS]);
     row->own_key = batch * k[POSITIONS] * q[HEADS] + head;
     int64_t key = e->in[FLASH_KEY][node->in[FLASH_KEY]->shape.rank ? batch * q[HEADS] + head : 0].i;
+    int64_t start = node->op == &op_cached_attention ? key : k[POSITIONS] - q[POSITIONS];
     double total = 0, p = node->attrs[FLASH_DROPOUT].f;
     row->peak = -INFINITY;
     for (int64_t s = 0; s < k[POSITIONS]; s++) {
@@ -112,8 +113,7 @@ static void weigh_keys(const Evaluation *e, Query *row) {
             node->attrs[FLASH_SCALE].f * dot(e->in[FLASH_Q] + row->query * q[SIZE],
                                              e->in[FLASH_K] + (row->key + s * k[HEADS]) * k[SIZE], q[SIZE]);
         if (node->in[FLASH_BIAS]->shape.rank) score += e->in[FLASH_BIAS][row->score + s].f;
-        row->weight[s] =
-            node->attrs[FLASH_CAUSAL].i && s > position + k[POSITIONS] - q[POSITIONS] ? -INFINITY : score;
+        row->weight[s] = node->attrs[FLASH_CAUSAL].i && s > start + position ? -INFINITY : score;
         row->peak = fmax(row->peak, row->weight[s]);
         row->kept[s] = random_uniform(key, position * k[POSITIONS] + s) >= (float)p ? 1 / (1 - p) : 0;
     }
@@ -164,7 +164,7 @@ static void evaluate_flash(const Evaluation *e) {
     Query row = {.weight = NEW_ARRAY(e->scratch, double, keys), .kept = NEW_ARRAY(e->scratch, double, keys)};
     for (; row.query < shape_span(e->node->in[FLASH_Q]->shape, 0, SIZE); row.query++) {
         weigh_keys(e, &row);
-        (e->node->op == &op_flash_attention ? attend : attend_backward)(e, &row);
+        (e->node->op == &op_flash_attention_grad ? attend_backward : attend)(e, &row);
     }
     TensorSpec type = e->result ? e->node->op->result_type(e->node, e->result)
                                 : (TensorSpec){NULL, e->node->dtype, e->node->shape};
@@ -185,6 +185,10 @@ const Op op_flash_attention_grad = {"flash_attention_grad",
                                     .infer = infer_flash_grad,
                                     .result_type = gradient_type,
                                     .evaluate = evaluate_flash};
+
+// Causal attention to keys and values that are filled only as far as the queries reach. It stays in f32.
+const Op op_cached_attention = {
+    "cached_attention", KIND_LIBRARY, {FLASH_ATTRS}, .infer = infer_flash, .evaluate = evaluate_flash};
 
 static Node *bias_from_mask(Builder *b, Node *mask, Shape scores) {
     if (dtype_is_integer(mask->dtype))
@@ -236,5 +240,5 @@ static Node *lower_attention(Builder *b, const Call *call) {
 static const Op op_attention = {"attention", .attrs = {FLASH_ATTRS}, .operands = "q, k, v, mask?",
                                 .lower = lower_attention};
 
-const Op *const attention_ops[] = {&op_attention, &op_flash_attention, &op_flash_attention_grad, &op_result,
-                                   NULL};
+const Op *const attention_ops[] = {&op_attention,        &op_flash_attention, &op_flash_attention_grad,
+                                   &op_cached_attention, &op_result,          NULL};

@@ -45,6 +45,10 @@ Node *ir_gather(Builder *b, Node *x, Node *index, int axis) {
     return emit(b, (Call){&op_gather, OPERANDS(x, index), .attrs = {int_attr(axis)}});
 }
 
+Node *ir_scatter_add(Builder *b, Node *base, Node *index, Node *values, int axis) {
+    return emit(b, (Call){&op_scatter_add, OPERANDS(base, index, values), .attrs = {int_attr(axis)}});
+}
+
 static Node *lower_gather(Builder *b, const Call *call) {
     Node *x = at_least_1d(b, call->in[0]), *index = at_least_1d(b, call->in[1]);
     int axis;
@@ -68,8 +72,7 @@ static bool infer_gather(Builder *b, Node *y) {
 }
 
 static Node *gather_gradient(Builder *b, Node *y, Node *g, int operand) {
-    return emit(b, (Call){&op_scatter_add, OPERANDS(ir_full(b, y->in[0]->shape, F32, 0), y->in[1], g),
-                          .attrs = {y->attrs[0]}});
+    return ir_scatter_add(b, ir_full(b, y->in[0]->shape, F32, 0), y->in[1], g, node_axis(y));
 }
 
 // Widening the few elements picked beats widening the table.
@@ -100,11 +103,17 @@ static Node *lower_embedding(Builder *b, const Call *call) {
     if (table->shape.rank != 2) return reject(b, "the table must have two axes");
     int64_t count = node_size(ids), width = table->shape.dims[1];
     Node *rows = ir_reshape(b, ir_check_index(b, ids, table->shape.dims[0]), SHAPE(count, 1));
-    return ir_reshape(b, ir_gather(b, table, ir_broadcast(b, rows, SHAPE(count, width)), 0),
-                      shape_insert(ids->shape, ids->shape.rank, width));
+    Node *y = ir_gather(b, table, ir_broadcast(b, rows, SHAPE(count, width)), 0);
+    int64_t padding = call->attrs[0].i, size = table->shape.dims[0];
+    if (padding < -size || padding >= size)
+        return reject(b, "padding_idx %" PRId64 " is outside the table", padding);
+    if (call->attrs[0].given && dtype_is_float(y->dtype))
+        y = ir_where(b, ir_with(b, &op_eq, rows, (double)((padding + size) % size)), ir_detach(b, y), y);
+    return ir_reshape(b, y, shape_insert(ids->shape, ids->shape.rank, width));
 }
 
-static const Op op_embedding = {"embedding", .operands = "ids, table", .lower = lower_embedding};
+static const Op op_embedding = {"embedding", .attrs = {{"padding_idx"}}, .operands = "ids, table",
+                                .lower = lower_embedding};
 
 static bool infer_scatter_add(Builder *b, Node *y) {
     const Node *base = y->in[0], *index = y->in[1], *values = y->in[2];

@@ -39,7 +39,6 @@ Node *simplify_sum_with_scatter(Builder *b, Node *x, Node *y);
 
 // A new i32 scalar that differs by seed, by step and from every other key.
 Node *ir_random_key(Builder *b);
-Node *ir_gather(Builder *b, Node *x, Node *index, int axis);
 // Uniform in [0, 1). The kernels' random_uniform computes the same.
 double random_uniform(int64_t key, int64_t position);
 MUST_USE bool require_probability(Builder *b, const Attr *attr, const char *what);

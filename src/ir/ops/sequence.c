@@ -111,6 +111,44 @@ static Node *retain(Builder *b, Node *q, Node *k, Node *v, Node *decay, double s
     return ir_add(b, within, ir_mul(b, ir_matmul(b, q, state), from_chunk_start));
 }
 
+static double retention_scale(const Attr *scale, const Node *q) {
+    return scale->given ? scale->f : 1 / sqrt((double)shape_last(q->shape));
+}
+
+Node *ir_resume_retention(Builder *b, const Node *node, Node *const *in, Node *counts, Node **state) {
+    Shape leading = shape_remove(in[0]->shape, 3), kept = (*state)->shape;
+    int64_t length = leading.dims[2];
+    double scale = retention_scale(&node->attrs[RETENTION_SCALE], in[0]);
+    Node *q = in_chunks(b, in[0], leading, length), *k = in_chunks(b, in[1], leading, length),
+         *v = in_chunks(b, in[2], leading, length),
+         *decay = retention_decay(b, &node->attrs[RETENTION_DECAY], leading.dims[1]),
+         *earlier = ir_reshape(b, *state, shape_insert(kept, CHUNK_AXIS, 1)),
+         *age = ir_shift(b, ir_cast(b, ir_positions(b, SHAPE(length, 1)), F32), 1);
+    counts = ir_reshape(b, counts, SHAPE(leading.dims[0], 1, 1, 1, 1));
+    Node *y =
+        ir_add(b, retain(b, q, k, v, decay, scale),
+               ir_mul(b, ir_matmul(b, q, earlier), ir_scale(b, ir_binary(b, &op_pow, decay, age), scale)));
+    Node *to_end = ir_keep_if(b, ir_binary(b, &op_le, age, counts),
+                              ir_binary(b, &op_pow, decay, ir_sub(b, counts, age)));
+    Node *added = ir_reshape(b, ir_matmul(b, ir_mt(b, ir_mul(b, k, to_end)), v), kept),
+         *fading =
+             ir_reshape(b, ir_binary(b, &op_pow, decay, counts), SHAPE(kept.dims[0], kept.dims[1], 1, 1));
+    b->phase = PHASE_UPDATE;
+    *state = ir_add(b, ir_mul(b, *state, fading), added);
+    b->phase = PHASE_FORWARD;
+    return ir_reshape(b, y, in[2]->shape);
+}
+
+static bool infer_retention(Builder *b, Node *y) { return set_type(y, F32, y->in[2]->shape); }
+
+static Node *whole_retention(Builder *b, const Call *call, Shape leading) {
+    Node *in[3];
+    for (int i = 0; i < 3; i++)
+        in[i] = ir_broadcast(b, call->in[i], shape_insert(leading, 3, shape_last(call->in[i]->shape)));
+    return emit(
+        b, (Call){call->op, COUNT_OF(in), in, {call->attrs[RETENTION_DECAY], call->attrs[RETENTION_SCALE]}});
+}
+
 static Node *lower_retention(Builder *b, const Call *call) {
     enum { MOST_HEADS = 1 << 20 };
     Shape leading = SCALAR_SHAPE;
@@ -124,19 +162,22 @@ static Node *lower_retention(Builder *b, const Call *call) {
     }
     int64_t size = shape_last(call->in[0]->shape), length = leading.dims[2];
     if (size != shape_last(call->in[1]->shape)) return reject(b, "q and k must have the same last size");
+    if (b->generating) return whole_retention(b, call, leading);
     int64_t chunk = ceil_div(length, ceil_div(length, LONGEST_CHUNK));
     Node *in[3];
     for (int i = 0; i < 3; i++) in[i] = in_chunks(b, call->in[i], leading, chunk);
-    const Attr *scale = &call->attrs[RETENTION_SCALE];
     Node *decay = retention_decay(b, &call->attrs[RETENTION_DECAY], leading.dims[1]);
-    Node *y = retain(b, in[0], in[1], in[2], decay, scale->given ? scale->f : 1 / sqrt((double)size));
+    Node *y = retain(b, in[0], in[1], in[2], decay, retention_scale(&call->attrs[RETENTION_SCALE], in[0]));
     Shape padded =
         SHAPE(leading.dims[0], leading.dims[1], round_up(length, chunk), shape_last(call->in[2]->shape));
     return ir_slice(b, ir_reshape(b, y, padded), 2, 0, length);
 }
 
-static const Op op_retention = {"retention", .attrs = {{"decay", ATTR_NUMBERS}, {"scale", ATTR_NUMBER}},
-                                .operands = "q, k, v", .promotion = PROMOTE_TO_FLOAT,
-                                .lower = lower_retention};
+const Op op_retention = {"retention",
+                         .attrs = {{"decay", ATTR_NUMBERS}, {"scale", ATTR_NUMBER}},
+                         .operands = "q, k, v",
+                         .promotion = PROMOTE_TO_FLOAT,
+                         .lower = lower_retention,
+                         .infer = infer_retention};
 
 const Op *const sequence_ops[] = {&op_rope, &op_retention, NULL};

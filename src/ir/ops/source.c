@@ -20,6 +20,12 @@ const Op op_param = {"param", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = inf
 const Op op_state = {"state", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
 const Op op_setting = {"setting", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
 
+const Op op_cache = {"cache", KIND_STORED, {TYPE_ATTRS, {"offset"}}, .infer = infer_source};
+
+Node *ir_cache(Builder *b, int64_t offset, Shape shape) {
+    return emit_source(b, &op_cache, shape, F32, int_attr(offset));
+}
+
 Node *ir_stored(Builder *b, const Op *op, int index, TensorSpec spec) {
     return node_name(emit_source(b, op, spec.shape, spec.dtype, int_attr(index)), spec.name);
 }
@@ -113,5 +119,5 @@ static const Op op_arange = {"arange",
                                        {"dtype", ATTR_WORD, I32, .words = dtype_names}},
                              .operands = "", .lower = lower_arange};
 
-const Op *const source_ops[] = {&op_input, &op_param, &op_state,  &op_setting, &op_constant,
-                                &op_full,  &op_iota,  &op_arange, NULL};
+const Op *const source_ops[] = {&op_input,    &op_param, &op_state, &op_cache,  &op_setting,
+                                &op_constant, &op_full,  &op_iota,  &op_arange, NULL};

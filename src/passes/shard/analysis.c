@@ -4,7 +4,9 @@
 static Provenance provenance_of(const Node *node, const Provenance *known) {
     if (node->op == &op_input) return FROM_INPUTS;
     if (node->op == &op_param || node->op == &op_state) return FROM_ONE_PARAM;
-    if (node->op->kind == KIND_LIBRARY || node->op == &op_pin || node->phase == PHASE_CLIP) return COMPUTED;
+    if (node->op->kind == KIND_LIBRARY || node->op == &op_pin || node->op == &op_cache ||
+        node->phase == PHASE_CLIP)
+        return COMPUTED;
     Provenance most = FROM_CONSTANTS;
     for (int i = 0; i < node->count; i++)
         if (known[node->in[i]->id] > most) most = known[node->in[i]->id];
@@ -44,7 +46,8 @@ static void enter(Analysis *a, Flood *f, const Node *node, int slot, Split split
         return;
     bool divides = divide(node, slot, split, a->arena, &d) && !collides(a, node, f->axis, &d);
     if (divides && node->op == &op_expand && !is_split(d.in[0])) return;
-    bool allowed = !f->may_enter || f->may_enter(a, node, slot == RESULT);
+    // Every rank keeps the whole cache, since the programs that share it must agree on its layout.
+    bool allowed = !writes_cache(node) && (!f->may_enter || f->may_enter(a, node, slot == RESULT));
     if (own->in || !divides || !allowed) {
         if (f->strict && !(own->in && spread_equal(spread_at(own, slot), (Spread){split})))
             f->obstacle = node;

@@ -301,6 +301,12 @@ static bool may_hold_a_shard(const Analysis *a, const Node *node, bool from_read
                                          (node->op->kind == KIND_POINTWISE || node->op->kind == KIND_VIEW));
 }
 
+static Spreads spreads_of_root(const Sharder *s, const Root *root) {
+    return root->kind == ROOT_UPDATE && root->target->op != &op_cache
+               ? stored_spreads(param_behind(s->signature, root->target))
+               : (Spreads){0};
+}
+
 static void divide_graph(Sharder *s, const Seeds *seeds) {
     Analysis *a = &s->p.a;
     const Graph *graph = a->graph;
@@ -317,8 +323,7 @@ static void divide_graph(Sharder *s, const Seeds *seeds) {
     if (peers_count(s->p.mesh, PEERS_DATA) > 1)
         follow_batch(a, seeds ? *seeds : batch_seeds(a, s->signature));
     for (const Root *root = graph->roots.items; root < graph->roots.items + graph->roots.count; root++) {
-        Split split = root->kind == ROOT_UPDATE ? param_behind(s->signature, root->target)->splits[BY_DATA]
-                                                : (Split){0};
+        Split split = spreads_of_root(s, root).by[BY_DATA].split;
         if (split.over) flood(a, &by_fsdp, (Seed){root->value, split});
     }
     for (int axis = 0; axis < MESH_AXES; axis++) defer_sums(a, axis);
@@ -332,10 +337,10 @@ static void add_roots(Sharder *s) {
         s->current = root.value;
         s->p.r.b.origin = root.value->origin;
         s->p.r.b.phase = updates ? PHASE_UPDATE : PHASE_FORWARD;
-        root.value =
-            value_of_node(&s->p, root.value,
-                          updates ? stored_spreads(param_behind(s->signature, root.target)) : (Spreads){0});
-        if (root.target) root.target = own_shard(s, root.target);
+        root.value = value_of_node(&s->p, root.value, spreads_of_root(s, &root));
+        if (root.target)
+            root.target = root.target->op == &op_cache ? value_of_node(&s->p, root.target, (Spreads){0})
+                                                       : own_shard(s, root.target);
         graph_add_root(s->p.r.b.graph, root);
     }
 }

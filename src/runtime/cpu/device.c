@@ -44,7 +44,8 @@ static bool reserve_memory(Cpu *cpu, int threads, const Program *program, Error 
     return pages_reserve(&cpu->inbox, program->exchange_bytes, "collectives", error) &&
            pages_reserve(&shared[SPACE_WEIGHTS], need.weights, "the weights", error) &&
            pages_reserve(&shared[SPACE_STATE], need.state, "the optimizer", error) &&
-           pages_reserve(&shared[SPACE_ARENA], need.arena, "activations and gradients", error) &&
+           pages_reserve(&shared[SPACE_CACHE], program->cache_bytes, "the KV cache", error) &&
+           pages_reserve(&shared[SPACE_ARENA], program->arena_bytes, "activations and gradients", error) &&
            pages_reserve(&shared[SPACE_SCRATCH], cpu->scratch_stride * threads, "the threads' scratch memory",
                          error);
 }
@@ -88,6 +89,7 @@ static void resolve_addresses(const Cpu *cpu, const Executable *executable) {
         [SPACE_ARENA] = cpu->shared[SPACE_ARENA].data,   [SPACE_WEIGHTS] = cpu->shared[SPACE_WEIGHTS].data,
         [SPACE_STATE] = cpu->shared[SPACE_STATE].data,   [SPACE_CONSTANTS] = (char *)program->constants.data,
         [SPACE_SETTINGS] = (char *)executable->settings, [SPACE_FAULTS] = (char *)executable->faults,
+        [SPACE_CACHE] = cpu->shared[SPACE_CACHE].data,
     };
     for (int i = 0; jobs && i < program->launches.count; i++)
         for (int a = 0; a < program->launches.items[i].args.count; a++) {
@@ -100,9 +102,13 @@ static void resolve_addresses(const Cpu *cpu, const Executable *executable) {
         executable->results[i] = bases[SPACE_ARENA] + program->results.items[i].offset;
 }
 
-static bool load(Device *device, Executable *executable, Error *error) {
+static Cpu *enter(Device *device) {
     if (!device->own) device->own = NEW(&device->arena, Cpu);
-    Cpu *cpu = device->own;
+    return device->own;
+}
+
+static bool load(Device *device, Executable *executable, Error *error) {
+    Cpu *cpu = enter(device);
     executable->own = arena_copy(&executable->arena, &(CpuProgram){.library_file = -1}, sizeof(CpuProgram));
     if (!cpu->pool) cpu->pool = pool_new(device->threads, error);
     if (!cpu->pool || !reserve_memory(cpu, device->threads, executable->program, error) ||
@@ -138,6 +144,16 @@ static bool run(Device *device, Executable *executable, bool again, Error *error
     return !device->ranks || ranks_advance(device->ranks, &queue, queue.started, error);
 }
 
+static bool clear(Device *device, Space space, int64_t bytes, Error *error) {
+    Pages *pages = &enter(device)->shared[space];
+    if (bytes > machine_memory())
+        return FAIL_ENVIRONMENT(
+            error, "out of memory: the weights or their optimizer need %s, but this machine has %s",
+            phrase_bytes(bytes).text, phrase_bytes(machine_memory()).text);
+    if (pages->data && bytes <= pages->bytes) memset(pages->data, 0, (size_t)bytes);
+    return pages_reserve(pages, bytes, "the weights or their optimizer", error);
+}
+
 static char *borrow(Device *device, Space space, int64_t offset, int64_t bytes, bool read, Error *error) {
     return ((Cpu *)device->own)->shared[space].data + offset;
 }
@@ -154,4 +170,4 @@ static void close_cpu(Device *device) {
     for (int space = 0; space < SPACE_COUNT; space++) pages_free(&cpu->shared[space]);
 }
 
-const DeviceKind cpu_device = {load, run, borrow, .close = close_cpu};
+const DeviceKind cpu_device = {load, run, clear, borrow, .close = close_cpu};

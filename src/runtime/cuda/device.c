@@ -52,11 +52,13 @@ static bool reserve_shared(Gpu *gpu, const Program *program, bool *moved) {
     GpuBlock *shared = gpu->shared, *state = &shared[SPACE_STATE];
     int64_t scratch = program_scratch(program);
     bool new_state = program->state_bytes > state->bytes;
-    *moved = program->arena_bytes > shared[SPACE_ARENA].bytes || scratch > shared[SPACE_SCRATCH].bytes;
+    *moved = program->arena_bytes > shared[SPACE_ARENA].bytes || scratch > shared[SPACE_SCRATCH].bytes ||
+             program->cache_bytes > shared[SPACE_CACHE].bytes;
     return has_room(gpu, program_footprint(program, 1)) &&
            reserve(gpu, &shared[SPACE_WEIGHTS], program->weight_bytes, "the weights") &&
            reserve(gpu, state, program->state_bytes, "the optimizer") &&
            (!new_state || CALL(gpu, fill, state->address, 0, (size_t)state->bytes, gpu->work)) &&
+           reserve(gpu, &shared[SPACE_CACHE], program->cache_bytes, "the KV cache") &&
            reserve(gpu, &shared[SPACE_ARENA], program->arena_bytes, "activations and gradients") &&
            reserve(gpu, &shared[SPACE_SCRATCH], scratch, "cuBLASLt's workspace");
 }
@@ -177,6 +179,12 @@ static bool run(Device *device, Executable *executable, bool again, Error *error
     return ok;
 }
 
+static bool clear(Device *device, Space space, int64_t bytes, Error *error) {
+    Gpu *gpu = enter(device, error);
+    return gpu && reserve(gpu, &gpu->shared[space], bytes, "the weights or their optimizer") &&
+           (!bytes || CALL(gpu, fill, gpu->shared[space].address, 0, (size_t)bytes, gpu->work));
+}
+
 static char *borrow(Device *device, Space space, int64_t offset, int64_t bytes, bool read, Error *error) {
     Gpu *gpu = enter(device, error);
     if (!gpu || !pages_reserve(&gpu->window, bytes, "a copy of one tensor", error)) return NULL;
@@ -226,4 +234,4 @@ static void close_gpu(Device *device) {
     api->release_context(gpu->driver.gpu);
 }
 
-const DeviceKind cuda_device = {load, run, borrow, write_back, close_gpu};
+const DeviceKind cuda_device = {load, run, clear, borrow, write_back, close_gpu};

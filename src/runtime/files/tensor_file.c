@@ -49,7 +49,10 @@ static bool open_one(TensorFile *file, const char *path, bool allow_text, Error 
     if (has_prefix(contents, "version https://git-lfs"))
         return FAIL(error, "%s is a Git LFS pointer, not the data; run `git lfs pull`", path);
     if (has_prefix(contents, "\x80"))
-        return FAIL(error, "%s is a Python pickle, which tpcc does not load; save it as safetensors", path);
+        return FAIL(error,
+                    "%s is a Python pickle, which tpcc does not load; convert it to safetensors with "
+                    "python/convert_checkpoint.py",
+                    path);
     if (allow_text && !ends_with(path, ".safetensors") && !ends_with(path, ".npy") &&
         !ends_with(path, ".npz"))
         return read_text(file, contents, error);
@@ -62,11 +65,11 @@ static bool open_folder(TensorFile *file, Error *error) {
                *index_path = arena_format(arena, "%s.index.json", whole);
     if (path_exists(whole)) return open_one(file, whole, false, error);
     if (!path_exists(index_path))
-        return FAIL(error, "the folder %s has no model.safetensors or model.safetensors.index.json%s",
-                    file->path,
-                    path_exists(path_join(arena, file->path, "pytorch_model.bin"))
-                        ? "; tpcc does not load pytorch_model.bin, so save it as safetensors"
-                        : "");
+        return FAIL(
+            error, "the folder %s has no model.safetensors or model.safetensors.index.json%s", file->path,
+            path_exists(path_join(arena, file->path, "pytorch_model.bin"))
+                ? "; tpcc does not load pytorch_model.bin, so convert it with python/convert_checkpoint.py"
+                : "");
     const Json *index = json_read(arena, index_path, error);
     const Json *shards = index ? json_require(index, "weight_map", "the index", error) : NULL;
     if (!shards) return false;

@@ -6,6 +6,8 @@
 #include "base/library.h"
 #include "runtime/ranks/ranks.h"
 
+#define MPI_LIBRARY "libmpi.so.40"
+
 // The part of Open MPI's ABI that is used. Its handles are the addresses of its own variables.
 typedef int Transfer(const void *data, int count, void *type, int peer, int tag, void *world, void **request);
 
@@ -15,7 +17,9 @@ struct Ranks {
     double timeout;
     VEC(void *) requests;
     void *world, *byte;
-    int (*init)(int *count, char ***words), (*finalize)(void), (*size)(void *world, int *size);
+    int (*init)(int *count, char ***words), (*initialized)(int *yes), (*finalized)(int *yes),
+        (*size)(void *world, int *size);
+    int (*duplicate)(void *world, void **copy), (*release)(void **copy);
     Transfer *send, *receive;
     int (*test_all)(int count, void **requests, int *done, void *statuses);
 };
@@ -37,22 +41,46 @@ Task find_task(void) {
 }
 
 static bool load_library(Ranks *r, Error *error) {
-    const LibraryFunction symbols[] = {
-        {"ompi_mpi_comm_world", &r->world}, {"ompi_mpi_byte", &r->byte},  {"MPI_Init", &r->init},
-        {"MPI_Finalize", &r->finalize},     {"MPI_Comm_size", &r->size},  {"MPI_Isend", &r->send},
-        {"MPI_Irecv", &r->receive},         {"MPI_Testall", &r->test_all}};
-    void *library = dlopen("libmpi.so.40", RTLD_NOW | RTLD_GLOBAL);
-    const char *missing = library ? find_functions(library, symbols, COUNT_OF(symbols)) : dlerror();
+    const LibraryFunction symbols[] = {{"ompi_mpi_comm_world", &r->world},
+                                       {"ompi_mpi_byte", &r->byte},
+                                       {"MPI_Init", &r->init},
+                                       {"MPI_Initialized", &r->initialized},
+                                       {"MPI_Finalized", &r->finalized},
+                                       {"MPI_Comm_dup", &r->duplicate},
+                                       {"MPI_Comm_free", &r->release},
+                                       {"MPI_Comm_size", &r->size},
+                                       {"MPI_Isend", &r->send},
+                                       {"MPI_Irecv", &r->receive},
+                                       {"MPI_Testall", &r->test_all}};
+    void *library = dlopen(MPI_LIBRARY, RTLD_NOW | RTLD_GLOBAL);
+    // A program that is linked against MPI may have moved those variables into itself.
+    const char *missing = library ? find_functions(RTLD_DEFAULT, symbols, COUNT_OF(symbols)) : dlerror();
     return !missing ||
            FAIL_ENVIRONMENT(error, "cannot load Open MPI (%s); on Debian, install openmpi-bin", missing);
+}
+
+// Finalizing waits for the other ranks, so a process that has failed leaves it to the launcher to end them.
+static void finalize_at_exit(int status, void *unused) {
+    int (*finalized)(int *yes), (*finalize)(void), done = true;
+    if (!find_functions(RTLD_DEFAULT,
+                        (LibraryFunction[]){{"MPI_Finalized", &finalized}, {"MPI_Finalize", &finalize}}, 2))
+        finalized(&done);
+    if (!status && !done) finalize();
+}
+
+// The caller may use MPI too, so our messages have a communicator of their own.
+static bool connect(Ranks *r, int *size) {
+    int started, ended;
+    return !r->initialized(&started) && !r->finalized(&ended) && !ended &&
+           (started || (!r->init(NULL, NULL) && !on_exit(finalize_at_exit, NULL))) &&
+           !r->duplicate(r->world, &r->world) && !r->size(r->world, size);
 }
 
 Ranks *ranks_join(Mesh mesh, double timeout, Error *error) {
     Ranks *r = must_realloc(NULL, sizeof *r);
     *r = (Ranks){.mesh = mesh, .timeout = timeout};
     int size = 0;
-    if (load_library(r, error) &&
-        (r->init(NULL, NULL) || r->size(r->world, &size) || size != mesh_size(mesh)))
+    if (load_library(r, error) && (!connect(r, &size) || size != mesh_size(mesh)))
         error_set(error, STATUS_ENVIRONMENT,
                   "MPI connected %d of the %d ranks; under Slurm, try srun --mpi=pmix", size,
                   mesh_size(mesh));
@@ -63,7 +91,8 @@ Ranks *ranks_join(Mesh mesh, double timeout, Error *error) {
 
 void ranks_leave(Ranks *r, bool in_step) {
     if (!r) return;
-    if (in_step) r->finalize();
+    int ended;
+    if (in_step && !r->finalized(&ended) && !ended) r->release(&r->world);
     arena_free(&r->arena);
     free(r);
 }
@@ -117,16 +146,18 @@ bool ranks_receive(Ranks *r, int from, void *data, int64_t bytes, Error *error) 
     return transfer(r, from, false, data, bytes, error);
 }
 
+bool ranks_broadcast(Ranks *r, void *data, int64_t bytes, Error *error) {
+    if (r && r->mesh.rank) return ranks_receive(r, 0, data, bytes, error);
+    for (int rank = 1; r && rank < mesh_size(r->mesh); rank++)
+        if (!ranks_send(r, rank, data, bytes, error)) return false;
+    return true;
+}
+
 bool ranks_largest(Ranks *r, int64_t *value, Error *error) {
-    if (!r) return true;
-    if (r->mesh.rank)
-        return ranks_send(r, 0, value, sizeof *value, error) &&
-               ranks_receive(r, 0, value, sizeof *value, error);
-    for (int64_t rank = 1, theirs; rank < mesh_size(r->mesh); rank++) {
+    if (r && r->mesh.rank && !ranks_send(r, 0, value, sizeof *value, error)) return false;
+    for (int64_t rank = 1, theirs; r && !r->mesh.rank && rank < mesh_size(r->mesh); rank++) {
         if (!ranks_receive(r, (int)rank, &theirs, sizeof theirs, error)) return false;
         *value = max64(*value, theirs);
     }
-    for (int rank = 1; rank < mesh_size(r->mesh); rank++)
-        if (!ranks_send(r, rank, value, sizeof *value, error)) return false;
-    return true;
+    return ranks_broadcast(r, value, sizeof *value, error);
 }

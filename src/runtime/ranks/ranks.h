@@ -17,12 +17,14 @@ typedef struct Ranks Ranks;
 
 // Any wait for another rank fails after `timeout` seconds.
 Ranks *ranks_join(Mesh mesh, double timeout, Error *error);
-// Without `in_step`, which says that all ranks are leaving, the launcher is left to end the others.
+// `in_step` says that all ranks are leaving.
 void ranks_leave(Ranks *ranks, bool in_step);
 double ranks_timeout(const Ranks *ranks);
 MUST_USE bool ranks_send(Ranks *ranks, int to, const void *data, int64_t bytes, Error *error);
 MUST_USE bool ranks_receive(Ranks *ranks, int from, void *data, int64_t bytes, Error *error);
-// Gives every rank the largest of their values. It accepts NULL, for a process on its own.
+// These give every rank the first one's data, or the largest of their values. They accept NULL, for a process
+// on its own.
+MUST_USE bool ranks_broadcast(Ranks *ranks, void *data, int64_t bytes, Error *error);
 MUST_USE bool ranks_largest(Ranks *ranks, int64_t *value, Error *error);
 
 // A collective on the host's memory.

@@ -15,6 +15,7 @@ typedef struct {
     AttentionScratch at;
     i64 wide, value_wide; // the sizes, in whole vectors
     i64 batch, head;
+    i64 start;                         // the position of its first query among the keys
     i64 first_query, queries, columns; // `columns` is `queries` in whole vectors
 } Head;
 
@@ -86,8 +87,11 @@ static void enter_head(Head *h, i64 index) {
     h->batch = batch;
     h->head = head;
     if (same_keys) return;
-    read_rows(h, h->at.k, ARG_K, 0, s->keys, s->size);
-    read_rows(h, h->at.v, ARG_V, 0, s->keys, s->value_size);
+    h->start = s->cached ? ((const int *)h->args[ARG_START])[batch * s->strides[ARG_START][BATCH]]
+                         : s->keys - s->queries;
+    const i64 filled = smaller(h->start + s->queries, s->keys);
+    read_rows(h, h->at.k, ARG_K, 0, filled, s->size);
+    read_rows(h, h->at.v, ARG_V, 0, filled, s->value_size);
 }
 
 // Returns how many keys the block can see.
@@ -97,7 +101,7 @@ static i64 enter_queries(Head *h, i64 first) {
     h->queries = smaller(s->queries - first, QUERIES);
     h->columns = padded(h->queries, LANES);
     read_queries_transposed(h, h->scratch + h->at.q_t, ARG_Q, s->size);
-    return s->causal ? first + h->queries + s->keys - s->queries : s->keys;
+    return s->causal ? smaller(h->start + first + h->queries, s->keys) : s->keys;
 }
 
 static float *bias_at(const Head *h, int arg, i64 query, i64 key) {
@@ -122,7 +126,7 @@ static void compute_scores(const Head *h, i64 first, i64 count) {
                                  smaller(h->queries - j, LANES));
             store_vector(scores + i * QUERIES + j, load_vector(scores + i * QUERIES + j) + bias);
         }
-        const i64 last_seen = h->first_query + j + s->keys - s->queries - first; // by the first lane
+        const i64 last_seen = h->start + h->first_query + j - first; // by the first lane
         for (i64 i = larger(last_seen + 1, 0); i < count && s->causal; i++)
             store_vector(scores + i * QUERIES + j,
                          where_f32(lanes_in_use(i - last_seen), splat_f32(-INFINITE),
@@ -160,7 +164,7 @@ static void update_softmax(const Head *h, i64 j, i64 first, i64 count, vf32 *pea
         sum += weight;
         store_vector(weights + i * QUERIES, weight);
     }
-    for (i64 i = 0; i < count && h->args[ARG_KEY]; i++)
+    for (i64 i = 0; i < count && h->shape->dropout > 0; i++)
         scale_column(weights + i * QUERIES, 1, dropout_factor(h, j, first + i));
     if (first) scale_column(h->scratch + h->at.sums_t + j, h->shape->value_size, shrink);
     *peak = highest;

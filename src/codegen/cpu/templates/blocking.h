@@ -16,6 +16,11 @@ enum {
     BLOCK_COLUMNS = 768,
     PANEL_SLACK = 16,
 
+    // A thin product has few rows, and a B too large for the nearest cache.
+    THIN_ROWS = 8,
+    THIN_LEAST_B = 16 << 10,
+    THIN_COLUMNS = 2048,
+
     KEY_BLOCK = 96,
 };
 

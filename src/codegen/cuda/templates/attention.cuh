@@ -31,6 +31,7 @@ template <typename P, bool OWNS_KEYS> struct Share {
 
     void *const *args;
     int left, top, head, batch;
+    int start; // the position of the first query among the keys
 
     // Under a causal mask the last queries and the first keys have the most to do, so they start first.
     MEMBER Share(void *const *args) : args(args), left(blockIdx.x % P::slices * ATTENTION_SLICE) {
@@ -38,6 +39,7 @@ template <typename P, bool OWNS_KEYS> struct Share {
         top = (OWNS_KEYS ? place % TILES : TILES - 1 - place % TILES) * OWNED;
         head = place / TILES % HEADS;
         batch = place / TILES / HEADS;
+        start = P::shape().cached ? *(const int *)rows<ARG_START>().data : KEYS - QUERIES;
     }
 
     template <int ARG> MEMBER Rows<P, ARG> rows() const { return {args, batch, head}; }
@@ -53,7 +55,8 @@ template <typename P, bool OWNS_KEYS> struct Share {
     MEMBER void stream(int offset, bool everything, Visit visit) const {
         int first = 0, end = OWNS_KEYS ? QUERIES : KEYS;
         if (CAUSAL && OWNS_KEYS) first = max(top + QUERIES - KEYS, 0) / P::streamed * P::streamed;
-        if (CAUSAL && !OWNS_KEYS && !everything) end = min(top + OWNED + KEYS - QUERIES, KEYS);
+        if (CAUSAL && !OWNS_KEYS && !everything)
+            end = min(start + (P::shape().cached ? min(top + OWNED, QUERIES) : top + OWNED), KEYS);
         stream_tiles<P, Streamed<A>, Streamed<B>>(rows<A>(), rows<B>(), first, end, offset, visit);
     }
 
@@ -65,8 +68,8 @@ template <typename P, bool OWNS_KEYS> struct Share {
         return OWNS_KEYS ? row(i, e) : first + j * 8 + fragment_column(e);
     }
     MEMBER i64 query_number(int query) const { return ((i64)batch * HEADS + head) * QUERIES + query; }
-    INLINE bool sees(int query, int key) {
-        return query < QUERIES && key < KEYS && (!CAUSAL || key <= query + KEYS - QUERIES);
+    MEMBER bool sees(int query, int key) const {
+        return query < QUERIES && key < KEYS && (!CAUSAL || key <= query + start);
     }
 
     template <int ARG> MEMBER float &per_score(int query, int key) const {
@@ -97,7 +100,7 @@ template <typename P, bool OWNS_KEYS> struct Share {
     }
 
     MEMBER float dropped_out(float x, int first, int i, int j, int e) const {
-        if (!(P::present >> ARG_KEY & 1)) return x;
+        if (DROPOUT == 0) return x;
         const i64 position = (i64)query(first, i, j, e) * KEYS + key(first, i, j, e);
         return random_uniform(__ldg((const int *)rows<ARG_KEY>().data), position) >= DROPOUT
                    ? x * (1 / (1 - DROPOUT))

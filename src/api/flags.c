@@ -1,11 +1,14 @@
-// The table of flags, which drives both parsing and --help.
+// One table drives both parsing and --help.
+#include "api/flags.h"
+
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/cli.h"
+#include "frontend/import/importer.h"
+#include "runtime/cpu/pool.h"
 
 typedef enum { SWITCH, STRING, STRINGS, COUNT, POSITIVE, NUMBER, WORD, SIZE } FlagKind;
 
@@ -19,7 +22,10 @@ typedef struct {
 } Flag;
 
 #define IN(command) (1U << (command))
-#define EXECUTING (IN(RUN) | IN(TRAIN) | IN(BENCH))
+#define EXECUTING (IN(RUN) | IN(TRAIN) | IN(GENERATE) | IN(BENCH) | IN(LIBRARY_COMPILE))
+#define LOADING (IN(RUN) | IN(TRAIN) | IN(GENERATE) | IN(CHECK) | IN(LIBRARY_LOAD))
+#define STEPPING (IN(TRAIN) | IN(LIBRARY_COMPILE))
+
 #define COMPILING (EXECUTING | IN(COMPILE) | IN(INSPECT))
 #define AT(field) offsetof(Arguments, field)
 
@@ -35,6 +41,24 @@ static const Flag flags[] = {
     {"-o", "FILE", STRING, IN(RUN), AT(output), "the safetensors file to write"},
     {"-o", "DIR", STRING, IN(TRAIN), AT(output), "the folder for model.safetensors and the checkpoint"},
     {"-o", "FILE", STRING, IN(IMPORT), AT(output), "the model file to write"},
+    {"--loss", "KIND", WORD, IN(IMPORT), AT(loss), "cross-entropy (default) or grpo", imported_loss_names},
+    {"-o", "DIR", STRING, IN(MERGE), AT(output), "the folder to write"},
+    {"--prompt", "TEXT", STRINGS, IN(GENERATE), AT(prompts), "for a model of bytes; repeatable"},
+    {"--tokens", "IDS", STRINGS, IN(GENERATE), AT(token_prompts), "a prompt such as 464,3290; repeatable"},
+    {"--prompts", "FILE", STRING, IN(GENERATE), AT(prompt_file),
+     "one prompt a line: text for a model of bytes, and otherwise ids"},
+    {"--max-tokens", "N", POSITIVE, IN(GENERATE), AT(max_tokens),
+     "for each completion (default 64, or as many as fit)"},
+    {"--samples", "N", POSITIVE, IN(GENERATE), AT(samples), "completions of each prompt"},
+    {"--temperature", "X", NUMBER, IN(GENERATE), AT(temperature),
+     "0 is greedy, and the default unless one of the next two makes it 1"},
+    {"--top-k", "N", POSITIVE, IN(GENERATE), AT(top_k), "sample from the N likeliest tokens"},
+    {"--top-p", "X", NUMBER, IN(GENERATE), AT(top_p),
+     "sample from the fewest that have this much probability"},
+    {"--stop", "IDS", STRINGS, IN(GENERATE), AT(stop),
+     "tokens that end a completion, or none (default: the model's)"},
+    {"-o", "FILE", STRING, IN(GENERATE), AT(output),
+     "write tokens, logprobs and mask to this safetensors file"},
     {"--inputs", "FILE", STRING, IN(RUN), AT(inputs), "safetensors, .npz or .npy, with any number of rows"},
     {"--outputs", "A,B", STRING, IN(RUN), AT(outputs),
      "write these named values instead; only their inputs are needed"},
@@ -46,22 +70,22 @@ static const Flag flags[] = {
     {"--inputs", "FILE", STRING, IN(CHECK), AT(train.data), "the same as --data"},
     {"--autocast", "TYPE", STRING, IN(CHECK), AT(autocast), "the autocast to try: bf16 (default) or f16",
      half_types},
-    {"--steps", "N", COUNT, IN(TRAIN), AT(train.steps),
+    {"--steps", "N", COUNT, STEPPING, AT(train.steps),
      "train until step N, counted from the start of the run"},
     {"--epochs", "N", COUNT, IN(TRAIN), AT(train.epochs), "train for N passes over the data"},
-    {"--weights", "PATH", STRING, IN(RUN) | IN(TRAIN) | IN(CHECK), AT(train.weights),
-     "safetensors, .npz or a Hugging Face folder (default: each \"init\")"},
-    {"--init-missing", "GLOB", STRINGS, IN(RUN) | IN(TRAIN) | IN(CHECK), AT(train.init_missing),
+    {"--weights", "[PREFIX=]PATH", STRINGS, LOADING, AT(train.weights),
+     "safetensors, .npz or a Hugging Face folder; repeatable (default: each \"init\")"},
+    {"--init-missing", "GLOB", STRINGS, LOADING, AT(train.init_missing),
      "initialise matching parameters that --weights lacks; repeatable"},
-    {"--seed", "N", COUNT, IN(RUN) | IN(TRAIN) | IN(CHECK), AT(train.seed),
-     "for initial weights, shuffling and dropout (default 0)"},
+    {"--seed", "N", COUNT, LOADING | STEPPING, AT(train.seed),
+     "for initial weights, shuffling, dropout and sampling (default 0)"},
     {"--no-shuffle", NULL, SWITCH, IN(TRAIN), AT(train.no_shuffle), "take the rows in the file's order"},
-    {"--lr", "X", NUMBER, IN(TRAIN), AT(train.lr),
+    {"--lr", "X", NUMBER, STEPPING, AT(train.lr),
      "the peak learning rate (this and the next three need no recompiling)"},
-    {"--warmup", "N", COUNT, IN(TRAIN), AT(train.warmup), "raise the rate linearly over the first N steps"},
-    {"--schedule", "KIND", WORD, IN(TRAIN), AT(train.schedule),
+    {"--warmup", "N", COUNT, STEPPING, AT(train.warmup), "raise the rate linearly over the first N steps"},
+    {"--schedule", "KIND", WORD, STEPPING, AT(train.schedule),
      "after warm-up: constant, or linear or cosine decay to zero", schedule_names},
-    {"--weight-decay", "X", NUMBER, IN(TRAIN), AT(train.weight_decay), "replaces the model's weight decay"},
+    {"--weight-decay", "X", NUMBER, STEPPING, AT(train.weight_decay), "replaces the model's weight decay"},
     {"--eval-data", "FILE", STRING, IN(TRAIN), AT(train.eval_data),
      "evaluate on this after each epoch and at the end"},
     {"--eval-every", "N", POSITIVE, IN(TRAIN), AT(train.eval_every),
@@ -79,14 +103,16 @@ static const Flag flags[] = {
     {"--profile", NULL, SWITCH, IN(BENCH), AT(profile), "add the time spent in each kernel"},
     {"--launches", NULL, SWITCH, IN(INSPECT), AT(launches),
      "list each launch: bytes, FLOPs, and for CUDA registers and modelled time"},
-    {"--json", NULL, SWITCH, IN(BENCH) | IN(INSPECT) | IN(CHECK), AT(json), "print one JSON object"},
+    {"--json", NULL, SWITCH, IN(GENERATE) | IN(BENCH) | IN(INSPECT) | IN(CHECK), AT(json),
+     "print one JSON object"},
     {"--threads", "N", POSITIVE, COMPILING | IN(CHECK), AT(threads),
      "threads to run on (default: all processors); results do not depend on it"},
     {"-D", "DIM=N", STRINGS, COMPILING | IN(CHECK), AT(dims), "set a dim; repeatable"},
     {"--target", "T", STRING, COMPILING | IN(CHECK), AT(target),
      "cpu, cpu:avx2, cuda, cuda:sm_90 and the like (default: the GPU if there is one)"},
     {"--inference", NULL, SWITCH, COMPILING, AT(inference), "no backward pass or optimizer"},
-    {"--dump-ir", "PASS", STRING, COMPILING, AT(dump), "print the IR after a pass, or after all"},
+    {"--dump-ir", "PASS", STRING, COMPILING & ~IN(LIBRARY_COMPILE), AT(dump),
+     "print the IR after a pass, or after all"},
     {"--autocast", "TYPE", STRING, COMPILING, AT(autocast),
      "bf16 or f16 operands for matmuls and attention, or none", autocast_types},
     {"--tf32", NULL, SWITCH, COMPILING | IN(CHECK), AT(tf32),
@@ -95,6 +121,15 @@ static const Flag flags[] = {
      "store parameters as f32, or as bf16 with stochastic rounding", storage_types},
     {"--state-dtype", "TYPE", STRING, COMPILING, AT(state_dtype),
      "the same for optimizer state (default f32)", storage_types},
+    {"--freeze", "GLOB", STRINGS, COMPILING | IN(CHECK), AT(adaptation.freeze),
+     "do not train matching parameters or modules; repeatable"},
+    {"--lora", "GLOB", STRINGS, COMPILING | IN(CHECK), AT(adaptation.lora),
+     "train only low-rank adapters on matching linear layers; repeatable"},
+    {"--lora-rank", "N", POSITIVE, COMPILING | IN(CHECK), AT(adaptation.rank), "their rank (default 8)"},
+    {"--lora-alpha", "X", NUMBER, COMPILING | IN(CHECK), AT(adaptation.alpha),
+     "they are scaled by alpha / rank (default: twice the rank)"},
+    {"--unfreeze", "GLOB", STRINGS, COMPILING | IN(CHECK), AT(adaptation.unfreeze),
+     "train these all the same; repeatable"},
     {"--fsdp", "N", POSITIVE, COMPILING, AT(fsdp),
      "shard parameters, gradients and optimizer state, and the batch, over N ranks"},
     {"--keep-gathered", NULL, SWITCH, COMPILING, AT(keep_gathered),
@@ -165,8 +200,8 @@ static bool set_flag(const Flag *flag, const char *value, Arguments *arguments, 
 }
 
 // Takes "--name=value" and "-Dvalue" too, setting `value`.
-static const Flag *find_flag(CommandId command, const char *word, const char **value, Arena *arena,
-                             Error *error) {
+static const Flag *find_flag(CommandId command, const char *name, const char *word, const char **value,
+                             Arena *arena, Error *error) {
     bool is_long = starts_with(word, "--");
     size_t length = is_long ? strcspn(word, "=") : 2;
     *value = word[length] ? word + length + is_long : NULL;
@@ -176,13 +211,15 @@ static const Flag *find_flag(CommandId command, const char *word, const char **v
         if (!strcmp(flag->name, near.wanted)) return flag;
         if (is_long) suggest(&near, flag->name);
     }
-    error_set(error, STATUS_BAD_INPUT, "%s has no flag %s%s", commands[command].name, word,
+    error_set(error, STATUS_BAD_INPUT, "%s has no flag %s%s", name, word,
               near.best ? did_you_mean(&near).text : "; see --help");
     return NULL;
 }
 
-bool parse_arguments(CommandId command, char **words, Arguments *arguments, Error *error) {
-    *arguments = (Arguments){.command = command, .threads = -1, .words = words};
+bool parse_arguments(CommandId command, const char *name, const char *const *words, Arguments *arguments,
+                     Error *error) {
+    *arguments = (Arguments){
+        .command = command, .words = words, .adaptation.alpha = -1, .temperature = -1, .top_p = -1};
     arguments->train = (TrainOptions){.steps = -1,
                                       .epochs = -1,
                                       .seed = -1,
@@ -200,45 +237,70 @@ bool parse_arguments(CommandId command, char **words, Arguments *arguments, Erro
         }
         if (word[0] != '-' || !word[1]) {
             if (arguments->path)
-                return FAIL(error, "unexpected argument '%s'; usage: tpcc %s %s", word,
-                            commands[command].name, commands[command].usage);
+                return FAIL(error, "unexpected argument '%s' for %s; see --help", word, name);
             arguments->path = word;
             continue;
         }
-        const Flag *flag = find_flag(command, word, &value, &arguments->arena, error);
+        const Flag *flag = find_flag(command, name, word, &value, &arguments->arena, error);
         if (!flag) return false;
         if (flag->kind != SWITCH && !value && !(value = *++words))
             return FAIL(error, "%s needs a value", flag->name);
         if (!set_flag(flag, value, arguments, error)) return false;
     }
-    return arguments->path ||
-           FAIL(error, "usage: tpcc %s %s", commands[command].name, commands[command].usage);
+    return arguments->adaptation.alpha != 0 || FAIL(error, "--lora-alpha must be over 0");
 }
 
-void print_overview(Text *out) {
-    text_put(out, "tpcc compiles a model, written as a JSON graph, into a fused native training "
-                  "step.\n\nusage: tpcc COMMAND [ARGUMENTS]\n\n");
-    for (int i = 0; i < COMMAND_COUNT; i++)
-        text_printf(out, "  %-9s %s\n", commands[i].name, commands[i].summary);
-    text_put(
-        out,
-        "\nRun `tpcc COMMAND --help` for its flags. To start:\n"
-        "  tpcc train models/gpt-mini.json --data notes.txt --steps 500 --lr 0.002 -o run\n\n"
-        "Kernels are cached in $TPCC_CACHE_DIR (default ~/.cache/tpcc), and compiled with $TPCC_CC (default "
-        "cc).\n"
-        "Exit status: 0 done, 1 a check failed or training diverged, 2 bad model, data or usage, 3 the "
-        "environment failed.\n");
-}
-
-void print_help(CommandId id, Text *out) {
-    enum { HELP_COLUMN = 22 };
-    const Command *command = &commands[id];
-    text_printf(out, "usage: tpcc %s %s\n\n%s\n\n", command->name, command->usage, command->details);
+void describe_flags(CommandId command, Text *out) {
+    enum { HELP_COLUMN = 24 };
     for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
-        if (flag->commands & IN(id))
+        if (flag->commands & IN(command))
             text_printf(out, "  %s %-*s%s\n", flag->name, HELP_COLUMN - (int)strlen(flag->name),
                         flag->value_name ? flag->value_name : "", flag->help);
-    if (COMPILING & IN(id))
+    if (COMPILING & IN(command))
         text_printf(out, "\nPASS is %s.\nPass names and the IR's text may change between versions.\n",
                     phrase_words(pass_names).text);
+}
+
+bool engine_options(Arguments *arguments, EngineOptions *options, Error *error) {
+    *options = (EngineOptions){arguments->path,
+                               .target = arguments->target,
+                               .inference = arguments->inference,
+                               .will_run = arguments->command != COMPILE && arguments->command != INSPECT,
+                               .dump = arguments->dump,
+
+                               .autocast = arguments->autocast,
+                               .param_dtype = arguments->param_dtype,
+                               .state_dtype = arguments->state_dtype,
+                               .tf32 = arguments->tf32,
+                               arguments->keep_gathered,
+                               arguments->fsdp,
+                               arguments->tp,
+                               arguments->dp,
+                               arguments->micro_batches,
+                               arguments->memory_limit,
+                               arguments->recompute,
+                               arguments->timeout,
+                               arguments->adaptation};
+    if (arguments->train.steps > INT32_MAX || arguments->train.warmup > INT32_MAX)
+        return FAIL(error, "--steps and --warmup are at most %d", INT32_MAX);
+    if (arguments->threads > MOST_THREADS) return FAIL(error, "--threads is at most %d", MOST_THREADS);
+    options->threads = (int)arguments->threads;
+    int pass;
+    if (options->dump && strcmp(options->dump, "all") != 0 &&
+        !json_expect_word(&(Json){JSON_STRING, .string = options->dump}, pass_names,
+                          "--dump-ir, unless it is all,", &pass, error))
+        return false;
+    for (int i = 0; i < arguments->dims.count; i++) {
+        const char *text = arguments->dims.items[i], *equals = strchr(text, '=');
+        if (!equals) return FAIL(error, "-D takes DIM=VALUE, as in -D B=8, not '%s'", text);
+        VEC_PUSH(&arguments->arena, options->dims,
+                 (DimSetting){arena_substring(&arguments->arena, text, (size_t)(equals - text)), equals + 1});
+    }
+    return true;
+}
+
+WeightSource weight_source(const Arguments *arguments) {
+    const TrainOptions *shared = &arguments->train;
+    return (WeightSource){shared->weights, shared->init_missing, (uint64_t)max64(shared->seed, 0),
+                          .lenient = arguments->command == CHECK};
 }

@@ -1,0 +1,119 @@
+// Products of a few rows with a large matrix, as in decoding. Memory sets their speed, so B is not packed: it
+// is read once, in the order that it lies in.
+#include "tile.h"
+
+#define UNROLLED _Pragma("GCC unroll 8")
+
+enum { LINES = 4, ROWS_AT_ONCE = LANES == 16 ? 4 : 2 }; // lines of B, and rows of A, that fit the registers
+
+// A is packed, with zeros up to a whole vector. Sums have rows of THIN_COLUMNS.
+typedef struct {
+    const float *a;
+    i64 a_row, rows, columns, depth;
+    const char *b;
+    i64 b_line; // bytes
+    float *sums;
+} Thin;
+
+INLINE i64 width_of(Format format) { return format == FORMAT_f32 ? 4 : 2; }
+
+INLINE vf32 load_as(Format format, const char *line, i64 at, i64 lanes) {
+    if (format == FORMAT_f32) return load_f32((const mem_f32 *)line + at, 1, lanes);
+    return format == FORMAT_bf16 ? load_bf16((const mem_bf16 *)line + at, 1, lanes)
+                                 : load_f16((const mem_f16 *)line + at, 1, lanes);
+}
+
+// Lines are short, and the processor's own prefetcher is slow to find each.
+INLINE void prefetch_next_lines(const Thin *t, Format format, const char *line, i64 at) {
+    __builtin_prefetch(line + LINES * t->b_line + at * width_of(format), 0, 2);
+}
+
+INLINE void dot_vectors(const Thin *t, Format format, int rows, const float *a, const char *const *lines,
+                        i64 at, i64 lanes, vf32 sums[][LINES]) {
+    UNROLLED for (int j = 0; j < LINES; j++) {
+        const vf32 b = load_as(format, lines[j], at, lanes);
+        prefetch_next_lines(t, format, lines[j], at);
+        UNROLLED for (int i = 0; i < rows; i++) sums[i][j] =
+            multiply_add(load_vector(a + i * t->a_row + at), b, sums[i][j]);
+    }
+}
+
+INLINE void dot_lines(const Thin *t, Format format, int rows, i64 top, i64 left) {
+    const float *a = t->a + top * t->a_row;
+    const char *lines[LINES];
+    vf32 sums[ROWS_AT_ONCE][LINES] = {0};
+    UNROLLED for (int j = 0; j < LINES; j++) lines[j] = t->b + smaller(left + j, t->columns - 1) * t->b_line;
+    i64 at = 0;
+    for (; at + LANES <= t->depth; at += LANES) dot_vectors(t, format, rows, a, lines, at, LANES, sums);
+    if (at < t->depth) dot_vectors(t, format, rows, a, lines, at, t->depth - at, sums);
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < LINES; j++) t->sums[(top + i) * THIN_COLUMNS + left + j] =
+            first_lane(across_add_f32(sums[i][j]));
+    }
+}
+
+// Each line of B is one column.
+INLINE void multiply_by_columns(const Thin *t, Format format) {
+    for (i64 left = 0; left < t->columns; left += LINES) {
+        i64 top = 0;
+        for (; top + ROWS_AT_ONCE <= t->rows; top += ROWS_AT_ONCE)
+            dot_lines(t, format, ROWS_AT_ONCE, top, left);
+        for (; top < t->rows; top++) dot_lines(t, format, 1, top, left);
+    }
+}
+
+INLINE void add_lines(const Thin *t, Format format, int count, i64 first, i64 at, i64 lanes) {
+    vf32 b[LINES];
+    UNROLLED for (int k = 0; k < count; k++) {
+        b[k] = load_as(format, t->b + (first + k) * t->b_line, at, lanes);
+        prefetch_next_lines(t, format, t->b + (first + k) * t->b_line, at);
+    }
+    for (i64 i = 0; i < t->rows; i++) {
+        vf32 sum = first ? load_vector(t->sums + i * THIN_COLUMNS + at) : splat_f32(0);
+        UNROLLED for (int k = 0; k < count; k++) sum =
+            multiply_add(splat_f32(t->a[i * t->a_row + first + k]), b[k], sum);
+        store_vector(t->sums + i * THIN_COLUMNS + at, sum);
+    }
+}
+
+INLINE void sweep_lines(const Thin *t, Format format, int count, i64 first) {
+    i64 at = 0;
+    for (; at + LANES <= t->columns; at += LANES) add_lines(t, format, count, first, at, LANES);
+    if (at < t->columns) add_lines(t, format, count, first, at, t->columns - at);
+}
+
+// Each line of B is one row.
+INLINE void multiply_by_rows(const Thin *t, Format format) {
+    i64 first = 0;
+    for (; first + LINES <= t->depth; first += LINES) sweep_lines(t, format, LINES, first);
+    for (; first < t->depth; first++) sweep_lines(t, format, 1, first);
+}
+
+#define DEFINE_FORMAT(name)                                                                                  \
+    static void multiply_##name(Thin t, int by_rows) {                                                       \
+        if (by_rows)                                                                                         \
+            multiply_by_rows(&t, FORMAT_##name);                                                             \
+        else                                                                                                 \
+            multiply_by_columns(&t, FORMAT_##name);                                                          \
+    }
+DEFINE_FORMAT(f32)
+DEFINE_FORMAT(bf16)
+DEFINE_FORMAT(f16)
+
+void run_thin_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch) {
+    static void (*const by_format[])(Thin, int) = {multiply_f32, multiply_bf16, multiply_f16};
+    const Range own = share(shape->columns, WIDEST_TILE, part, parts);
+    const int by_rows = shape->b.strides.column == 1;
+    float *packed_a = scratch + shape->rows * THIN_COLUMNS;
+    Thin t = {packed_a, padded(shape->depth, LANES), shape->rows, .depth = shape->depth, .sums = scratch};
+    Matrix a = shape->a, b = shape->b;
+    t.b_line = (by_rows ? b.strides.row : b.strides.column) * width_of(b.format);
+    shape->operands(args, 0, &a, &b);
+    pack(packed_a, t.a_row, a, t.rows, t.depth);
+    for (i64 left = own.first; left < own.end; left += THIN_COLUMNS) {
+        t.columns = smaller(own.end - left, THIN_COLUMNS);
+        t.b = matrix_from(b, 0, left).data;
+        by_format[b.format](t, by_rows);
+        shape->epilogue(args, 0, t.rows, left, left + t.columns, t.sums, THIN_COLUMNS);
+    }
+}

@@ -1,0 +1,97 @@
+// --freeze and --lora: which parameters train, and low-rank adapters on linear layers.
+#include <fnmatch.h>
+#include <math.h>
+#include <string.h>
+
+#include "frontend/lowering.h"
+#include "ir/build.h"
+
+// A pattern names a parameter, or a module that holds it. With `anywhere` it may leave out the enclosing
+// modules.
+static bool matches(Arena *arena, const char *pattern, const char *name, bool anywhere) {
+    return !fnmatch(pattern, name, 0) || !fnmatch(arena_format(arena, "%s.*", pattern), name, 0) ||
+           (anywhere && matches(arena, arena_format(arena, "*.%s", pattern), name, false));
+}
+
+static Node *declare_adapter(Lowering *l, const Value *weight, char letter, Shape shape, ParamSpec spec) {
+    const ParamSpec *base = &l->model->signature.params.items[weight->param - 1];
+    spec.tensor = (TensorSpec){adapter_name(l->arena, base->tensor.name, letter), weight->dtype, shape};
+    spec.trainable = spec.decays = spec.adapter = true;
+    const Value *known = map_get(&l->params, spec.tensor.name);
+    if (known && !l->model->signature.params.items[known->param - 1].adapter)
+        return reject(l->b, "--lora would add '%s', which the model has already", spec.tensor.name);
+    return (known ? known : add_param(l, spec))->node;
+}
+
+// B starts at zero, so the model starts as it was.
+static Node *low_rank_product(Lowering *l, Node *x, const Value *weight, Lora lora) {
+    const Op *linear = op_find("linear");
+    int64_t rank = l->options->adaptation.rank, in = weight->node->shape.dims[!lora.transposed],
+            out = weight->node->shape.dims[lora.transposed];
+    Node *down = declare_adapter(l, weight, 'A', SHAPE(rank, in),
+                                 (ParamSpec){.init = INIT_UNIFORM, 1 / sqrt((double)max64(in, 1))}),
+         *up = declare_adapter(l, weight, 'B', SHAPE(out, rank), (ParamSpec){.init = INIT_CONSTANT});
+    Node *narrow = ir_scale(l->b, linear->lower(l->b, &(Call){linear, OPERANDS(ir_cast(l->b, x, F32), down)}),
+                            lora.scale);
+    return linear->lower(l->b, &(Call){linear, OPERANDS(narrow, up)});
+}
+
+static bool wants_adapter(Lowering *l, const char *name) {
+    const Strings *patterns = &l->options->adaptation.lora;
+    for (int i = 0; i < patterns->count; i++)
+        if (matches(l->arena, patterns->items[i], name, true)) return true;
+    return false;
+}
+
+// Merging would change a weight's other uses too. So one that has had another, as a tied head has, gets no
+// adapter.
+bool adapt_node(Lowering *l, const Op *op, Values operands, Value *result) {
+    const Adaptation *adaptation = &l->options->adaptation;
+    for (int i = 0; i < operands.count && adaptation->lora.count; i++) {
+        const Value *weight = &operands.items[i];
+        if (!weight->param) continue;
+        ParamSpec *param = &l->model->signature.params.items[weight->param - 1];
+        Lora lora = {adaptation->alpha / (double)adaptation->rank, op == &op_matmul};
+        bool is_layer =
+            i == 1 && weight->node->shape.rank == 2 && (op == &op_matmul || op == op_find("linear"));
+        if (param->lora.scale != 0 && (!is_layer || param->lora.transposed != lora.transposed))
+            return REJECT(l->b, "--lora cannot adapt '%s', which has another use here", param->tensor.name);
+        if (!is_layer) map_put(l->arena, &l->unadaptable, param->tensor.name, l);
+        if (map_get(&l->unadaptable, param->tensor.name) || !wants_adapter(l, param->tensor.name)) continue;
+        param->lora = lora;
+        result->node = ir_add(l->b, result->node, low_rank_product(l, operands.items[0].node, weight, lora));
+    }
+    return !builder_failed(l->b);
+}
+
+typedef enum { ADAPTED, FROZEN, UNFROZEN } Mark;
+
+static bool mark_matches(Lowering *l, const Strings *patterns, Mark mark) {
+    static const char *const flags[] = {"--lora", "--freeze", "--unfreeze"};
+    Signature *signature = &l->model->signature;
+    for (int i = 0; i < patterns->count; i++) {
+        bool matched = l->options->adaptation.inherited;
+        Suggestion near = {.wanted = patterns->items[i]};
+        for (ParamSpec *param = signature->params.items;
+             param < signature->params.items + signature->params.count; param++) {
+            if (!matched) suggest(&near, param->tensor.name);
+            if (!matches(l->arena, patterns->items[i], param->tensor.name, mark == ADAPTED)) continue;
+            matched |= mark != ADAPTED || param->lora.scale != 0;
+            if (mark != ADAPTED) param->trainable = mark == UNFROZEN;
+        }
+        if (!matched)
+            return FAIL(l->error, "%s '%s' matches no %s%s", flags[mark], patterns->items[i],
+                        mark == ADAPTED ? "linear layer with a weight of its own" : "parameter",
+                        mark == ADAPTED ? "" : did_you_mean(&near).text);
+    }
+    return true;
+}
+
+bool choose_trainable(Lowering *l) {
+    const Adaptation *adaptation = &l->options->adaptation;
+    Signature *signature = &l->model->signature;
+    for (int i = 0; i < signature->params.count && adaptation->lora.count; i++)
+        signature->params.items[i].trainable = signature->params.items[i].adapter;
+    return mark_matches(l, &adaptation->lora, ADAPTED) && mark_matches(l, &adaptation->freeze, FROZEN) &&
+           mark_matches(l, &adaptation->unfreeze, UNFROZEN);
+}

@@ -1,0 +1,82 @@
+#include "runtime/buckets.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/random.h"
+
+enum { SHORTEST_BUCKET = 16, POOLED_BATCHES = 32 };
+
+static bool is_cut_at_its_end(const InputSpec *input, const char *dim) {
+    for (int axis = 0; axis < input->tensor.shape.rank; axis++)
+        if (input->axis_dims[axis] && !strcmp(input->axis_dims[axis], dim) && (axis != 1 || !input->batched))
+            return false;
+    return true;
+}
+
+bool buckets_open(Buckets *buckets, Dataset *data, const Signature *signature, Error *error) {
+    const StoredTensor *stored = tensor_find(&data->file, LENGTHS_TENSOR);
+    const char *path = data->file.path;
+    int index = signature_find_input(signature, "input_ids");
+    const InputSpec *ids = index < 0 ? NULL : &signature->inputs.items[index];
+    if (!stored) return true;
+    bool suits = ids && ids->batched && ids->axis_dims[1];
+    for (int i = 0; suits && i < signature->inputs.count; i++)
+        suits = is_cut_at_its_end(&signature->inputs.items[i], ids->axis_dims[1]);
+    if (!suits)
+        return FAIL(error,
+                    "%s has '" LENGTHS_TENSOR
+                    "', so the model needs input_ids of [batch, DIM], and that dim on no other axis",
+                    path);
+    if (!shape_equal(stored->shape, SHAPE(data->rows)))
+        return FAIL(error, "%s: '" LENGTHS_TENSOR "' must have one length for each of the %" PRId64 " rows",
+                    path, data->rows);
+    *buckets = (Buckets){arena_string(&data->file.arena, ids->axis_dims[1]), ids->tensor.shape.dims[1],
+                         data->rows, NEW_ARRAY(&data->file.arena, int32_t, data->rows)};
+    if (!tensor_read(stored, 0, data->rows, I32, buckets->lengths, error)) return false;
+    for (int64_t row = 0; row < data->rows; row++)
+        if (buckets->lengths[row] < 0 || buckets->lengths[row] > buckets->longest)
+            return FAIL(error, "%s: row %" PRId64 " has the length %d, which is not from 0 to %" PRId64, path,
+                        row, buckets->lengths[row], buckets->longest);
+    return true;
+}
+
+// 16, 24, 32, 48, 64 and so on.
+int64_t bucket_for(const Buckets *buckets, const int64_t *rows, int64_t count) {
+    int64_t length = SHORTEST_BUCKET;
+    for (int64_t i = 0; i < count; i++)
+        while (length < buckets->lengths[rows[i]]) length += length / (length % 3 ? 2 : 3);
+    return min64(length, buckets->longest);
+}
+
+typedef struct {
+    int64_t length, place, row;
+} Pooled;
+
+static int shortest_first(const void *left, const void *right) {
+    const Pooled *a = left, *b = right;
+    return (int)(a->length != b->length ? a->length - b->length : a->place - b->place);
+}
+
+// Each pool of shuffled rows is sorted and cut into batches, which are shuffled again.
+void shuffle_by_length(const Buckets *buckets, int64_t batch, uint64_t order, int64_t first, int64_t count,
+                       int64_t *rows) {
+    int64_t room = POOLED_BATCHES * batch, start = -1, size = 0;
+    Pooled *pool = must_realloc(NULL, (size_t)room * sizeof *pool);
+    for (int64_t at = first; at < first + count; at++) {
+        if (start != at - at % room) {
+            start = at - at % room;
+            size = min64(room, buckets->rows - start);
+            for (int64_t i = 0; i < size; i++) {
+                int64_t row = shuffled_index(start + i, buckets->rows, order);
+                pool[i] = (Pooled){buckets->lengths[row], i, row};
+            }
+            qsort(pool, (size_t)size, sizeof *pool, shortest_first);
+        }
+        int64_t turn = (at - start) / batch;
+        if (turn < size / batch)
+            turn = shuffled_index(turn, size / batch, hash_combine(order, (uint64_t)start));
+        *rows++ = pool[turn * batch + at % batch].row;
+    }
+    free(pool);
+}
