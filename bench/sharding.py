@@ -15,11 +15,12 @@ from safetensors.numpy import load_file, save_file
 
 TPCC = ROOT / "build" / "tpcc"
 OPT = ROOT / "models" / "opt-125m-postnorm.json"
-MESHES = ["--fsdp 2", "--fsdp 4", "--tp 2", "--tp 4", "--fsdp 2 --tp 2"]
+# The last is a control: one rank that rounds differently.
+MESHES = ["--fsdp 2", "--fsdp 4", "--tp 2", "--tp 4", "--fsdp 2 --tp 2", "--target cpu:sse2"]
 
 
 def tpcc(*words: object) -> None:
-    subprocess.run([str(word) for word in (TPCC, *words, "--target", "cpu")], check=True)
+    subprocess.run([str(word) for word in (TPCC, words[0], "--target", "cpu", *words[1:])], check=True)
 
 
 def write_tokens(path: Path, rows: int, length: int) -> Path:
@@ -28,17 +29,21 @@ def write_tokens(path: Path, rows: int, length: int) -> Path:
     return path
 
 
+def losses(mesh: str, rows: int, scratch: Path) -> NDArray[np.float64]:
+    data, log = write_tokens(scratch / "data.safetensors", rows, 16), scratch / "log.jsonl"
+    training = ["--data", data, "--steps", 10, "--log", log, "--quiet", "--overwrite", "-o", scratch / "run"]
+    tpcc("train", OPT, *training, *mesh.split())
+    return np.array([json.loads(line)["loss"] for line in log.read_text().splitlines()])
+
+
 def results(mesh: str, scratch: Path) -> list[NDArray[np.float64]]:
-    """The logits at three lengths, and ten losses."""
+    """The logits at three lengths, and ten losses on fresh rows and on eight repeated ones."""
     found = []
     for length in (5, 10, 15):
         inputs = write_tokens(scratch / "in.safetensors", 4, length)
         tpcc("run", OPT, "--inputs", inputs, "-o", scratch / "out.safetensors", *mesh.split())
         found.append(load_file(scratch / "out.safetensors")["logits"].astype(np.float64))
-    data, log = write_tokens(scratch / "data.safetensors", 8, 16), scratch / "log.jsonl"
-    training = ["--data", data, "--steps", 10, "--log", log, "--quiet", "--overwrite", "-o", scratch / "run"]
-    tpcc("train", OPT, *training, *mesh.split())
-    return [*found, np.array([json.loads(line)["loss"] for line in log.read_text().splitlines()])]
+    return [*found, losses(mesh, 40, scratch), losses(mesh, 8, scratch)]
 
 
 def peak_memory(mesh: str) -> float:
@@ -48,14 +53,15 @@ def peak_memory(mesh: str) -> float:
 
 
 def report_agreement() -> None:
-    print("| mesh | worst logits | losses | peak RSS |\n| --- | --- | --- | --- |")
+    print("| mesh | worst logits | losses | on repeated rows | peak RSS |\n| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as scratch:
         alone, memory = results("", Path(scratch)), peak_memory("")
         for mesh in MESHES:
             pairs = zip(results(mesh, Path(scratch)), alone, strict=True)
             errors = [np.linalg.norm(got - want) / np.linalg.norm(want) for got, want in pairs]
             share = peak_memory(mesh) / memory
-            print(f"| `{mesh}` | {np.max(errors[:-1]):.1e} | {errors[-1]:.1e} | {share:.2f} |", flush=True)
+            shown = " | ".join(f"{error:.1e}" for error in (np.max(errors[:-2]), *errors[-2:]))
+            print(f"| `{mesh}` | {shown} | {share:.2f} |", flush=True)
 
 
 def report_throughput(rounds: int) -> None:

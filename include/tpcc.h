@@ -12,8 +12,6 @@
 extern "C" {
 #endif
 
-// NOLINTBEGIN(readability-identifier-naming): public names carry the library's prefix
-
 // One set of weights and their optimizer state, on a device.
 typedef struct tpcc_context tpcc_context;
 // One model, compiled against a context's weights. It lives as long as the context.
@@ -112,8 +110,6 @@ typedef struct {
 
 tpcc_status tpcc_generate(tpcc_plan *plan, const tpcc_prompt *prompts, size_t count,
                           const tpcc_sampling *sampling, const tpcc_completions *completions);
-
-// NOLINTEND(readability-identifier-naming)
 
 #ifdef __cplusplus
 }

@@ -23,7 +23,7 @@ function(register name)
 endfunction()
 
 function(register_on_sim name program)
-  if(name MATCHES "nccl|sharding" AND NOT NCCL_INCLUDE_DIR)
+  if(name MATCHES "nccl|sharding|generate|library" AND NOT NCCL_INCLUDE_DIR)
     register(${name} sh -c "echo 'skipped: ${name} needs the CUDA toolkit and nccl.h' && exit 77")
   elseif(TARGET sim)
     register(${name} "${PROJECT_SOURCE_DIR}/scripts/with-sim" $<TARGET_FILE:${program}> ${ARGN})
@@ -48,12 +48,14 @@ foreach(source IN LISTS test_sources)
 endforeach()
 
 # What these expect holds on any target.
-foreach(name test_ops test_run test_train test_check test_sharding)
+foreach(name test_ops test_run test_train test_check test_sharding test_generate test_library)
   register_on_sim(${name}_on_sim ${name})
 endforeach()
 register_on_sim(test_golden_on_sim test_golden --any-target)
 register(test_golden_divided test_golden --divided)
 
+target_link_libraries(test_library PRIVATE tpcc_shared)
+add_dependencies(test_library tpcc_static)
 # Counts calls to the allocator.
 target_link_options(test_execution PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=mmap)
 if(TARGET sim)

@@ -40,8 +40,9 @@ static void every_model_compiles_without_spills(void **state) {
         for (int sm = 80; sm <= 100; sm += 10) {
             expect_cubins(models.gl_pathv[i], sm, "");
             expect_cubins(models.gl_pathv[i], sm,
-                          strstr(models.gl_pathv[i], "mlp") ? "--autocast bf16"
-                                                            : "--autocast bf16 -D B=16 -D T=1024");
+                          strstr(models.gl_pathv[i], "mlp") || strstr(models.gl_pathv[i], "grpo")
+                              ? "--autocast bf16"
+                              : "--autocast bf16 -D B=16 -D T=1024");
         }
     globfree(&models);
     expect_cubins(SOURCE_FOLDER "/models/retnet-350m.json", 90,

@@ -89,65 +89,6 @@ static void stored_files_of_format_1_still_open(void **state) {
                       read_tensor("new/model.safetensors", i ? "fc.weight" : "fc.bias"), 1e-6);
 }
 
-static void write_config(const char *folder, const char *more) {
-    shell(0, "mkdir -p %s", folder);
-    write_json(FORMAT("%s/config.json", folder), FORMAT("{'model_type': 'gpt2', 'n_embd': 8, 'n_head': 2, "
-                                                        "'n_layer': 1, 'n_positions': 4, 'vocab_size': 20%s}",
-                                                        more));
-}
-
-// Copies the tensors of `from`, without the prefix, into two shards.
-static void write_bare_shards(const char *from, const char *folder) {
-    Strings names = tensor_names(from);
-    TestTensor *tensors = NEW_ARRAY(&test_arena, TestTensor, names.count);
-    const char *index = "";
-    for (int i = 0; i < names.count; i++) {
-        tensors[i] = read_tensor(from, names.items[i]);
-        tensors[i].name += strlen("transformer.");
-        index =
-            FORMAT("%s%s'%s': '%s.safetensors'", index, i ? ", " : "", tensors[i].name, i < 3 ? "a" : "b");
-    }
-    write_tensors(FORMAT("%s/a.safetensors", folder), tensors, 3);
-    write_tensors(FORMAT("%s/b.safetensors", folder), tensors + 3, names.count - 3);
-    write_json(FORMAT("%s/model.safetensors.index.json", folder), FORMAT("{'weight_map': {%s}}", index));
-}
-
-static void gpt2_loads_with_and_without_its_prefix(void **state) {
-    write_config("full", "");
-    write_config("bare", ", 'torch_dtype': 'float16'");
-    shell(0,
-          "echo {} >bare/tokenizer.json; tpcc import full -o full.json && tpcc train full.json --data '" FILES
-          "/tokens.npy' --steps 1 -o full");
-    write_bare_shards("full/model.safetensors", "bare");
-    shell(0, "tpcc import bare -o bare.json && ! grep -q 'transformer\\.' bare.json");
-    for (int i = 0; i < 4; i++)
-        shell(0, "tpcc run %s.json --weights %s --inputs '" FILES "/tokens.npy' -o out%d && cmp out0 out%d",
-              i / 2 ? "bare" : "full", i % 2 ? "bare" : "full", i, i);
-    shell(0, "tpcc train bare.json --weights bare --data '" FILES
-             "/tokens.npy' --steps 1 -o tuned && sed s/float16/float32/ bare/config.json | cmp - "
-             "tuned/config.json && test -f "
-             "tuned/tokenizer.json");
-    assert_int_equal(read_tensor("tuned/model.safetensors", "h.0.attn.c_attn.weight").shape.dims[1], 24);
-}
-
-static void import_refuses_what_it_would_get_wrong(void **state) {
-    static const char *const refusals[][2] = {
-        {", 'add_cross_attention': true", "does not implement 'add_cross_attention'"},
-        {", 'activation_function': 'mish'", "not 'mish'"},
-        {", 'architectures': ['GPT2ForSequenceClassification']", "not 'GPT2ForSequenceClassification'"},
-        {"", "an lm_head.weight that differs from the embedding"},
-    };
-    write_config("hf", ", 'tie_word_embeddings': false");
-    WRITE_TENSORS("hf/model.safetensors", {"wte.weight", F32, SHAPE(1), VALUES(1)},
-                  {"lm_head.weight", F32, SHAPE(1), VALUES(2)});
-    shell(0, "tpcc import hf -o untied.json && grep -q lm_head untied.json");
-    for (int i = 0; i < COUNT_OF(refusals); i++) {
-        write_config("hf", refusals[i][0]);
-        expect_contains(shell(2, "tpcc import hf -o never.json"), refusals[i][1]);
-        assert_false(path_exists("never.json"));
-    }
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(numpy_files_read_alike),
@@ -156,8 +97,6 @@ int main(void) {
         cmocka_unit_test(damaged_tensor_files_never_crash),
         cmocka_unit_test(a_damaged_or_newer_plan_is_refused),
         cmocka_unit_test(stored_files_of_format_1_still_open),
-        cmocka_unit_test(gpt2_loads_with_and_without_its_prefix),
-        cmocka_unit_test(import_refuses_what_it_would_get_wrong),
     };
     return RUN_TESTS(tests);
 }

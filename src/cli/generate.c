@@ -5,7 +5,7 @@
 #include "api/generate.h"
 #include "cli/cli.h"
 
-enum { BYTE_VOCABULARY = 256, DEFAULT_TOKENS = 64, MOST_SAMPLED = 1 << 28 };
+enum { ASCII_VOCABULARY = 128, BYTE_VOCABULARY = 256, DEFAULT_TOKENS = 64, MOST_SAMPLED = 1 << 28 };
 
 typedef struct {
     Arguments *arguments;
@@ -32,9 +32,7 @@ static bool add_prompt(Reader *r, const char *text, bool as_text, const char *wh
     Tokens tokens = {0};
     if (as_text && !r->byte_level)
         return FAIL(r->error,
-                    "--prompt takes text only for a model of at most %d byte tokens; give this one ids, with "
-                    "--tokens",
-                    BYTE_VOCABULARY);
+                    "--prompt takes text only for a model of bytes; give this one ids, with --tokens");
     for (const char *c = text; as_text && *c; c++) VEC_PUSH(arena, tokens, (unsigned char)*c);
     if (!as_text && !parse_ids(text, where, arena, &tokens, r->error)) return false;
     int64_t samples = max64(r->arguments->samples, 1);
@@ -119,7 +117,8 @@ static bool read_options(Reader *r, Tokens *stop, GenerateOptions *options) {
 bool generate_completions(Engine *engine, Arguments *arguments, Text *out, Error *error) {
     if (!engine_settle(engine, error)) return false;
     const Node *logits = model_value(engine->resident, "logits");
-    Reader r = {arguments, error, !logits || shape_last(logits->shape) <= BYTE_VOCABULARY};
+    int64_t vocabulary = logits ? shape_last(logits->shape) : BYTE_VOCABULARY;
+    Reader r = {arguments, error, vocabulary >= ASCII_VOCABULARY && vocabulary <= BYTE_VOCABULARY};
     Tokens stop = {0};
     GenerateOptions options;
     WeightSource weights = weight_source(arguments);

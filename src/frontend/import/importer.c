@@ -67,14 +67,15 @@ static void review_unread_settings(Importer *im, Sink warnings) {
         "alibi use_qk_norm qk_layernorm clip_qkv *_multiplier logit*_scal* num_*experts* layerdrop "
         "activation_dropout "
         "dual_chunk_attention_config use_bidirectional_attention";
-    static const char harmless[] = "model_type _* *_version transformers* *dtype *_token_id use_cache "
-                                   "is_llama_config pretraining_tp is_decoder "
-                                   "max_position_embeddings n_ctx summary_* task_specific_params "
-                                   "reorder_and_upcast_attn gradient_checkpointing "
-                                   "id2label label2id prefix return_dict* output_* chunk_size_feed_forward "
-                                   "tokenizer_class do_sample early_stopping "
-                                   "m??_length max_sequence_length num_beam* num_return_sequences top_? "
-                                   "typical_p temperature *_penalty *ngram_size";
+    static const char harmless[] =
+        "model_type tie_word_embeddings _* *_version transformers* *dtype *_token_id use_cache "
+        "is_llama_config pretraining_tp is_decoder "
+        "max_position_embeddings n_ctx summary_* task_specific_params "
+        "reorder_and_upcast_attn gradient_checkpointing "
+        "id2label label2id prefix return_dict* output_* chunk_size_feed_forward "
+        "tokenizer_class do_sample early_stopping "
+        "m??_length max_sequence_length num_beam* num_return_sequences top_? "
+        "typical_p temperature *_penalty *ngram_size";
     for (const Json *value = im->config->items; value < im->config->items + im->config->count; value++) {
         bool whole_rotation = !strcmp(value->key, "partial_rotary_factor") && value->number == 1;
         if (!is_set(value) || whole_rotation || map_get(&im->read, value->key) ||
@@ -121,12 +122,12 @@ bool import_config(const Json *config, const Family *family, const CheckpointFac
         json_expect_word(listed->items, family->architectures, "for import, the architecture", &(int){0},
                          error))
         family->read_config(&im);
+    if (!error->status) review_unread_settings(&im, warnings);
     choose_head(&im, family, facts);
     choose_stop_tokens(&im, facts);
     choose_loss(&im, loss);
     fill(&im, "name", family->model_type);
     fill(&im, "prefix", facts->prefix);
-    if (!error->status) review_unread_settings(&im, warnings);
     if (!error->status) expand_template(&im, template_text(&im, family->template), model);
     arena_free(&im.arena);
     return !error->status;

@@ -1,0 +1,149 @@
+// The import command. golden/import_variants.py holds what it writes against transformers.
+#include <string.h>
+
+#include "support/support.h"
+
+#define FILES SOURCE_FOLDER "/tests/files"
+
+static void write_config(const char *folder, const char *more) {
+    shell(0, "mkdir -p %s", folder);
+    write_json(FORMAT("%s/config.json", folder), FORMAT("{'model_type': 'gpt2', 'n_embd': 8, 'n_head': 2, "
+                                                        "'n_layer': 1, 'n_positions': 4, 'vocab_size': 20%s}",
+                                                        more));
+}
+
+// Copies the tensors of `from`, without the prefix, into two shards.
+static void write_bare_shards(const char *from, const char *folder) {
+    Strings names = tensor_names(from);
+    TestTensor *tensors = NEW_ARRAY(&test_arena, TestTensor, names.count);
+    const char *index = "";
+    for (int i = 0; i < names.count; i++) {
+        tensors[i] = read_tensor(from, names.items[i]);
+        tensors[i].name += strlen("transformer.");
+        index =
+            FORMAT("%s%s'%s': '%s.safetensors'", index, i ? ", " : "", tensors[i].name, i < 3 ? "a" : "b");
+    }
+    write_tensors(FORMAT("%s/a.safetensors", folder), tensors, 3);
+    write_tensors(FORMAT("%s/b.safetensors", folder), tensors + 3, names.count - 3);
+    write_json(FORMAT("%s/model.safetensors.index.json", folder), FORMAT("{'weight_map': {%s}}", index));
+}
+
+static void gpt2_loads_with_and_without_its_prefix(void **state) {
+    write_config("full", "");
+    write_config("bare", ", 'torch_dtype': 'float16'");
+    shell(0,
+          "echo {} >bare/tokenizer.json; tpcc import full -o full.json && tpcc train full.json --data '" FILES
+          "/tokens.npy' --steps 1 -o full");
+    write_bare_shards("full/model.safetensors", "bare");
+    shell(0, "tpcc import bare -o bare.json && ! grep -q 'transformer\\.' bare.json");
+    for (int i = 0; i < 4; i++)
+        shell(0, "tpcc run %s.json --weights %s --inputs '" FILES "/tokens.npy' -o out%d && cmp out0 out%d",
+              i / 2 ? "bare" : "full", i % 2 ? "bare" : "full", i, i);
+    shell(0, "tpcc train bare.json --weights bare --data '" FILES
+             "/tokens.npy' --steps 1 -o tuned && sed s/float16/float32/ bare/config.json | cmp - "
+             "tuned/config.json && test -f "
+             "tuned/tokenizer.json");
+    assert_int_equal(read_tensor("tuned/model.safetensors", "h.0.attn.c_attn.weight").shape.dims[1], 24);
+}
+
+static void import_refuses_what_it_would_get_wrong(void **state) {
+    static const char *const refusals[][2] = {
+        {", 'add_cross_attention': true", "does not implement 'add_cross_attention'"},
+        {", 'activation_function': 'mish'", "not 'mish'"},
+        {", 'architectures': ['GPT2ForSequenceClassification']", "not 'GPT2ForSequenceClassification'"},
+        {"", "an lm_head.weight that differs from the embedding"},
+    };
+    write_config("hf", ", 'tie_word_embeddings': false");
+    WRITE_TENSORS("hf/model.safetensors", {"wte.weight", F32, SHAPE(1), VALUES(1)},
+                  {"lm_head.weight", F32, SHAPE(1), VALUES(2)});
+    shell(0, "tpcc import hf -o untied.json && grep -q lm_head untied.json");
+    for (int i = 0; i < COUNT_OF(refusals); i++) {
+        write_config("hf", refusals[i][0]);
+        expect_contains(shell(2, "tpcc import hf -o never.json"), refusals[i][1]);
+        assert_false(path_exists("never.json"));
+    }
+}
+
+static const char *import_llama(int status, const char *type, const char *settings) {
+    write_json(
+        "config.json",
+        FORMAT("{'model_type': '%s', 'hidden_size': 8, 'num_attention_heads': 2, 'num_key_value_heads': 1, "
+               "'num_hidden_layers': 2, 'vocab_size': 1, %s}",
+               type, settings));
+    return shell(status,
+                 "tpcc import . -o m.json && tpcc inspect m.json -D F=1 --inference >shown && cat m.json");
+}
+
+// With theta = 400 the two pairs of a head turn at 1 and 1/20.
+static void rope_is_read_in_both_spellings(void **state) {
+    expect_contains(import_llama(0, "llama", "'rope_theta': 400, 'rope_scaling': null"), "\"theta\": 400");
+    expect_contains(
+        import_llama(0, "qwen2", "'rope_parameters': {'rope_theta': 400, 'rope_type': 'default'}"),
+        "\"theta\": 400");
+    expect_contains(
+        import_llama(0, "llama", "'rope_theta': 400, 'rope_scaling': {'type': 'linear', 'factor': 2}"),
+        "0.5, 0.025]");
+    expect_contains(import_llama(0, "llama",
+                                 "'rope_parameters': {'rope_theta': 400, 'rope_type': 'llama3', 'factor': 2, "
+                                 "'low_freq_factor': 1, "
+                                 "'high_freq_factor': 4, 'original_max_position_embeddings': 64}"),
+                    "1, 0.025]");
+}
+
+static void a_feature_that_tpcc_lacks_is_named(void **state) {
+    static const char *const cases[][3] = {
+        {"llama", "'rope_scaling': {'rope_type': 'yarn', 'factor': 4}", "not 'yarn'"},
+        {"llama", "'rope_scaling': {'rope_type': 'linear'}", "needs a positive 'factor'"},
+        {"llama", "'rope_parameters': {'mrope_section': [1]}", "does not implement 'mrope_section'"},
+        {"llama", "'partial_rotary_factor': 0.5", "does not implement 'partial_rotary_factor'"},
+        {"llama", "'sliding_window': 8", "does not implement 'sliding_window'"},
+        {"llama", "'quantization_config': {'bits': 4}", "does not implement 'quantization_config'"},
+        {"qwen2", "'use_sliding_window': true, 'max_window_layers': 1",
+         "does not implement 'use_sliding_window'"},
+        {"qwen2", "'layer_types': ['full_attention', 'sliding_attention']", "not 'sliding_attention'"},
+        {"opt", "'layerdrop': 0.1", "does not implement 'layerdrop'"},
+        {"mamba", "'x': 1", "not 'mamba'"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        expect_contains(import_llama(2, cases[i][0], cases[i][1]), cases[i][2]);
+    expect_contains(import_llama(0, "llama", "'novelty': 3"),
+                    "warning: the config's 'novelty' means nothing");
+}
+
+static void the_tie_flag_must_agree_with_the_checkpoint(void **state) {
+    const TestTensor both[] = {{"model.embed_tokens.weight", F32, SHAPE(1), VALUES(1)},
+                               {"lm_head.weight", F32, SHAPE(1), VALUES(2)}};
+    write_tensors("model.safetensors", both, 2);
+    expect_contains(import_llama(2, "llama", "'tie_word_embeddings': true"), "differs from the embedding");
+    write_tensors("model.safetensors", both, 1);
+    expect_contains(import_llama(2, "llama", "'tie_word_embeddings': false"), "has no lm_head.weight");
+    write_tensors("model.safetensors", both + 1, 1);
+    expect_contains(import_llama(0, "llama", "'tie_word_embeddings': true"),
+                    "\"Embedding\", \"name\": \"lm_head\"");
+    shell(0, "rm model.safetensors");
+}
+
+static void every_family_takes_the_grpo_loss_and_stop_tokens(void **state) {
+    static const char *const types[] = {"gpt2", "llama", "opt"};
+    write_json("generation_config.json", "{'eos_token_id': [5, 6]}");
+    for (int i = 0; i < COUNT_OF(types); i++) {
+        write_json("config.json", FORMAT("{'model_type': '%s', 'hidden_size': 8, 'num_attention_heads': 2, "
+                                         "'num_hidden_layers': 1, 'vocab_size': 9}",
+                                         types[i]));
+        expect_contains(shell(0, "tpcc import . --loss grpo -o m.json && cat m.json"), "\"stop\": [5, 6]");
+        expect_contains(shell(0, "tpcc inspect m.json -D beta=0.1 -D T=4"),
+                        "reference_logprobs: f32[2, 8, 4]");
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(gpt2_loads_with_and_without_its_prefix),
+        cmocka_unit_test(import_refuses_what_it_would_get_wrong),
+        cmocka_unit_test(rope_is_read_in_both_spellings),
+        cmocka_unit_test(a_feature_that_tpcc_lacks_is_named),
+        cmocka_unit_test(the_tie_flag_must_agree_with_the_checkpoint),
+        cmocka_unit_test(every_family_takes_the_grpo_loss_and_stop_tokens),
+    };
+    return RUN_TESTS(tests);
+}
