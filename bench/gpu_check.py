@@ -94,12 +94,7 @@ def machine(session: Session) -> str:
 def conformance(session: Session, autocast: str) -> str:
     cases = sorted(GOLDEN.glob("cases/*" if autocast == "none" else "cases/model-*"))
     flags = ["--target", "cuda", *([] if autocast == "none" else ["--autocast", autocast])]
-    in_parallel(
-        [
-            partial(session.run, sys.executable, GOLDEN / "check.py", session.tpcc, case, "--", *flags)
-            for case in cases
-        ]
-    )
+    in_parallel([partial(session.run, session.tpcc, "test", case, *flags) for case in cases])
     return f"{len(cases)} cases match PyTorch in float64."
 
 

@@ -225,7 +225,7 @@ def make_data(weights: Path, texts: list[Path], conversations: Path | None, outp
         return load_file(output)
     call(sys.executable, ROOT / "python" / "make_tokens.py", weights, *texts, "-o", output)
     windows = torch.from_numpy(np.load(output).astype(np.int32)).unfold(0, LENGTH + 1, LENGTH)
-    return {"input_ids": windows[:, :-1].contiguous(), "targets": windows[:, 1:].contiguous()}
+    return {"input_ids": windows[:, :-1].contiguous(), "targets": windows[:, 1:].clone().contiguous()}
 
 
 def conclude(results: list[bool]) -> int:

@@ -7,6 +7,7 @@ have() {
     zlib1g-dev) has_header zlib.h ;;
     libcmocka-dev) has_header cmocka.h ;;
     libc6-dev) has_header stdio.h ;;
+    dpkg-dev) command -v dpkg-shlibdeps ;;
     openmpi-bin) command -v mpirun ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     *) command -v "$1" ;;

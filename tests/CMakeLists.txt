@@ -54,6 +54,12 @@ endforeach()
 register_on_sim(test_golden_on_sim test_golden --any-target)
 register(test_golden_divided test_golden --divided)
 
+add_executable(tpcc-planted planted/planted.c $<TARGET_OBJECTS:tpcc_cli>)
+set_target_properties(tpcc-planted PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+target_link_libraries(tpcc-planted PRIVATE tpcc_core)
+target_link_options(tpcc-planted PRIVATE -Wl,--wrap=simplify,--wrap=cpu_print,--wrap=plan_memory)
+add_dependencies(test_pinning tpcc-planted)
+add_dependencies(test_manual tpcc_static grpo)
 target_link_libraries(test_library PRIVATE tpcc_shared)
 add_dependencies(test_library tpcc_static)
 # Counts calls to the allocator.

@@ -141,7 +141,7 @@ static void every_pass_can_be_dumped(void **state) {
             expect_contains(all, FORMAT("after %s", *pass));
     expect_contains(shell(0, "tpcc inspect mlp.plan --dump-ir epilogues"), "has no epilogues pass");
     const char *one = shell(0, "tpcc inspect mlp.plan --dump-ir autodiff");
-    expect_contains(one, "%grad.logits#");
+    expect_contains(one, "%grad.logits");
     assert_null(strstr(one, "nn.json"));
     expect_contains(one, "f32[32, 128] = matmul");
     assert_null(strstr(one, "after simplify"));

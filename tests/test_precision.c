@@ -69,9 +69,9 @@ static void only_products_round_and_a_node_can_override(void **state) {
 
 static void a_weight_is_cast_once_and_activations_shrink(void **state) {
     const char *dump = shell(0, "tpcc inspect " GPT " --autocast bf16 --dump-ir legalize"),
-               *cast = strstr(dump, "= cast %wte.weight#");
+               *cast = strstr(dump, "= cast %wte.weight ");
     assert_non_null(cast);
-    assert_null(strstr(cast + 1, "= cast %wte.weight#"));
+    assert_null(strstr(cast + 1, "= cast %wte.weight "));
     double wide = json_figure(shell(0, "tpcc inspect " GPT " --json"), "arena_bytes");
     assert_true(json_figure(shell(0, "tpcc inspect " GPT " --json --autocast bf16"), "arena_bytes") <
                 0.65 * wide);

@@ -1,4 +1,7 @@
-"""The scripts in python/ that prepare data and weights. Run with `python -m unittest tests/test_scripts.py`."""
+"""The scripts in python/ that prepare data and weights, and the schema of model files.
+
+Run with `python -m unittest tests/test_scripts.py`.
+"""
 
 import argparse
 import contextlib
@@ -11,14 +14,16 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+import jsonschema
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
-import convert_checkpoint
-import make_conversations
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "python"))
+import convert_checkpoint  # noqa: E402
+import make_conversations  # noqa: E402
 
 
 class InScratchFolder(unittest.TestCase):
@@ -121,3 +126,29 @@ class Conversations(InScratchFolder):
     def test_a_bad_line_is_named(self):
         self.write({"prompt": "a", "completion": "b"}, {"messages": [{"role": "user", "content": "a"}]})
         self.assertIn("in:3: the assistant never replies", self.call(make_conversations, "model in", 2))
+
+
+class Schema(unittest.TestCase):
+    def setUp(self):
+        schema = json.loads((ROOT / "docs" / "model.schema.json").read_text())
+        jsonschema.Draft7Validator.check_schema(schema)
+        self.validator = jsonschema.Draft7Validator(schema)
+
+    def test_every_model_is_valid(self):
+        paths = [
+            *ROOT.glob("models/**/*.json"),
+            *ROOT.glob("tests/golden/cases/model-[gm]*/model.json"),
+            *ROOT.glob("tests/golden/cases/ops-*/model.json"),
+        ]
+        self.assertGreater(len(paths), 15)
+        for path in paths:
+            self.validator.validate(json.loads(path.read_text()))
+
+    def test_faults_of_form_are_caught(self):
+        for name in ("unknown-attribute", "negative-size", "newer-format"):
+            self.assertFalse(
+                self.validator.is_valid(
+                    json.loads((ROOT / "tests" / "golden" / "rejects" / f"{name}.json").read_text())
+                ),
+                name,
+            )

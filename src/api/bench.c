@@ -47,9 +47,7 @@ bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Err
                              .rates = engine->resident->signature.train.rates};
     while (settings.step < WARM_UP_STEPS)
         if (!timed_step(engine, executable, &settings, result, times, error)) return false;
-    if (profile)
-        executable->seconds = result->launch_seconds =
-            NEW_ARRAY(&executable->arena, double, program->launches.count);
+    if (profile) start_profile(executable);
     double deadline = seconds_now() + DEFAULT_SECONDS;
     for (int64_t over = false; !over;) {
         if (!timed_step(engine, executable, &settings, result, &times[result->steps++], error)) return false;
@@ -59,8 +57,7 @@ bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Err
     result->peak_resident = peak_resident_bytes();
     if (!ranks_largest(engine->device->ranks, &result->peak_resident, error)) return false;
 
-    for (int i = 0; profile && i < program->launches.count; i++)
-        result->launch_seconds[i] /= (double)result->steps;
+    if (profile && !finish_profile(engine, &result->profile, error)) return false;
     qsort(times, (size_t)result->steps, sizeof *times, by_value);
     result->step_ms = quantile(times, result->steps, 0.5);
     result->quartiles_ms[0] = quantile(times, result->steps, 0.25);

@@ -1,7 +1,7 @@
 // Times whole steps on random weights and one random batch.
 #pragma once
 
-#include "api/engine.h"
+#include "api/profile.h"
 
 typedef struct {
     const Program *program;
@@ -9,8 +9,8 @@ typedef struct {
     int64_t steps;
     double step_ms, quartiles_ms[2];
     double first_loss, last_loss;
-    int64_t peak_resident;  // of the fullest rank
-    double *launch_seconds; // with `profile`: each launch's mean time
+    int64_t peak_resident; // of the fullest rank
+    Profile profile;
 } BenchResult;
 
 // With `steps` 0 it runs for a few seconds. The result lives as long as the engine.

@@ -18,17 +18,18 @@ static int loss_root(const Model *model) {
 }
 
 // Every rank takes all the examples, because each keeps the whole cache.
-static bool prepare_to_generate(Model *model, int64_t window) {
-    Signature *signature = &model->signature;
+void add_positions_input(Signature *signature, int64_t window, Arena *arena) {
     int64_t batch =
         signature->inputs.items[signature_find_input(signature, TOKENS_INPUT)].tensor.shape.dims[0];
     for (int i = 0; i < signature->inputs.count; i++) signature->inputs.items[i].batched = false;
-    VEC_PUSH(&model->arena, signature->inputs, (InputSpec){{"tpcc.positions", I32, SHAPE(batch, window)}});
-    return model_add_result(model, "logits", true);
+    VEC_PUSH(arena, signature->inputs, (InputSpec){{"tpcc.positions", I32, SHAPE(batch, window)}});
 }
 
 static bool add_results(Model *model, const Request *request, Error *error) {
-    if (request->window) return prepare_to_generate(model, request->window);
+    if (request->window) {
+        add_positions_input(&model->signature, request->window, &model->arena);
+        return model_add_result(model, "logits", true);
+    }
     bool summary = is_summary(request), needs_loss = summary || request->goal != GOAL_FORWARD;
     if (needs_loss && !model->loss)
         return FAIL(error, "the model has no \"loss\", so there is nothing to differentiate or train");
@@ -311,24 +312,6 @@ bool engine_main_request(Engine *engine, Request *request, Error *error) {
     const Json *file = sources_main(&engine->sources, error);
     *request = (Request){json_get(file, "loss") && !engine->plan.inference ? GOAL_TRAIN : GOAL_FORWARD};
     return file;
-}
-
-bool engine_write_plan(Engine *engine, const char *path, Error *error) {
-    Plan *plan = &engine->plan;
-    enum { MOST_RANKS_AHEAD = 8 }; // beyond these, each rank compiles its own part when it starts
-    Request step, forward = {GOAL_FORWARD};
-    Mesh *mesh = &engine->device->mesh;
-    if (!engine_main_request(engine, &step, error)) return false;
-    bool ok = true;
-    for (; ok && mesh->rank < (mesh_size(*mesh) <= MOST_RANKS_AHEAD ? mesh_size(*mesh) : 1); mesh->rank++)
-        ok = engine_program(engine, &step, error) && engine_program(engine, &forward, error);
-    mesh->rank = 0;
-    if (!ok) return false;
-    plan->files.count = 0;
-    for (int i = 0; i < engine->sources.files.count; i++)
-        VEC_PUSH(&plan->arena, plan->files,
-                 (PlanEntry){engine->sources.files.items[i].name, engine->sources.files.items[i].text});
-    return plan_write(plan, path, error);
 }
 
 bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, const int64_t *rows,

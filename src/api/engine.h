@@ -16,7 +16,8 @@ typedef struct {
     int threads;      // 0 for one on each processor
     bool will_run;    // so the target must be one that this machine can run
     const char *dump; // the pass to dump, for the first program
-    Sink dumps, warnings;
+    DumpSink dumps;
+    Sink warnings;
     const char *autocast, *param_dtype, *state_dtype; // names of types, or "none"
     bool tf32, keep_gathered;
     int64_t fsdp, tp, dp, micro_batches, memory_limit; // each 0 if not given
@@ -28,10 +29,9 @@ typedef struct {
     struct Engine *owner;  // whose device and weights to share, if any; it must be settled
 } EngineOptions;
 
-enum { MOST_MICRO_BATCHES = 1024 };
-
 typedef struct Engine {
     Plan plan;
+    int programs_read; // from the plan's file
     Sources sources;
     Target target;
     Precision precision;
@@ -41,7 +41,8 @@ typedef struct Engine {
     Model *partitioned; // whose parameters' splits all programs use
     LossScaler scaler;
     const char *dump;
-    Sink dumps, warnings;
+    DumpSink dumps;
+    Sink warnings;
     Strings warned;
     struct Engine *owner;
     Device *device, own_device;
@@ -74,6 +75,8 @@ static inline bool engine_leads(const Engine *engine) { return !engine->device->
 void engine_leave_ranks(Engine *engine);
 // Allocates the weights for the model at its own dims, before any program is loaded.
 MUST_USE bool engine_settle(Engine *engine, Error *error);
+// For a step of generation.
+void add_positions_input(Signature *signature, int64_t window, Arena *arena);
 bool has_same_params(const Signature *a, const Signature *b);
 // The model at the request's dims, with its results as roots. The caller frees it.
 Model *engine_lower(Engine *engine, const Request *request, Error *error);
@@ -85,7 +88,7 @@ Executable *engine_load(Engine *engine, const Request *request, Error *error);
 // A training step, or a forward pass for a model that has no loss or an inference plan.
 MUST_USE bool engine_main_request(Engine *engine, Request *request, Error *error);
 // Compiles the training step and the forward pass, as far as the model has them, and writes the plan.
-MUST_USE bool engine_write_plan(Engine *engine, const char *path, Error *error);
+MUST_USE bool engine_write_plan(Engine *engine, const Counts *more_batches, const char *path, Error *error);
 // Runs, with loss scaling if need be, and turns an index out of range into a message. `rows` numbers the
 // batch's rows in their file, or is NULL.
 MUST_USE bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, const int64_t *rows,

@@ -20,6 +20,7 @@ static bool read_source(Engine *engine, const char *path, Error *error) {
         sources_add(&engine->sources, arena_string(&plan->arena, path), file);
     else if (!plan_read(plan, file, path, error))
         return false;
+    engine->programs_read = plan->programs.count;
     for (int i = 0; i < plan->files.count; i++)
         sources_add(&engine->sources, plan->files.items[i].name, plan->files.items[i].contents);
     return true;
@@ -121,7 +122,10 @@ static bool join_job(Engine *engine, const EngineOptions *options, Error *error)
                     task.size, plural(task.size), size, plural(size));
     if (task.size < 2) return true;
     device->mesh.rank = task.rank;
-    if (task.rank) engine->warnings = engine->dumps = (Sink){0};
+    if (task.rank) {
+        engine->warnings = (Sink){0};
+        engine->dump = NULL;
+    }
     device->ranks = ranks_join(device->mesh, options->timeout > 0 ? options->timeout : 600, error);
     return device->ranks;
 }

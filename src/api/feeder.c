@@ -69,7 +69,8 @@ bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request reque
         !bind_dims(feeder, error) || !dataset_fit(&feeder->data, &feeder->model->signature, error))
         return false;
     feeder->batch = feeder->data.batched ? min64(feeder->model->signature.batch_size, feeder->data.rows) : 1;
-    feeder->rows = NEW_ARRAY(&feeder->data.file.arena, int64_t, feeder->batch);
+    feeder->rows =
+        NEW_ARRAY(&feeder->data.file.arena, int64_t, max64(feeder->model->signature.batch_size, 1));
     feeder->early_rows = NEW_ARRAY(&feeder->data.file.arena, int64_t, feeder->batch);
     if ((request.summary || request.goal == GOAL_TRAIN) && !open_buckets(feeder, error)) return false;
     feeder->full = feeder_program(feeder, feeder->batch, error);
@@ -92,17 +93,49 @@ Request feeder_request(Feeder *feeder, int64_t count) {
     return request;
 }
 
-Executable *feeder_program(Feeder *feeder, int64_t count, Error *error) {
+static const Variant *find_variant(const Feeder *feeder, int64_t count) {
     for (const Variant *v = feeder->variants.items; v < feeder->variants.items + feeder->variants.count; v++)
-        if (v->count == count && v->length == feeder->length) return v->executable;
+        if (v->count == count && v->length == feeder->length) return v;
+    return NULL;
+}
+
+// Where kernels cannot be compiled, a plan's own batch size may serve for a smaller one.
+static Executable *load_padded(Feeder *feeder, const Request *request) {
+    Error ignored = {0};
+    Model *smaller = request->goal == GOAL_FORWARD && !request->summary && request->batch &&
+                             request->batch < feeder->model->signature.batch_size
+                         ? engine_lower(feeder->engine, request, &ignored)
+                         : NULL;
+    bool may = smaller &&
+               may_pad_batch(smaller->builder.graph, feeder->model->builder.graph, &feeder->model->signature);
+    model_free(smaller);
+    return may ? engine_load(feeder->engine, &feeder->request, &ignored) : NULL;
+}
+
+Executable *feeder_program(Feeder *feeder, int64_t count, Error *error) {
+    if (find_variant(feeder, count)) return find_variant(feeder, count)->executable;
     Request request = feeder_request(feeder, count);
-    Executable *executable = engine_load(feeder->engine, &request, error);
-    if (executable)
-        VEC_PUSH(&feeder->data.file.arena, feeder->variants, (Variant){count, feeder->length, executable});
-    else if (request.batch && request.batch != feeder->model->signature.batch_size)
-        error_append(error, "\nnote: while compiling for the last batch of %s, which has %" PRId64 " row%s",
-                     feeder->data.file.path, count, plural(count));
-    return executable;
+    Error cause = {0};
+    Variant variant = {count, feeder->length, count, engine_load(feeder->engine, &request, &cause)};
+    if (cause.status == STATUS_ENVIRONMENT)
+        variant = (Variant){count, 0, feeder->model->signature.batch_size, load_padded(feeder, &request)};
+    if (variant.executable) {
+        VEC_PUSH(&feeder->data.file.arena, feeder->variants, variant);
+        return variant.executable;
+    }
+    *error = cause;
+    if (request.batch && request.batch != feeder->model->signature.batch_size)
+        error_append(error,
+                     "\nnote: while compiling for the last batch of %s, which has %" PRId64
+                     " row%s; `tpcc compile --also-batch %" PRId64 "` does that ahead",
+                     feeder->data.file.path, count, plural(count), count);
+    return NULL;
+}
+
+Shape feeder_result_shape(const Feeder *feeder, int64_t count, int result) {
+    const Variant *variant = find_variant(feeder, count);
+    Shape shape = variant->executable->program->results.items[result].tensor.shape;
+    return variant->padded == count ? shape : shape_with(shape, 0, shape.dims[0] / variant->padded * count);
 }
 
 static bool read_batch(Feeder *feeder, Executable *executable, const int64_t *rows, int64_t count,
@@ -139,14 +172,17 @@ static void read_early(void *context) {
 const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error) {
     if (feeder->buckets.dim) feeder->length = bucket_for(&feeder->buckets, feeder->rows, count);
     Executable *executable = feeder_program(feeder, count, error);
-    bool full = count == feeder->batch && !feeder->buckets.dim,
+    if (!executable) return NULL;
+    int64_t padded = find_variant(feeder, count)->padded;
+    for (int64_t i = count; i < padded; i++) feeder->rows[i] = feeder->rows[count - 1];
+    bool full = count == feeder->batch && padded == count && !feeder->buckets.dim,
          early = full && feeder->has_early &&
                  !memcmp(feeder->rows, feeder->early_rows, (size_t)count * sizeof(int64_t));
     feeder->has_early = false;
-    if (!executable || (!early && !read_batch(feeder, executable, feeder->rows, count, error))) return NULL;
+    if (!early && !read_batch(feeder, executable, feeder->rows, padded, error)) return NULL;
     if (full && feeder->look_ahead) feeder->engine->device->errand = (Errand){read_early, feeder};
     return engine_step(feeder->engine, executable, settings, feeder->data.batched ? feeder->rows : NULL,
-                       count, error)
+                       padded, error)
                ? executable
                : NULL;
 }

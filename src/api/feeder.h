@@ -6,6 +6,7 @@
 
 typedef struct {
     int64_t count, length;
+    int64_t padded; // the rows that it takes, the last of `count` being repeated
     Executable *executable;
 } Variant;
 
@@ -40,6 +41,8 @@ static inline int64_t feeder_last_count(const Feeder *feeder) {
 // The request and the program for a batch of `count` rows, cut as the last one was.
 Request feeder_request(Feeder *feeder, int64_t count);
 Executable *feeder_program(Feeder *feeder, int64_t count, Error *error);
+// The shape of that result's part which is not padding.
+Shape feeder_result_shape(const Feeder *feeder, int64_t count, int result);
 // Runs the first `count` of `feeder->rows`. Returns the executable, whose results stay until anything else
 // runs or loads.
 const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error);

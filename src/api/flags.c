@@ -10,7 +10,7 @@
 #include "frontend/import/importer.h"
 #include "runtime/cpu/pool.h"
 
-typedef enum { SWITCH, STRING, STRINGS, COUNT, POSITIVE, NUMBER, WORD, SIZE } FlagKind;
+typedef enum { SWITCH, STRING, STRINGS, COUNT, POSITIVE, POSITIVES, NUMBER, WORD, SIZE } FlagKind;
 
 typedef struct {
     const char *name, *value_name;
@@ -22,11 +22,12 @@ typedef struct {
 } Flag;
 
 #define IN(command) (1U << (command))
-#define EXECUTING (IN(RUN) | IN(TRAIN) | IN(GENERATE) | IN(BENCH) | IN(LIBRARY_COMPILE))
+#define EXECUTING (IN(RUN) | IN(TRAIN) | IN(GENERATE) | IN(BENCH) | IN(TEST) | IN(LIBRARY_COMPILE))
 #define LOADING (IN(RUN) | IN(TRAIN) | IN(GENERATE) | IN(CHECK) | IN(LIBRARY_LOAD))
 #define STEPPING (IN(TRAIN) | IN(LIBRARY_COMPILE))
 
 #define COMPILING (EXECUTING | IN(COMPILE) | IN(INSPECT))
+#define DUMPING (COMPILING & ~(IN(LIBRARY_COMPILE) | IN(TEST)))
 #define AT(field) offsetof(Arguments, field)
 
 static const char *const autocast_types[] = {"bf16", "f16", "none", NULL}, *const storage_types[] = {
@@ -100,7 +101,30 @@ static const Flag flags[] = {
     {"--quiet", NULL, SWITCH, IN(TRAIN), AT(quiet), "show no progress"},
     {"--steps", "N", POSITIVE, IN(BENCH), AT(train.steps),
      "time N steps (default: at least 5, for about 3 seconds)"},
-    {"--profile", NULL, SWITCH, IN(BENCH), AT(profile), "add the time spent in each kernel"},
+    {"--profile", NULL, SWITCH, IN(BENCH) | IN(TRAIN), AT(profile),
+     "time each kernel against the machine's ceilings, and write a trace"},
+    {"--trace", "FILE", STRING, IN(BENCH) | IN(TRAIN), AT(trace),
+     "where that trace goes (default: MODEL.trace.json, or DIR/trace.json)"},
+    {"--also-batch", "N", POSITIVES, IN(COMPILE), AT(more_batches),
+     "compile for this batch size too, such as a last batch's; repeatable"},
+    {"--record", NULL, SWITCH, IN(TEST), AT(record), "write the expected files from what tpcc computes now"},
+    {"--bisect", NULL, SWITCH, IN(TEST), AT(bisect),
+     "for a failure, name the first pass or kernel that leaves the f64 interpreter"},
+    {"--junit", "FILE", STRING, IN(TEST), AT(junit), "write a JUnit XML report"},
+    {"--tolerance", "X", NUMBER, IN(DIFF), AT(tolerance),
+     "the relative L2 error that counts as alike (default 0)"},
+    {"--passes", "A,B", STRING, IN(OPT), AT(passes), "the passes to run, in order (default: none)"},
+    {"-o", "FILE", STRING, IN(OPT), AT(output), "the file to write (default: standard output)"},
+    {"--memory", NULL, SWITCH, IN(INSPECT), AT(memory_map),
+     "list the arena's buffers, and mark those alive at the peak"},
+    {"--kernels", NULL, SWITCH, IN(INSPECT), AT(kernels), "list the kernels"},
+    {"--kernel", "N", STRING, IN(INSPECT), AT(kernel),
+     "show one kernel's nodes and source, or with all, every one's"},
+    {"--why", "A,B", STRING, IN(INSPECT), AT(why), "say why these two values are not computed in one kernel"},
+    {"--dot", NULL, SWITCH, IN(INSPECT), AT(dot), "print the graph of launches, for Graphviz"},
+    {"--html", "FILE", STRING, IN(INSPECT), AT(html),
+     "write a page with the graph, the memory, a timeline and the kernels"},
+    {"--schedule", NULL, SWITCH, IN(INSPECT), AT(launches), "the same as --launches"},
     {"--launches", NULL, SWITCH, IN(INSPECT), AT(launches),
      "list each launch: bytes, FLOPs, and for CUDA registers and modelled time"},
     {"--json", NULL, SWITCH, IN(GENERATE) | IN(BENCH) | IN(INSPECT) | IN(CHECK), AT(json),
@@ -111,8 +135,9 @@ static const Flag flags[] = {
     {"--target", "T", STRING, COMPILING | IN(CHECK), AT(target),
      "cpu, cpu:avx2, cuda, cuda:sm_90 and the like (default: the GPU if there is one)"},
     {"--inference", NULL, SWITCH, COMPILING, AT(inference), "no backward pass or optimizer"},
-    {"--dump-ir", "PASS", STRING, COMPILING & ~IN(LIBRARY_COMPILE), AT(dump),
-     "print the IR after a pass, or after all"},
+    {"--dump-ir", "PASS", STRING, DUMPING, AT(dump), "print the IR after a pass, or after all"},
+    {"--dump-dir", "DIR", STRING, DUMPING, AT(dump_folder),
+     "write dumps to numbered files here; all, unless --dump-ir names one"},
     {"--autocast", "TYPE", STRING, COMPILING, AT(autocast),
      "bf16 or f16 operands for matmuls and attention, or none", autocast_types},
     {"--tf32", NULL, SWITCH, COMPILING | IN(CHECK), AT(tf32),
@@ -150,7 +175,7 @@ static bool parse_count(const Flag *flag, const char *text, int64_t *count, Erro
     char *end;
     errno = 0;
     *count = strtoll(text, &end, 10);
-    int least = flag->kind == POSITIVE;
+    int least = flag->kind != COUNT;
     return (end != text && !*end && !errno && *count >= least) ||
            FAIL(error, "%s takes a whole number from %d up, not '%s'", flag->name, least, text);
 }
@@ -192,6 +217,9 @@ static bool set_flag(const Flag *flag, const char *value, Arguments *arguments, 
         return flag->words ? parse_word(flag, value, &(int64_t){0}, error)
                            : *value || FAIL(error, "%s needs a value", flag->name);
     case STRINGS: VEC_PUSH(&arguments->arena, *(Strings *)field, value); return true;
+    case POSITIVES:
+        VEC_PUSH(&arguments->arena, *(Counts *)field, 0);
+        return parse_count(flag, value, &((Counts *)field)->items[((Counts *)field)->count - 1], error);
     case NUMBER: return parse_number(flag, value, field, error);
     case WORD: return parse_word(flag, value, field, error);
     case SIZE: return parse_size(flag, value, field, error);
@@ -236,9 +264,10 @@ bool parse_arguments(CommandId command, const char *name, const char *const *wor
             return true;
         }
         if (word[0] != '-' || !word[1]) {
-            if (arguments->path)
+            if (arguments->path && command != TEST && command != DIFF)
                 return FAIL(error, "unexpected argument '%s' for %s; see --help", word, name);
-            arguments->path = word;
+            VEC_PUSH(&arguments->arena, arguments->paths, word);
+            arguments->path = arguments->paths.items[0];
             continue;
         }
         const Flag *flag = find_flag(command, name, word, &value, &arguments->arena, error);
@@ -246,18 +275,31 @@ bool parse_arguments(CommandId command, const char *name, const char *const *wor
         if (flag->kind != SWITCH && !value && !(value = *++words))
             return FAIL(error, "%s needs a value", flag->name);
         if (!set_flag(flag, value, arguments, error)) return false;
+        if ((flag->commands & EXECUTING) != EXECUTING) continue;
+        VEC_PUSH(&arguments->arena, arguments->how, flag->name);
+        if (value) VEC_PUSH(&arguments->arena, arguments->how, value);
     }
     return arguments->adaptation.alpha != 0 || FAIL(error, "--lora-alpha must be over 0");
 }
 
+bool flag_of(CommandId command, int index, FlagHelp *help) {
+    for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+        if (!(flag->commands & IN(command)) || index--) continue;
+        *help = (FlagHelp){flag->name, flag->value_name ? flag->value_name : "", flag->help,
+                           flag->offset == AT(dump) ? pass_names : flag->words};
+        return true;
+    }
+    return false;
+}
+
 void describe_flags(CommandId command, Text *out) {
     enum { HELP_COLUMN = 24 };
-    for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
-        if (flag->commands & IN(command))
-            text_printf(out, "  %s %-*s%s\n", flag->name, HELP_COLUMN - (int)strlen(flag->name),
-                        flag->value_name ? flag->value_name : "", flag->help);
-    if (COMPILING & IN(command))
-        text_printf(out, "\nPASS is %s.\nPass names and the IR's text may change between versions.\n",
+    FlagHelp flag;
+    for (int i = 0; flag_of(command, i, &flag); i++)
+        text_printf(out, "  %s %-*s%s\n", flag.name, HELP_COLUMN - (int)strlen(flag.name), flag.value_name,
+                    flag.help);
+    if ((DUMPING | IN(OPT)) & IN(command))
+        text_printf(out, "\nA pass is %s.\nPass names and the IR's text may change between versions.\n",
                     phrase_words(pass_names).text);
 }
 
@@ -266,7 +308,7 @@ bool engine_options(Arguments *arguments, EngineOptions *options, Error *error) 
                                .target = arguments->target,
                                .inference = arguments->inference,
                                .will_run = arguments->command != COMPILE && arguments->command != INSPECT,
-                               .dump = arguments->dump,
+                               .dump = arguments->dump_folder && !arguments->dump ? "all" : arguments->dump,
 
                                .autocast = arguments->autocast,
                                .param_dtype = arguments->param_dtype,

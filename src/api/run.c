@@ -32,15 +32,15 @@ static bool joined_shape(Shape full, Shape last, int64_t batches, bool per_examp
 
 // Fills `numbers` with each result's place in the file, or -1 for a loss that only the gradients needed.
 static bool declare_results(Feeder *feeder, TensorWriter *writer, int *numbers, Error *error) {
-    const Executable *last = feeder_program(feeder, feeder_last_count(feeder), error);
-    if (!last) return false;
+    if (!feeder_program(feeder, feeder_last_count(feeder), error)) return false;
     const Program *program = feeder->full->program;
     int64_t batches = feeder_batches(feeder);
     const bool *per_example = batches > 1 ? find_per_example(feeder, &writer->arena) : NULL;
     int asked = feeder->request.outputs.count, roots = feeder->model->builder.graph->roots.count;
     for (int i = 0; i < program->results.count; i++) {
         TensorSpec tensor = program->results.items[i].tensor;
-        Shape full = tensor.shape, short_shape = last->program->results.items[i].tensor.shape;
+        Shape full = tensor.shape = feeder_result_shape(feeder, feeder->batch, i),
+              short_shape = feeder_result_shape(feeder, feeder_last_count(feeder), i);
         if (per_example && !joined_shape(full, short_shape, batches, per_example[i], &tensor.shape))
             return FAIL(
                 error,
@@ -65,10 +65,11 @@ static bool write_results(Feeder *feeder, TensorWriter *writer, const char *path
         const Executable *ran = feeder_run_in_order(feeder, batch, &count, error);
         if (!ran) return false;
         for (int i = 0; i < full->results.count; i++) {
-            const Port *port = &ran->program->results.items[i];
+            TensorSpec own = {NULL, full->results.items[i].tensor.dtype,
+                              feeder_result_shape(feeder, count, i)};
             int64_t offset = batch * tensor_bytes(&full->results.items[i].tensor);
             if (leads && numbers[i] >= 0 &&
-                !writer_put(writer, numbers[i], offset, ran->results[i], tensor_bytes(&port->tensor), error))
+                !writer_put(writer, numbers[i], offset, ran->results[i], tensor_bytes(&own), error))
                 return false;
         }
     }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "api/feeder.h"
+#include "api/profile.h"
 #include "api/trace.h"
 #include "api/train_log.h"
 #include "base/files.h"
@@ -141,6 +142,7 @@ static bool prepare(Trainer *t) {
                     has_checkpoint ? "a run" : "a model.safetensors, but no checkpoint",
                     has_checkpoint ? "--resume to continue it, or " : "");
     if (!feeder_open(&t->batches, t->engine, options->data, (Request){GOAL_TRAIN}, t->error)) return false;
+    if (options->profile && options->steps == 1) start_profile(t->batches.full);
     t->batches.look_ahead = look_ahead;
     t->batches.context = t;
     name_values(t);
@@ -149,15 +151,22 @@ static bool prepare(Trainer *t) {
            (!engine_leads(t->engine) || open_outputs(t));
 }
 
+static bool save_extras(Trainer *t, Arena *scratch) {
+    Text plot = {0};
+    curve_as_svg(&t->progress.curve, &plot);
+    return write_file(path_join(scratch, t->options->folder, "loss.svg"), text_finish(&plot, scratch),
+                      t->error) &&
+           copy_hugging_face_files(&t->options->weights, t->options->folder, t->error);
+}
+
 // The checkpoint goes first: it alone is enough to resume from.
 static bool save(Trainer *t) {
     const TrainOptions *options = t->options;
     Arena scratch = {0};
-    bool ok =
-        checkpoint_save(t->checkpoint, signature_of(t), t->engine->device, &t->progress, t->error) &&
-        weights_save(signature_of(t), t->engine->device,
-                     path_join(&scratch, options->folder, "model.safetensors"), t->error) &&
-        (!engine_leads(t->engine) || copy_hugging_face_files(&options->weights, options->folder, t->error));
+    bool ok = checkpoint_save(t->checkpoint, signature_of(t), t->engine->device, &t->progress, t->error) &&
+              weights_save(signature_of(t), t->engine->device,
+                           path_join(&scratch, options->folder, "model.safetensors"), t->error) &&
+              (!engine_leads(t->engine) || save_extras(t, &scratch));
     arena_free(&scratch);
     return ok;
 }
@@ -204,6 +213,9 @@ static bool take_step(Trainer *t, StepReport *report) {
     t->settings.step = at->step + 1;
     const Executable *ran = feeder_run(&t->batches, count, &t->settings, t->error);
     if (!ran) return false;
+    // A program's first run, which touches its memory for the first time, is left out unless it is the only
+    // one.
+    if (t->options->profile) start_profile((Executable *)ran);
 
     for (int i = 0; i < at->sum_names.count; i++)
         t->values[i] = executable_scalar(ran, i ? STEP_FIRST_METRIC + i - 1 : STEP_LOSS);
@@ -229,7 +241,7 @@ static bool take_step(Trainer *t, StepReport *report) {
 
 static void advance(Trainer *t, StepReport *report) {
     Progress *at = &t->progress;
-    at->step++;
+    curve_add(&at->curve, TRAINING_LOSS, ++at->step, t->values[0]);
     at->row += report->examples;
     for (int i = 0; i < at->sum_names.count; i++) at->sums[i] += t->values[i] * (double)report->examples;
     if (at->row < at->data_rows) return;
@@ -254,6 +266,7 @@ static bool run_steps(Trainer *t) {
         if (options->eval_data && (last || due)) {
             if (!evaluate(t)) return false;
             report.eval_means = t->eval_means;
+            curve_add(&t->progress.curve, EVALUATION_LOSS, report.step, t->eval_means[0]);
         }
         if (!train_log_write(&t->log, &report, t->error)) return false;
         if (options->on_step && engine_leads(t->engine)) options->on_step(options->context, &report);

@@ -22,7 +22,7 @@ typedef struct {
     const char *data, *eval_data, *folder, *log;
     Strings weights, init_missing;
     int64_t steps, epochs, seed, save_every, eval_every;
-    bool no_shuffle, resume, overwrite;
+    bool no_shuffle, resume, overwrite, profile;
     double lr, weight_decay;
     int64_t warmup, schedule;
     void (*on_step)(void *context, const StepReport *report);

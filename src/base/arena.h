@@ -35,5 +35,6 @@ __attribute__((returns_nonnull)) void *vec_reserve(Arena *arena, void *items, in
                                                    size_t item_bytes);
 
 typedef VEC(const char *) Strings;
+typedef VEC(int64_t) Counts;
 
 int strings_find(const Strings *strings, const char *wanted);

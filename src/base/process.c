@@ -61,3 +61,13 @@ bool run_commands(const Strings *commands, int count, const char *log, Error *er
     arena_free(&arena);
     return !error->status;
 }
+
+bool run_command(const Strings *command, const char *log, int *status, Error *error) {
+    Arena arena = {0};
+    pid_t child = start(command, log, &arena, error);
+    arena_free(&arena);
+    *status = 0;
+    while (child && waitpid(child, status, 0) < 0 && errno == EINTR) continue;
+    *status = WIFEXITED(*status) ? WEXITSTATUS(*status) : 128 + WTERMSIG(*status);
+    return child;
+}

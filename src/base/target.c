@@ -7,7 +7,13 @@
 static bool always(void) { return true; }
 
 #ifdef __x86_64__
-static bool has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+#include <cpuid.h>
+
+static bool has_avx2(void) {
+    unsigned unused, features = 0;
+    __get_cpuid(1, &unused, &unused, &features, &unused);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && features & bit_F16C;
+}
 
 static bool has_avx512(void) {
     return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
@@ -18,16 +24,17 @@ static bool has_avx512(void) {
 // Best first.
 static const CpuKind cpu_kinds[] = {
 #ifdef __x86_64__
-    {"avx512",
+    {"avx512", "an x86-64 processor with AVX-512 F, DQ, BW and VL",
      (const char *const[]){"-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma",
                            "-mtune=skylake-avx512", NULL},
      has_avx512},
-    {"avx2", (const char *const[]){"-mavx2", "-mfma", "-mtune=skylake", NULL}, has_avx2},
-    {"sse2", (const char *const[]){NULL}, always},
+    {"avx2", "an x86-64 processor with AVX2, FMA and F16C",
+     (const char *const[]){"-mavx2", "-mfma", "-mtune=skylake", NULL}, has_avx2},
+    {"sse2", "an x86-64 processor", (const char *const[]){NULL}, always},
 #elif defined(__aarch64__)
-    {"neon", (const char *const[]){NULL}, always},
+    {"neon", "a 64-bit Arm processor", (const char *const[]){NULL}, always},
 #else
-    {"generic", (const char *const[]){NULL}, always},
+    {"generic", "this kind of processor", (const char *const[]){NULL}, always},
 #endif
 };
 

@@ -6,7 +6,7 @@
 
 // An instruction set for the CPU back end.
 typedef struct {
-    const char *name;
+    const char *name, *needs;
     const char *const *flags; // for the C compiler, NULL-terminated
     bool (*supported)(void);
 } CpuKind;

@@ -13,24 +13,31 @@ typedef struct {
 extern const Command commands[COMMAND_COUNT];
 
 MUST_USE bool generate_completions(Engine *engine, Arguments *arguments, Text *out, Error *error);
+MUST_USE bool inspect_plan(Engine *engine, Arguments *arguments, Text *out, Error *error);
+MUST_USE bool opt_command(Arguments *arguments, Error *error);
+MUST_USE bool test_command(Arguments *arguments, Error *error);
+MUST_USE bool diff_command(Arguments *arguments, Error *error);
+MUST_USE bool print_command(Arguments *arguments, Error *error);
 MUST_USE bool launch_ranks(int ranks, const Arguments *arguments, Error *error);
 
-// What `inspect`, `bench` and `check` print.
-void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains,
-                 const Arguments *arguments, Text *out);
+// What `bench`, `check` and --profile print.
 void report_bench(const Engine *engine, const BenchResult *result, bool json, Text *out);
-
 void report_check(const CheckReport *report, bool json, Text *out);
+void report_profile(const Profile *profile, bool json, Text *out);
+MUST_USE bool write_trace(const Profile *profile, const char *path, Error *error);
 
+void print_warning(void *context, const char *text);
+// The items between commas, each once. It accepts NULL.
+Strings split_list(const char *list, Arena *arena);
+
+// The context of write_dump, which keeps the first failure for finish_dumps to report.
 typedef struct {
-    const Signature *signature;
-    const Program *program;
-    Footprint memory;
-    bool trains;
-} MeshFacts;
+    Arguments *arguments;
+    Error error;
+} DumpWriter;
 
-void describe_mesh(const MeshFacts *facts, Text *out);
-void mesh_as_json(const MeshFacts *facts, Text *out);
+void write_dump(void *context, const char *pass, const char *text);
+MUST_USE bool finish_dumps(const DumpWriter *writer, Error *error);
 
 // Members of a JSON object. Counts and numbers are never its first.
 void put_string(Text *out, const char *before, const char *key, const char *value);

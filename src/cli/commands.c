@@ -9,8 +9,16 @@
 #include "base/files.h"
 #include "cli/cli.h"
 
-static void print_warning(void *context, const char *text) { fprintf(stderr, "tpcc: warning: %s\n", text); }
-static void print_dump(void *stream, const char *text) { fputs(text, stream); }
+void print_warning(void *context, const char *text) { fprintf(stderr, "tpcc: warning: %s\n", text); }
+
+Strings split_list(const char *list, Arena *arena) {
+    Strings items = {0};
+    for (const char *rest = list; rest; rest = strchr(rest, ',') ? strchr(rest, ',') + 1 : NULL) {
+        const char *item = arena_substring(arena, rest, strcspn(rest, ","));
+        if (strings_find(&items, item) < 0) VEC_PUSH(arena, items, item);
+    }
+    return items;
+}
 
 static bool required(const Arguments *arguments, bool given, const char *flag, Error *error) {
     const Command *command = &commands[arguments->command];
@@ -22,8 +30,8 @@ static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments
                         Error *error) {
     EngineOptions options;
     if (!engine_options(arguments, &options, error)) return false;
-    // With --json, standard output holds the one object and nothing else.
-    options.dumps = (Sink){print_dump, arguments->json ? stderr : stdout};
+    DumpWriter dumps = {arguments};
+    options.dumps = (DumpSink){write_dump, &dumps};
     options.warnings = (Sink){print_warning};
     Engine engine;
     Text out = {0};
@@ -31,7 +39,7 @@ static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments
     if (ok && options.will_run && engine_needs_ranks(&engine))
         ok = launch_ranks(mesh_size(engine.device->mesh), arguments, error);
     else
-        ok = ok && action(&engine, arguments, &out, error);
+        ok = ok && action(&engine, arguments, &out, error) && finish_dumps(&dumps, error);
     if (ok) engine_leave_ranks(&engine);
     if (engine_leads(&engine)) fwrite(text_string(&out), 1, out.length, stdout);
     text_free(&out);
@@ -39,28 +47,34 @@ static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments
     return ok;
 }
 
-static bool write_plan(Engine *engine, Arguments *arguments, Text *out, Error *error) {
+// In the current folder.
+static const char *named_after_model(Arguments *arguments, const char *ending) {
     const char *name = path_name(arguments->path), *dot = strrchr(name, '.');
-    const char *path = arguments->output
-                           ? arguments->output
-                           : arena_format(&arguments->arena, "%.*s.plan",
-                                          (int)(dot ? (size_t)(dot - name) : strlen(name)), name);
+    return arena_format(&arguments->arena, "%.*s.%s", (int)(dot ? (size_t)(dot - name) : strlen(name)), name,
+                        ending);
+}
+
+static bool write_plan(Engine *engine, Arguments *arguments, Text *out, Error *error) {
+    const char *path = arguments->output ? arguments->output : named_after_model(arguments, "plan");
     double start = seconds_now();
-    if (!engine_write_plan(engine, path, error)) return false;
+    if (!engine_write_plan(engine, &arguments->more_batches, path, error)) return false;
     fprintf(stderr, "compiled %s for %s in %.1f s\n", path, target_name(engine->target).text,
             seconds_now() - start);
     return true;
 }
 
-static bool run_inputs(Engine *engine, Arguments *arguments, Text *out, Error *error) {
+static bool run_batches(Engine *engine, Arguments *arguments, Text *out, Error *error) {
     RunOptions options = {arguments->inputs, arguments->output, weight_source(arguments),
                           .gradients = arguments->gradients};
-    for (const char *rest = arguments->outputs; rest;
-         rest = strchr(rest, ',') ? strchr(rest, ',') + 1 : NULL) {
-        const char *name = arena_substring(&arguments->arena, rest, strcspn(rest, ","));
-        if (strings_find(&options.outputs, name) < 0) VEC_PUSH(&arguments->arena, options.outputs, name);
-    }
+    options.outputs = split_list(arguments->outputs, &arguments->arena);
     return run_file(engine, &options, error);
+}
+
+static bool save_trace(const Engine *engine, const Profile *profile, const char *path, Error *error) {
+    if (!profile->program || !engine_leads(engine)) return true;
+    if (!write_trace(profile, path, error)) return false;
+    fprintf(stderr, "wrote %s, which Perfetto opens\n", path);
+    return true;
 }
 
 static bool train_model(Engine *engine, Arguments *arguments, Text *out, Error *error) {
@@ -69,8 +83,16 @@ static bool train_model(Engine *engine, Arguments *arguments, Text *out, Error *
     options.folder = arguments->output;
     options.on_step = arguments->quiet ? NULL : show_progress;
     options.context = &meter;
+    options.profile = arguments->profile || arguments->trace;
+    Profile profile = {0};
     bool ok = train(engine, &options, error);
     end_progress(&meter);
+    ok = ok && (!options.profile || finish_profile(engine, &profile, error)) &&
+         save_trace(engine, &profile,
+                    arguments->trace ? arguments->trace
+                                     : path_join(&arguments->arena, options.folder, "trace.json"),
+                    error);
+    if (ok && profile.program) report_profile(&profile, false, out);
     if (ok && !arguments->quiet && engine_leads(engine))
         fprintf(stderr, "saved %s%s\n", path_join(&arguments->arena, options.folder, "model.safetensors"),
                 engine->adaptation.lora.count ? ", with its adapters apart; `tpcc merge` folds them in" : "");
@@ -81,20 +103,13 @@ static bool time_steps(Engine *engine, Arguments *arguments, Text *out, Error *e
     enum { MOST_STEPS = 100000000 };
     if (arguments->train.steps > MOST_STEPS) return FAIL(error, "bench times at most %d steps", MOST_STEPS);
     BenchResult result;
-    if (!bench(engine, max64(arguments->train.steps, 0), arguments->profile, &result, error)) return false;
+    if (!bench(engine, max64(arguments->train.steps, 0), arguments->profile || arguments->trace, &result,
+               error))
+        return false;
     report_bench(engine, &result, arguments->json, out);
-    return true;
-}
-
-static bool describe_plan(Engine *engine, Arguments *arguments, Text *out, Error *error) {
-    Request request;
-    const Program *program =
-        engine_main_request(engine, &request, error) ? engine_program(engine, &request, error) : NULL;
-    Model *model = program ? engine_lower(engine, &request, error) : NULL;
-    if (!model) return false;
-    report_plan(engine, model, program, request.goal == GOAL_TRAIN, arguments, out);
-    model_free(model);
-    return true;
+    return save_trace(engine, &result.profile,
+                      arguments->trace ? arguments->trace : named_after_model(arguments, "trace.json"),
+                      error);
 }
 
 static bool compile_command(Arguments *arguments, Error *error) {
@@ -104,16 +119,16 @@ static bool bench_command(Arguments *arguments, Error *error) {
     return with_engine(arguments, time_steps, error);
 }
 static bool inspect_command(Arguments *arguments, Error *error) {
-    return with_engine(arguments, describe_plan, error);
+    return with_engine(arguments, inspect_plan, error);
 }
 
 static bool generate_command(Arguments *arguments, Error *error) {
     return with_engine(arguments, generate_completions, error);
 }
 
-static bool run_command(Arguments *arguments, Error *error) {
+static bool run_file_command(Arguments *arguments, Error *error) {
     return required(arguments, arguments->inputs, "--inputs", error) &&
-           required(arguments, arguments->output, "-o", error) && with_engine(arguments, run_inputs, error);
+           required(arguments, arguments->output, "-o", error) && with_engine(arguments, run_batches, error);
 }
 
 static bool train_command(Arguments *arguments, Error *error) {
@@ -170,7 +185,7 @@ const Command commands[COMMAND_COUNT] = {
              "compute outputs, and gradients, for a file of inputs",
              "Writes the model's outputs and its loss. Per-example results of several batches are "
              "concatenated,\nand others are stacked. " PLAN_OR_MODEL,
-             run_command},
+             run_file_command},
     [TRAIN] = {"train", "PLAN [--weights W] --data FILE (--steps N | --epochs N) [FLAGS] -o DIR",
                "train or fine-tune a model",
                "Trains with the model's \"train\" settings, and saves DIR/model.safetensors and a "
@@ -184,7 +199,8 @@ const Command commands[COMMAND_COUNT] = {
     [BENCH] = {"bench", "PLAN [--steps N] [--json]", "time training steps on random data",
                "Times whole steps: forward, backward, clipping and the optimizer. " PLAN_OR_MODEL,
                bench_command},
-    [INSPECT] = {"inspect", "PLAN [--launches] [--json]", "show a step's parameters, memory and kernels",
+    [INSPECT] = {"inspect", "PLAN [--schedule] [--memory] [--kernels] [--json] [--html FILE]",
+                 "show a step's parameters, memory and kernels",
                  "Shows what one training step takes, without running it. " PLAN_OR_MODEL, inspect_command},
     [CHECK] = {"check", "PLAN [--weights W] [--data FILE] [--autocast f16] [--json]",
                "diagnose gradients, and choose the precision",
@@ -199,4 +215,22 @@ const Command commands[COMMAND_COUNT] = {
                 import_command},
     [MERGE] = {"merge", "RUN_DIR -o DIR", "fold a run's low-rank adapters into its weights",
                "Takes what `train --lora` saved, and writes weights that need no --lora.", merge_command},
+    [TEST] = {"test", "CASE_DIR... [--record] [--bisect] [--junit FILE] [FLAGS]",
+              "hold models against their golden results",
+              "A case is a folder with model.json, inputs.safetensors, weights.safetensors and "
+              "expected.safetensors. With\n"
+              "data.safetensors it is also trained for two epochs, against expected-train.safetensors. Exits "
+              "1 if one fails.",
+              test_command},
+    [DIFF] = {"diff", "A B [--tolerance X]", "compare two files of tensors",
+              "Shows each tensor of A that differs from B's, with its relative L2 error and worst element. "
+              "Exits 1 if any does.",
+              diff_command},
+    [OPT] = {"opt", "FILE [--passes a,b] [-o FILE]", "run passes on a dump of the IR",
+             "Reads what --dump-ir wrote, from a file or from -, and writes the dump after the passes.",
+             opt_command},
+    [PRINT] = {"print", "schema | ops | man | completion",
+               "print a reference that tpcc makes from its own tables",
+               "The JSON Schema of model files, the table of ops, the man page, or completion for bash.",
+               print_command},
 };

@@ -4,6 +4,7 @@
 
 #include "base/map.h"
 #include "codegen/backend.h"
+#include "passes/dump.h"
 
 typedef struct {
     Fusion *f;
@@ -12,6 +13,7 @@ typedef struct {
     Program *program;
     Map kernels; // by text; the value is a pointer to the kernel's number
     Strings sources;
+    EmitNotes notes;
     Text constants;
     Groups collectives; // that have started
     int awaited;
@@ -93,6 +95,7 @@ static int64_t intern_kernel(Emitter *e, Kernel **kernels, int count) {
         VEC_PUSH(
             scratch, e->sources,
             arena_format(scratch, "// %s\n%s\n", info.summary, with_symbol(text.data, info.symbol, scratch)));
+        VEC_PUSH(scratch, e->notes.sources, e->sources.items[e->sources.count - 1]);
         map_put(scratch, &e->kernels, arena_string(scratch, text.data), number);
     }
     text_free(&text);
@@ -114,6 +117,7 @@ static void add_launch(Emitter *e, Launch launch, const Group *group) {
     launch.awaits = e->awaited;
     launch.updates = group_anchor(group)->phase == PHASE_UPDATE;
     VEC_PUSH(&program->arena, program->launches, launch);
+    VEC_PUSH(&e->f->arena, e->notes.times, group->time);
 }
 
 static int64_t intern_collective(Emitter *e, Collective c) {
@@ -129,6 +133,7 @@ static int64_t intern_collective(Emitter *e, Collective c) {
         VEC_PUSH(&program->arena, program->kernels,
                  (KernelInfo){"", arena_string(&program->arena, summary), .bytes = c.total * width,
                               .collective = c});
+        VEC_PUSH(&e->f->arena, e->notes.sources, "");
     }
     if (c.kind != ALL_GATHER && e->backend == &cpu_backend)
         program->exchange_bytes =
@@ -249,8 +254,9 @@ bool emit_program(Fusion *fusion, Target target, const PassContext *context, Pro
     if (wants_dump(context, "emit")) {
         Text text = {0};
         for (int i = 0; i < e.sources.count; i++) text_put(&text, e.sources.items[i]);
-        send_dump(context, "emit", &text);
+        send_dump(context, "emit", fusion->graph, &text);
     }
+    if (context->notes) *context->notes = e.notes;
     if (context->only_sizes) program->toolkit = context->cuda;
     return context->only_sizes || e.backend->build(&e.sources, target, program, context->error);
 }

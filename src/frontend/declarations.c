@@ -13,7 +13,7 @@ static bool read_tensor(Lowering *l, const Scope *scope, const Json *json, const
     int index = F32;
     if (!shape || (dtype && !json_expect_word(dtype, dtype_names, "'dtype'", &index, l->error))) return false;
     *tensor = (TensorSpec){name, (DType)index};
-    l->b->origin = (Origin){users_position(scope, json->key_pos), name};
+    l->b->origin = (Origin){users_position(scope, json->key_pos), name, .module = scope->prefix};
     return eval_shape(scope->dims, shape, name, &tensor->shape);
 }
 

@@ -33,6 +33,7 @@ typedef struct {
     int depth;
     DType precision;     // that an enclosing call asks for, or NO_DTYPE
     SourcePos call_site; // the innermost node outside the standard library
+    const char *module;  // the innermost prefix that is not NULL
     bool frozen;         // by an enclosing call
 } Scope;
 

@@ -108,9 +108,9 @@ static void publish(Model *model, const Map *values) {
 }
 
 static bool lower_file(Lowering *l, const Json *file) {
-    static const char *const keys[] = {"tpcc",  "name",    "include", "modules",  "dims",
-                                       "batch", "inputs",  "params",  "nodes",    "outputs",
-                                       "loss",  "metrics", "train",   "generate", NULL};
+    static const char *const keys[] = {"tpcc",   "name",     "include", "modules", "dims", "batch",
+                                       "inputs", "params",   "nodes",   "outputs", "loss", "metrics",
+                                       "train",  "generate", "$schema", NULL};
     if (!check_format_version(file, l->error) || !json_expect_keys(file, keys, "a model", l->error))
         return false;
     Model *model = l->model;

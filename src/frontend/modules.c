@@ -27,7 +27,7 @@ static bool define_module(Lowering *l, const Json *module) {
 }
 
 static bool collect_from(Lowering *l, const Json *file, Strings *seen, int depth) {
-    static const char *const library_keys[] = {"tpcc", "name", "include", "modules", NULL};
+    static const char *const library_keys[] = {"tpcc", "name", "include", "modules", "$schema", NULL};
     VEC_PUSH(l->arena, *seen, file->pos.file);
     const Json *includes = json_get(file, "include"), *modules = json_get(file, "modules");
     if (includes && !json_expect(includes, JSON_ARRAY, "'include'", l->error)) return false;
@@ -195,6 +195,7 @@ bool call_module(Lowering *l, const Scope *caller, const Json *module, const Jso
     if ((name && !choose_prefix(l, caller, name, &scope.prefix)) ||
         (trainable && !eval_flag(caller->dims, trainable, "'trainable'", &trains)))
         return false;
+    scope.module = l->b->origin.module;
     scope.frozen = caller->frozen || !trains;
     return (repeated ? expand_repeatedly : expand)(l, scope, module, node, operands, results);
 }

@@ -112,7 +112,8 @@ static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
     if (precision && !json_expect_word(precision, dtype_names + F16, "'precision'", &asked, l->error))
         return false;
     Origin origin = l->b->origin =
-        (Origin){scope->call_site, label, precision ? (DType)(F16 + asked) : scope->precision};
+        (Origin){scope->call_site, label, precision ? (DType)(F16 + asked) : scope->precision,
+                 scope->prefix ? scope->prefix : scope->module};
     int first_new = l->b->graph->nodes.count;
     Values operands = {0}, results = {0};
     if (!read_operands(l, scope, in, &operands)) return false;

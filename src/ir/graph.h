@@ -25,7 +25,8 @@ typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_CLIP, PHASE_UPDATE } Phase;
 typedef struct {
     SourcePos pos;
     const char *label;
-    DType precision; // that the node asks for, or NO_DTYPE
+    DType precision;    // that the node asks for, or NO_DTYPE
+    const char *module; // the prefix of the innermost call that has a name; may be NULL
 } Origin;
 
 typedef struct Op Op;
@@ -37,8 +38,8 @@ typedef struct Node {
     Attr attrs[MAX_ATTRS];
     DType dtype;
     Shape shape;
-    int id;           // the place in its graph
-    const char *name; // for reading only; may be NULL
+    int id;                       // the place in its graph
+    const char *name, *placement; // for reading only; each may be NULL
     Origin origin;
     Phase phase;
 } Node;
@@ -78,7 +79,3 @@ static inline int64_t node_bytes(const Node *node) { return node_size(node) * dt
 Node *node_name(Node *node, const char *name);
 
 MUST_USE bool graph_verify(const Graph *graph, Error *error);
-void graph_print(const Graph *graph, Text *out);
-void node_print(const Node *node, Text *out);
-// Its reference in a dump, such as %12 or %hidden#12.
-void node_print_name(const Node *node, Text *out);

@@ -1,85 +1,149 @@
-// The IR as text.
-#include <ctype.h>
+#include <string.h>
 
 #include "base/files.h"
+#include "base/map.h"
 #include "ir/op.h"
+#include "ir/text.h"
 
-void node_print_name(const Node *node, Text *out) {
-    text_put(out, "%");
-    for (const char *c = node->name; c && *c; c++) text_append(out, isspace((unsigned char)*c) ? "_" : c, 1);
-    text_printf(out, "%s%d", node->name ? "#" : "", node->id);
+const char *const phase_names[] = {"forward", "backward", "clip", "update", NULL};
+const char *const root_names[] = {"result", "gradient", "next", NULL};
+
+// They do not depend on ids, so a dump changes only where the graph does.
+const char **graph_names(const Graph *graph, Arena *arena) {
+    const int *uses = graph_count_uses(graph, arena);
+    const char **names = NEW_ARRAY(arena, const char *, graph->nodes.count);
+    Map counts = {0};
+    for (int id = 0, unnamed = 0; id < graph->nodes.count; id++) {
+        const Node *node = graph->nodes.items[id];
+        if (!uses[id] || node->op == &op_full) continue;
+        Text text = {0};
+        text_put(&text, "%");
+        if (node->name) {
+            int *count = map_get(&counts, node->name);
+            if (!count) map_put(arena, &counts, node->name, count = NEW(arena, int));
+            text_name(&text, node->name);
+            if (++*count > 1) text_printf(&text, "#%d", *count);
+        } else {
+            text_printf(&text, "%d", unnamed++);
+        }
+        names[id] = text_finish(&text, arena).data;
+    }
+    return names;
+}
+
+const Node *typical_operand(Node *const *in, int count) {
+    while (count && (!in[count - 1] || in[count - 1]->op == &op_full)) count--;
+    return count ? in[count - 1] : NULL;
+}
+
+bool is_implied(const char *attribute) {
+    return word_index((const char *const[]){"shape", "dtype", "keepdim", NULL}, attribute) >= 0;
+}
+
+static void print_type(const Node *node, Text *out) {
+    text_printf(out, "%s%s", dtype_names[node->dtype], phrase_shape(node->shape).text);
 }
 
 // Constants are written where they are used.
-static void print_operand(const Node *node, Text *out) {
-    if (node->op != &op_full)
-        node_print_name(node, out);
-    else if (dtype_is_float(node->dtype))
-        text_printf(out, "%.9g", full_value(node).f);
+static void print_operand(const Node *node, const Node *typical, const char *const *names, Text *out) {
+    if (node->op != &op_full) {
+        text_put(out, names[node->id]);
+        return;
+    }
+    if (dtype_is_float(node->dtype))
+        text_number(out, full_value(node).f);
     else
         text_printf(out, "%" PRId64, full_value(node).i);
+    if (typical && typical->dtype == node->dtype && shape_equal(typical->shape, node->shape)) return;
+    text_put(out, ":");
+    print_type(node, out);
 }
 
 static void print_attr(const AttrSpec *spec, const Attr *attr, Text *out) {
     text_printf(out, " %s=", spec->name);
     switch (spec->kind) {
     case ATTR_INT: text_printf(out, "%" PRId64, attr->i); break;
-    case ATTR_NUMBER: text_printf(out, "%.9g", attr->f); break;
+    case ATTR_NUMBER: text_number(out, attr->f); break;
     case ATTR_BOOL: text_put(out, attr->i ? "true" : "false"); break;
     case ATTR_WORD: text_put(out, spec->words[attr->i]); break;
     default:
         text_put(out, "[");
         for (int i = 0; i < attr->count; i++) {
+            text_put(out, i ? ", " : "");
             if (spec->kind == ATTR_INTS)
-                text_printf(out, "%s%" PRId64, i ? ", " : "", attr->ints[i]);
+                text_printf(out, "%" PRId64, attr->ints[i]);
             else
-                text_printf(out, "%s%.9g", i ? ", " : "", attr->numbers[i]);
+                text_number(out, attr->numbers[i]);
         }
         text_put(out, "]");
     }
 }
 
-static bool worth_printing(const AttrSpec *spec, const Attr *attr) {
-    static const char *const shown_by_the_type[] = {"shape", "dtype", "keepdim", NULL};
-    return word_index(shown_by_the_type, spec->name) < 0 && (!spec->internal || attr->i);
+// What is left out reads back as its default. Only retention tells a default from the same value given.
+static bool is_worth_printing(const Node *node, int index) {
+    const AttrSpec *spec = &node->op->attrs[index];
+    const Attr *attr = &node->attrs[index];
+    if (is_implied(spec->name)) return false;
+    if (node->op == &op_retention) return attr->given;
+    if (spec->kind == ATTR_INTS || spec->kind == ATTR_NUMBERS) return true;
+    return (spec->kind == ATTR_INT && !spec->internal) ||
+           (spec->kind == ATTR_NUMBER ? attr->f : (double)attr->i) != spec->fallback;
 }
 
-void node_print(const Node *node, Text *out) {
-    enum { COMMENT_COLUMN = 88 };
+static void print_declaration(const Node *node, const Signature *signature, Text *out) {
+    int64_t index = node->attrs[SOURCE_VALUE].i;
+    if (node->op == &op_input && signature->inputs.items[index].batched) text_put(out, " batched");
+    if (node->op != &op_param) return;
+    const ParamSpec *param = &signature->params.items[index];
+    text_printf(out, "%s%s", param->trainable ? "" : " frozen", param->decays ? "" : " no_decay");
+    if (param->annotated) text_printf(out, " tp=%d", param->tp_axis);
+}
+
+static void print_line(const Node *node, const Signature *signature, const char *const *names, Text *out) {
+    enum { SOURCE_COLUMN = 96 };
     size_t start = out->length;
-    text_put(out, "  ");
-    node_print_name(node, out);
-    text_printf(out, ": %s%s = %s", dtype_names[node->dtype], phrase_shape(node->shape).text, node->op->name);
+    const Node *typical = typical_operand(node->in, node->count);
+    text_printf(out, "  %s: ", names[node->id]);
+    print_type(node, out);
+    if (node->placement) text_printf(out, " {%s}", node->placement);
+    text_printf(out, " = %s", node->op->name);
     for (int i = 0; i < node->count; i++) {
         text_put(out, i ? ", " : " ");
-        print_operand(node->in[i], out);
+        print_operand(node->in[i], typical, names, out);
     }
     for (int i = 0; i < op_attr_count(node->op); i++)
-        if (worth_printing(&node->op->attrs[i], &node->attrs[i]))
-            print_attr(&node->op->attrs[i], &node->attrs[i], out);
-    SourcePos pos = node->origin.pos;
-    int padding = (int)max64(COMMENT_COLUMN - (int64_t)(out->length - start), 1);
-    if (pos.file) text_printf(out, "%*s; %s:%d", padding, "", path_name(pos.file), pos.line);
+        if (is_worth_printing(node, i)) print_attr(&node->op->attrs[i], &node->attrs[i], out);
+    if (node->op->narrow_operands && node->origin.precision)
+        text_printf(out, " precision=%s", dtype_names[node->origin.precision]);
+    if (signature) print_declaration(node, signature, out);
+    if (node->origin.pos.file) {
+        text_printf(out, "%*s@ ", (int)max64(SOURCE_COLUMN - (int64_t)(out->length - start), 1), "");
+        text_name(out, path_name(node->origin.pos.file));
+        text_printf(out, ":%d", node->origin.pos.line);
+    }
     text_put(out, "\n");
 }
 
-void graph_print(const Graph *graph, Text *out) {
-    static const char *const phases[] = {"forward", "backward", "update"};
+void node_print(const Node *node, const char *const *names, Text *out) { print_line(node, NULL, names, out); }
+
+void graph_print(const Graph *graph, const Signature *signature, Text *out) {
     Arena scratch = {0};
-    const int *uses = graph_count_uses(graph, &scratch);
+    const char **names = graph_names(graph, &scratch);
     int phase = -1;
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
-        if (!uses[id] || node->op == &op_full) continue;
-        if ((int)node->phase != phase) text_printf(out, "%s:\n", phases[node->phase]);
+        if (!names[id]) continue;
+        if ((int)node->phase != phase) text_printf(out, "%s:\n", phase_names[node->phase]);
         phase = (int)node->phase;
-        node_print(node, out);
+        print_line(node, signature, names, out);
     }
     text_put(out, "results:\n");
-    for (int i = 0; i < graph->roots.count; i++) {
-        const Root *root = &graph->roots.items[i];
-        text_printf(out, "  %s %s ", root->name, root->kind == ROOT_UPDATE ? "<-" : "=");
-        print_operand(root->value, out);
+    for (const Root *root = graph->roots.items; root < graph->roots.items + graph->roots.count; root++) {
+        text_printf(out, "  %s ", root_names[root->kind]);
+        text_name(out, root->name);
+        if (root->target) text_printf(out, " of %s", names[root->target->id]);
+        text_put(out, " = ");
+        print_operand(root->value, NULL, names, out);
         text_put(out, "\n");
     }
     arena_free(&scratch);

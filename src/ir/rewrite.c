@@ -16,7 +16,8 @@ void rewrite_nodes(Rewriter *r, RewriteRule *rule) {
         for (int i = 0; i < old->count; i++) in[i] = r->map[old->in[i]->id];
         r->b.origin = old->origin;
         r->b.phase = old->phase;
-        r->map[id] = node_name(rule ? rule(r, old, in) : emit_like(&r->b, old, in), old->name);
+        Node *fresh = r->map[id] = node_name(rule ? rule(r, old, in) : emit_like(&r->b, old, in), old->name);
+        if (!fresh->placement) fresh->placement = old->placement;
     }
 }
 

@@ -140,7 +140,7 @@ tpcc_status tpcc_compile(tpcc_context *context, const char *path, const char *co
 static bool save_plan(tpcc_plan *plan, const char *path) {
     Error *error = &plan->context->error;
     return given(plan->context, path, "the path") &&
-           (!engine_leads(&plan->engine) || engine_write_plan(&plan->engine, path, error)) &&
+           (!engine_leads(&plan->engine) || engine_write_plan(&plan->engine, &(Counts){0}, path, error)) &&
            ranks_largest(plan->engine.device->ranks, &(int64_t){0}, error);
 }
 

@@ -2,6 +2,7 @@
 // that reads the same tensor, if it fits that group's loop; otherwise it starts a group.
 #include <stdlib.h>
 
+#include "ir/text.h"
 #include "passes/fusion.h"
 
 enum {
@@ -53,21 +54,29 @@ static bool is_joinable(const Node *node) {
     return kind == KIND_POINTWISE || kind == KIND_GATHER || kind == KIND_REDUCE;
 }
 
-static bool fits_loop(const Group *group, const Node *node) {
+// These return NULL if nothing stands in the way. `inspect --why` shows their words.
+static const char *why_not_in_loop(const Group *group, const Node *node) {
+    static const char other_size[] = "they loop over different numbers of elements";
     const Node *anchor = group_anchor(group);
     bool product = anchor->op->kind == KIND_MATMUL;
-    if ((!product && !is_joinable(anchor)) ||
-        (anchor->phase == PHASE_UPDATE) != (node->phase == PHASE_UPDATE))
-        return false;
+    if (!product && !is_joinable(anchor))
+        return "the first one's kernel has a loop of its own, which takes no more work";
+    if ((anchor->phase == PHASE_UPDATE) != (node->phase == PHASE_UPDATE))
+        return "updates wait until all else has read the old values";
     if (node->op->kind != KIND_REDUCE)
         return node_size(node) == group->size ||
-               (group->reduces_rows && node_size(node) == group->size / group->columns);
-    if (domain_of(node) != group->size || (group->columns && group->columns != node->in[0]->shape.dims[1]))
-        return false;
-    // A matmul hands its epilogue tiles, never whole rows.
-    if (reduces_a_row(node)) return !product;
+                       (group->reduces_rows && node_size(node) == group->size / group->columns)
+                   ? NULL
+                   : other_size;
+    if (domain_of(node) != group->size) return other_size;
+    if (group->columns && group->columns != node->in[0]->shape.dims[1])
+        return "their rows have different lengths";
+    if (reduces_a_row(node))
+        return product ? "the second reduces whole rows, and a matmul hands its epilogue only tiles" : NULL;
     return (!group->block || group->block == node->attrs[REDUCE_BLOCK].i) &&
-           (!product || anchor->shape.rank == 2);
+                   (!product || anchor->shape.rank == 2)
+               ? NULL
+               : "they take their rows in different blocks";
 }
 
 // Whether a member's value is at hand at the point of the loop where `node` wants it.
@@ -96,16 +105,19 @@ static bool may_need(Fuser *u, Group *from, const Group *wanted) {
     return false;
 }
 
-static bool can_join(Fuser *u, const Group *group, const Node *node, Reads reads) {
-    if (group->members.count >= MOST_MEMBERS || group->reads.count >= MOST_READS || !fits_loop(group, node))
-        return false;
-    for (int i = 0; i < reads.count; i++) {
+static const char *why_not_join(Fuser *u, const Group *group, const Node *node, Reads reads, int oldest) {
+    const char *reason = why_not_in_loop(group, node);
+    for (int i = 0; !reason && i < reads.count; i++) {
         Group *source = u->f->of[reads.items[i].view->base->id].group;
-        if (source == group && !at_hand(u->f, group, node, reads.items[i])) return false;
-        if (source == group || !source || source->depth < group->depth) continue;
-        if (group->index < u->f->groups.count - RECENT_GROUPS || may_need(u, source, group)) return false;
+        if (source == group && !at_hand(u->f, group, node, reads.items[i]))
+            return "the second reads the first in another order, or only once it is complete";
+        if (source && source != group && source->depth >= group->depth &&
+            (group->index < oldest || may_need(u, source, group)))
+            return "another kernel must run between them";
     }
-    return true;
+    return !reason && (group->members.count >= MOST_MEMBERS || group->reads.count >= MOST_READS)
+               ? "the first one's kernel is full"
+               : reason;
 }
 
 // The latest producer's group that will do, or failing that the latest sibling's.
@@ -119,7 +131,7 @@ static Group *choose_group(Fuser *u, const Node *node, Reads reads) {
             if (!group || group->index < oldest || (best && group->index <= best->index)) continue;
             if (siblings && (node_size(base) < domain_of(node) || !is_joinable(group_anchor(group))))
                 continue;
-            if (can_join(u, group, node, reads)) best = group;
+            if (!why_not_join(u, group, node, reads, u->f->groups.count - RECENT_GROUPS)) best = group;
         }
     }
     return best;
@@ -214,24 +226,40 @@ void fusion_free(Fusion *fusion) {
     free(fusion);
 }
 
+const char *explain_apart(Fusion *f, const Group *group, const Node *reader) {
+    Reads reads = {0};
+    collect_reads(f, reader, &reads);
+    bool is_read = false;
+    for (int i = 0; i < reads.count; i++) is_read |= f->of[reads.items[i].view->base->id].group == group;
+    const char *reason =
+        !is_joinable(reader) || stands_apart(reader)
+            ? arena_format(&f->arena, "a %s starts a kernel of its own, and reads its operands from memory",
+                           reader->op->name)
+            : why_not_join(&(Fuser){f, .searches = INT32_MAX / 2}, group, reader, reads, 0);
+    for (int i = 0; i < f->groups.count; i++) f->groups.items[i]->visited = 0;
+    return reason    ? reason
+           : is_read ? "the second could join only one kernel, and another that it reads came later"
+                     : "the second does not read the first directly, and they share no large operand while "
+                       "near each other";
+}
+
 void fusion_print(const Fusion *fusion, Text *out) {
+    Arena scratch = {0};
+    const char **names = graph_names(fusion->graph, &scratch);
     for (int i = 0; i < fusion->groups.count; i++) {
         const Group *group = fusion->groups.items[i];
         text_printf(out, "group %d: %" PRId64 " elements", group->index, group->size);
         if (group->columns) text_printf(out, " in rows of %" PRId64, group->columns);
         if (group->batched) text_printf(out, ", in batch %d", group->time);
         text_put(out, "\n  reads");
-        for (int r = 0; r < group->reads.count; r++) {
-            text_put(out, " ");
-            node_print_name(group->reads.items[r].view->base, out);
-        }
+        for (int r = 0; r < group->reads.count; r++)
+            text_printf(out, " %s", names[group->reads.items[r].view->base->id]);
         text_put(out, "\n  stores");
-        for (int m = 0; m < group->members.count; m++) {
-            if (!fusion->of[group->members.items[m]->id].stored) continue;
-            text_put(out, " ");
-            node_print_name(group->members.items[m], out);
-        }
+        for (int m = 0; m < group->members.count; m++)
+            if (fusion->of[group->members.items[m]->id].stored)
+                text_printf(out, " %s", names[group->members.items[m]->id]);
         text_put(out, "\n");
-        for (int m = 0; m < group->members.count; m++) node_print(group->members.items[m], out);
+        for (int m = 0; m < group->members.count; m++) node_print(group->members.items[m], names, out);
     }
+    arena_free(&scratch);
 }

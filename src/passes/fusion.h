@@ -70,7 +70,9 @@ void schedule(Fusion *fusion);
 void batch_light_groups(Fusion *fusion);
 void prefetch_gathers(Fusion *fusion);
 void place_waits(Fusion *fusion);
-void plan_memory(Fusion *fusion);
+void plan_memory(Fusion *fusion, bool reuses);
+// Why the placed node `reader` is not in that group.
+const char *explain_apart(Fusion *fusion, const Group *group, const Node *reader);
 void fusion_print(const Fusion *fusion, Text *out);
 void memory_print(const Fusion *fusion, Text *out);
 

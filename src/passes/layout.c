@@ -33,6 +33,13 @@ bool layout_equal(const Layout *a, const Layout *b) {
            !memcmp(a->digits, b->digits, (size_t)a->count * sizeof(Digit));
 }
 
+int64_t layout_offset(const Layout *layout, int64_t index) {
+    int64_t offset = layout->offset;
+    for (int i = layout->count - 1; i >= 0; index /= layout->digits[i--].extent)
+        offset += index % layout->digits[i].extent * layout->digits[i].stride;
+    return offset;
+}
+
 Digit layout_innermost(const Layout *layout) {
     return layout->count ? layout->digits[layout->count - 1] : (Digit){1, 0};
 }

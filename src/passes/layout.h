@@ -26,6 +26,7 @@ bool layout_append(Layout *layout, Digit digit);
 // Each element `times` times over.
 Layout layout_repeated(Layout layout, int64_t times);
 bool layout_equal(const Layout *a, const Layout *b);
+int64_t layout_offset(const Layout *layout, int64_t index);
 Digit layout_innermost(const Layout *layout);
 // Divides the digits among a shape's axes, if they divide.
 MUST_USE bool layout_split(const Layout *layout, Shape shape, Layout *axes);

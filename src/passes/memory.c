@@ -2,7 +2,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
-#include "base/signature.h"
+#include "ir/text.h"
 #include "passes/fusion.h"
 
 static Placement *placement_under(Fusion *f, const Node *node) {
@@ -159,9 +159,10 @@ static void assign_offsets(Fusion *f) {
     }
 }
 
-void plan_memory(Fusion *f) {
+void plan_memory(Fusion *f, bool reuses) {
     assign_homes(f);
     find_lifetimes(f);
+    for (int i = 0; !reuses && i < f->buffers.count; i++) touch(f->buffers.items[i], INT_MAX);
     for (int i = 0; i < f->groups.count; i++) reuse_in_place(f, f->groups.items[i]);
     for (int id = 0; id < f->graph->nodes.count; id++)
         if (f->of[id].buffer) f->of[id].buffer = memory_of(f->of[id].buffer);
@@ -169,13 +170,16 @@ void plan_memory(Fusion *f) {
 }
 
 void memory_print(const Fusion *fusion, Text *out) {
+    Arena scratch = {0};
+    const char **names = graph_names(fusion->graph, &scratch);
     text_printf(out, "arena: %" PRId64 " bytes\n%14s %14s  %-14s first value\n", fusion->arena_bytes,
                 "offset", "bytes", "live");
     for (int i = 0; i < fusion->buffers.count; i++) {
         const Buffer *buffer = fusion->buffers.items[i];
         text_printf(out, "%14" PRId64 " %14" PRId64 "  %6d..%-6d ", buffer->offset, buffer->bytes,
                     buffer->first, (int)min64(buffer->last, fusion->groups.count));
-        node_print_name(buffer->owner, out);
-        text_put(out, "\n");
+        text_printf(out, "%s: %s%s\n", names[buffer->owner->id], dtype_names[buffer->owner->dtype],
+                    phrase_shape(buffer->owner->shape).text);
     }
+    arena_free(&scratch);
 }

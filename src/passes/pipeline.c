@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "ir/builder.h"
+#include "passes/dump.h"
 
 static Graph *decompose(const Graph *graph, const PassContext *context) {
     return graph_decompose(graph, context->error);
@@ -56,50 +57,47 @@ static bool applies(const Pass *pass, const PassContext *context) {
     return context->goal >= pass->least_goal && (!pass->is_wanted || pass->is_wanted(context));
 }
 
-bool skips_pass(const PassContext *context, const char *name) {
+static const Pass *find_pass(const char *name) {
     const Pass *const lists[] = {building, planning};
     for (int i = 0; i < COUNT_OF(lists); i++)
         for (const Pass *pass = lists[i]; pass->name; pass++)
-            if (!strcmp(pass->name, name)) return !applies(pass, context);
-    return false;
+            if (!strcmp(pass->name, name)) return pass;
+    return NULL;
 }
 
-bool wants_dump(const PassContext *context, const char *pass) {
-    return context->dump && (!strcmp(context->dump, "all") || !strcmp(context->dump, pass));
-}
-
-void send_dump(const PassContext *context, const char *pass, Text *body) {
-    sink_printf(context->dumps, "; ---- after %s ----\n", pass);
-    if (context->dumps.write) context->dumps.write(context->dumps.context, text_string(body));
-    text_free(body);
+bool skips_pass(const PassContext *context, const char *name) {
+    return find_pass(name) && !applies(find_pass(name), context);
 }
 
 static void check_graph(const Graph *graph, const PassContext *context, const char *pass) {
     Error fault = {0};
     if (!graph_verify(graph, &fault)) invariant_broken(pass, 0, fault.message);
-    if (!wants_dump(context, pass)) return;
-    Text text = {0};
-    graph_print(graph, &text);
-    send_dump(context, pass, &text);
+    if (wants_dump(context, pass)) send_dump(context, pass, graph, NULL);
+    if (context->observer.see) context->observer.see(context->observer.context, pass, graph);
 }
 
 static void dump_fusion(const Fusion *fusion, const PassContext *context, const char *pass,
                         void (*print)(const Fusion *, Text *)) {
     if (!wants_dump(context, pass)) return;
-    Text text = {0};
-    print(fusion, &text);
-    send_dump(context, pass, &text);
+    Text notes = {0};
+    print(fusion, &notes);
+    send_dump(context, pass, fusion->graph, &notes);
+}
+
+Graph *run_pass(const char *name, const Graph *graph, const PassContext *context) {
+    Graph *next = find_pass(name)->run(graph, context);
+    if (next) check_graph(next, context, name);
+    return next;
 }
 
 static Graph *run_passes(const Graph *from, const Pass *passes, const PassContext *context) {
     Graph *graph = NULL;
     for (const Pass *pass = passes; pass->name; pass++) {
         if (!applies(pass, context)) continue;
-        Graph *next = pass->run(graph ? graph : from, context);
+        Graph *next = run_pass(pass->name, graph ? graph : from, context);
         graph_free(graph);
         graph = next;
         if (!graph) return NULL;
-        check_graph(graph, context, pass->name);
     }
     return graph;
 }
@@ -111,15 +109,18 @@ Graph *build_step(const Graph *lowered, const PassContext *context) {
 
 Fusion *plan_step(const Graph *step, const PassContext *context) {
     Graph *graph = run_passes(step, planning, context);
-    if (!graph) return NULL;
-    Fusion *fusion = fuse(graph);
+    return graph ? plan_kernels(graph, context) : NULL;
+}
+
+Fusion *plan_kernels(Graph *legal, const PassContext *context) {
+    Fusion *fusion = fuse(legal);
     dump_fusion(fusion, context, "fuse", fusion_print);
     schedule(fusion);
     prefetch_gathers(fusion);
     if (context->cuda) batch_light_groups(fusion);
     place_waits(fusion);
     dump_fusion(fusion, context, "schedule", fusion_print);
-    plan_memory(fusion);
+    plan_memory(fusion, !context->keeps_values);
     dump_fusion(fusion, context, "memory", memory_print);
     return fusion;
 }

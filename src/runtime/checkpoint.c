@@ -62,6 +62,9 @@ bool checkpoint_save(const char *path, const Signature *signature, Device *devic
         writer_note(&writer, counters[i].key, "%" PRId64, *counter(progress, i));
     writer_note(&writer, "loss_scale", "%.17g", progress->scaler->scale);
     writer_note(&writer, "clean_steps", "%" PRId64, progress->scaler->clean_steps);
+    Text curve = {0};
+    curve_encode(&progress->curve, &curve);
+    writer_long_note(&writer, "curve", text_finish(&curve, &writer.arena).data);
     writer_note(&writer, "crc32", "%" PRIu32, counters_checksum(progress));
     for (int i = 0; i < progress->sum_names.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "sum/%s", progress->sum_names.items[i]), "%.17g",
@@ -97,6 +100,8 @@ static bool read_progress(TensorFile *file, const Signature *signature, Progress
     if (strcmp(optimizer, wanted) != 0)
         return FAIL(error, "%s was trained with %s, but the model now uses %s", file->path, optimizer,
                     wanted);
+    if (json_get_string(file->metadata, "curve"))
+        curve_decode(&progress->curve, json_get_string(file->metadata, "curve"));
     const char *scale = json_get_string(file->metadata, "loss_scale");
     if (scale) *progress->scaler = (LossScaler){strtod(scale, NULL), noted_number(file, "clean_steps")};
     if (!isnormal(progress->scaler->scale))

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/signature.h"
+#include "runtime/curve.h"
 #include "runtime/loss_scale.h"
 
 enum { CHECKPOINT_FORMAT_VERSION = 1 };
@@ -17,6 +18,7 @@ typedef struct {
     LossScaler *scaler;
     Strings sum_names; // the loss and the metrics,
     double *sums;      // each summed over this epoch's rows so far
+    Curve curve;
 } Progress;
 
 MUST_USE bool checkpoint_save(const char *path, const Signature *signature, Device *device,

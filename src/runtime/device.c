@@ -54,6 +54,7 @@ bool device_run(Device *device, Executable *executable, const StepSettings *sett
                 Error *error) {
     write_settings(executable, settings);
     bool ok = device->kind->run(device, executable, again, error);
+    executable->timed_runs += executable->seconds != NULL;
     device->errand = (Errand){0};
     return ok;
 }

@@ -15,7 +15,8 @@ typedef struct {
     char **next_inputs, **inputs, **results; // by port; on a CPU the next batch simply replaces the last
     bool has_next;                           // something has been written to `next_inputs`
     double *seconds;                         // when not NULL, each launch adds its time here
-    void *own;                               // the device's
+    int64_t timed_runs;
+    void *own; // the device's
 } Executable;
 
 // Work for the host while a GPU is busy: it may write the same program's next inputs.

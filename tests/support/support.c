@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <ftw.h>
+#include <glob.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -67,6 +68,16 @@ const char *read_text(const char *path) {
     Bytes text;
     EXPECT(read_file(&test_arena, path, &text, &error), &error);
     return text.data;
+}
+
+Strings find_sources(const char *pattern) {
+    glob_t found;
+    Strings paths = {0};
+    assert_int_equal(glob(FORMAT("%s/%s", SOURCE_FOLDER, pattern), 0, NULL, &found), 0);
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        VEC_PUSH(&test_arena, paths, arena_string(&test_arena, found.gl_pathv[i]));
+    globfree(&found);
+    return paths;
 }
 
 const char *shell(int expected_status, const char *format, ...) {

@@ -34,6 +34,8 @@ void expect_near(double got, double want, double tolerance);
 // Writes JSON given with single quotes, and returns the path.
 const char *write_json(const char *path, const char *text);
 const char *read_text(const char *path);
+// The files of the checkout that match, of which there must be some.
+Strings find_sources(const char *pattern);
 
 // Runs a shell command in which `tpcc` is the program under test. Returns all that it printed.
 PRINTF_LIKE(2) const char *shell(int expected_status, const char *format, ...);

@@ -72,7 +72,8 @@ static Node *decompose_gelu_backward(Builder *b, const Node *y) {
 
 // Its operands are gelu's, and the gradient of its result. It stays whole so that a gemm can take it.
 const Op op_gelu_backward = {"gelu_backward", .attrs = {{"approximate", ATTR_WORD, .words = gelu_forms}},
-                             .infer = infer_float, .decompose = decompose_gelu_backward};
+                             .operands = "x, gradient", .infer = infer_float,
+                             .decompose = decompose_gelu_backward};
 
 static Node *gelu_gradient(Builder *b, Node *y, Node *g, int operand) {
     return emit(b, (Call){&op_gelu_backward, OPERANDS(y->in[0], g), .attrs = {y->attrs[0]}});

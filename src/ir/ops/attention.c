@@ -12,11 +12,15 @@ enum { BATCH, POSITIONS, HEADS, SIZE };
 enum { Q_GRAD, K_GRAD, V_GRAD, BIAS_GRAD };
 
 static bool infer_result(Builder *b, Node *y) {
-    TensorSpec type = y->in[0]->op->result_type(y->in[0], (int)y->attrs[0].i);
+    const Op *op = y->in[0]->op;
+    if (!op->result_type || y->attrs[0].i < 1 ||
+        y->attrs[0].i > (op == &op_flash_attention_grad ? BIAS_GRAD : 1))
+        return REJECT(b, "%s has no such result", op->name);
+    TensorSpec type = op->result_type(y->in[0], (int)y->attrs[0].i);
     return set_type(y, type.dtype, type.shape);
 }
 
-const Op op_result = {"result", KIND_RESULT, {{"index"}}, .infer = infer_result};
+const Op op_result = {"result", KIND_RESULT, {{"index"}}, .operands = "x", .infer = infer_result};
 
 Node *ir_result(Builder *b, Node *x, int index) {
     return index ? emit(b, (Call){&op_result, OPERANDS(x), .attrs = {int_attr(index)}}) : x;
@@ -31,6 +35,7 @@ static Shape scores_shape(const Node *q, const Node *k) {
 static bool check_operands(Builder *b, const Node *node) {
     Shape q = node->in[FLASH_Q]->shape, k = node->in[FLASH_K]->shape, v = node->in[FLASH_V]->shape,
           bias = node->in[FLASH_BIAS]->shape;
+    if (q.rank != 4 || k.rank != 4) return REJECT(b, "q and k must have four axes");
     if (q.dims[SIZE] != k.dims[SIZE]) return REJECT(b, "q and k must have the same last size");
     if (q.dims[BATCH] != k.dims[BATCH] || !shape_equal(k, shape_with(v, SIZE, k.dims[SIZE])))
         return REJECT(b, "k and v must agree in batch, heads and positions");
@@ -174,6 +179,7 @@ static void evaluate_flash(const Evaluation *e) {
 const Op op_flash_attention = {"flash_attention",
                                KIND_LIBRARY,
                                {FLASH_ATTRS},
+                               .operands = "q, k, v, bias, key",
                                .infer = infer_flash,
                                .gradient = flash_gradient,
                                .narrow_operands = FLASH_V + 1,
@@ -182,13 +188,15 @@ const Op op_flash_attention = {"flash_attention",
 const Op op_flash_attention_grad = {"flash_attention_grad",
                                     KIND_LIBRARY,
                                     {FLASH_ATTRS, {"dtype", ATTR_WORD, .words = dtype_names}},
+                                    .operands = "q, k, v, bias, key, out, statistics, gradient",
                                     .infer = infer_flash_grad,
                                     .result_type = gradient_type,
                                     .evaluate = evaluate_flash};
 
 // Causal attention to keys and values that are filled only as far as the queries reach. It stays in f32.
-const Op op_cached_attention = {
-    "cached_attention", KIND_LIBRARY, {FLASH_ATTRS}, .infer = infer_flash, .evaluate = evaluate_flash};
+const Op op_cached_attention = {"cached_attention",   KIND_LIBRARY,
+                                {FLASH_ATTRS},        .operands = "q, k, v, bias, start",
+                                .infer = infer_flash, .evaluate = evaluate_flash};
 
 static Node *bias_from_mask(Builder *b, Node *mask, Shape scores) {
     if (dtype_is_integer(mask->dtype))

@@ -6,6 +6,8 @@ enum { TOTAL, EACH, OWN };
 static const char *const joins[] = {"sum", "amax", "amin", NULL};
 
 static bool infer_collective(Builder *b, Node *y) {
+    if (y->attrs[SIZES].count != OWN + 1 || !y->attrs[OVER].i)
+        return REJECT(b, "a collective needs peers, and three sizes");
     return set_type(y, y->in[0]->dtype, SHAPE(max64(y->attrs[SIZES].ints[OWN], 1)));
 }
 
@@ -17,7 +19,7 @@ static bool infer_collective(Builder *b, Node *y) {
              {"join", ATTR_WORD, .words = joins},                                                            \
              {"sizes", ATTR_INTS},                                                                           \
              {"serial"}},                                                                                    \
-            .infer = infer_collective                                                                        \
+            .operands = "x", .infer = infer_collective                                                       \
     }
 
 static const Op collectives[] = {COLLECTIVE("all_gather"), COLLECTIVE("reduce_scatter"),
@@ -48,7 +50,8 @@ Collective collective_of(const Node *node) {
 static bool infer_pin(Builder *b, Node *y) { return set_type(y, y->in[0]->dtype, y->in[0]->shape); }
 static Scalar unchanged(const Scalar *x, DType dtype) { return x[0]; }
 
-const Op op_pin = {"pin", KIND_POINTWISE, {{"apart", ATTR_BOOL}}, .infer = infer_pin, .scalar = unchanged};
+const Op op_pin = {"pin",           KIND_POINTWISE,     {{"apart", ATTR_BOOL}},
+                   .operands = "x", .infer = infer_pin, .scalar = unchanged};
 
 Node *ir_pin(Builder *b, Node *x, bool apart) {
     return emit(b, (Call){&op_pin, OPERANDS(x), .attrs = {int_attr(apart)}});

@@ -23,7 +23,8 @@ static bool infer_random(Builder *b, Node *y) {
 }
 static Scalar draw(const Scalar *x, DType dtype) { return (Scalar){.f = random_uniform(x[0].i, x[1].i)}; }
 
-static const Op op_random = {"random", KIND_POINTWISE, .infer = infer_random, .scalar = draw};
+static const Op op_random = {"random", KIND_POINTWISE, .operands = "key, positions", .infer = infer_random,
+                             .scalar = draw};
 
 Node *ir_uniform(Builder *b, Shape shape) {
     return ir_binary(b, &op_random, ir_random_key(b), ir_positions(b, shape));

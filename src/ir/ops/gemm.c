@@ -54,6 +54,7 @@ const Op op_gemm = {"gemm",
                     {{"dtype", ATTR_WORD, .words = dtype_names},
                      {"activation", ATTR_WORD, .words = activations},
                      {"tf32", ATTR_BOOL}},
+                    .operands = "left, right, bias, addend, saved",
                     .infer = infer_gemm,
                     .result_type = same_type,
                     .evaluate = evaluate_gemm};

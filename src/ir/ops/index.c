@@ -20,10 +20,11 @@ static void evaluate_check_index(const Evaluation *e) {
     }
 }
 
-// Its operands are each element's position, for the report, and the ids.
+// The positions are for the report.
 const Op op_check_index = {"check_index",
                            KIND_POINTWISE,
                            {{"bound"}, {"always", ATTR_BOOL}},
+                           .operands = "positions, ids",
                            .infer = infer_check_index,
                            .evaluate = evaluate_check_index};
 
@@ -150,10 +151,10 @@ static void evaluate_scatter_add(const Evaluation *e) {
         e->out[selected(y, y->in[1], e->in[1], node_axis(y), i)].f += e->in[2][i].f;
 }
 
-// Its operands are the tensor to add to, the index and the values.
 const Op op_scatter_add = {"scatter_add",
                            KIND_SCATTER,
                            {{"dim"}},
+                           .operands = "base, index, values",
                            .infer = infer_scatter_add,
                            .simplify = simplify_scatter_add,
                            .evaluate = evaluate_scatter_add};

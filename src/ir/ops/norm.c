@@ -26,6 +26,7 @@ static Node *normalize_gradient(Builder *b, Node *y, Node *g, int operand) {
 
 static const Op op_normalize = {"normalize",
                                 .attrs = {{"eps", ATTR_NUMBER}, {"centered", ATTR_BOOL}},
+                                .operands = "x",
                                 .infer = infer_float,
                                 .gradient = normalize_gradient,
                                 .decompose = decompose_normalize,

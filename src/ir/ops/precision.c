@@ -71,8 +71,8 @@ Node *ir_convert(Builder *b, Node *x, DType dtype) {
 
 static Node *decompose_convert(Builder *b, const Node *y) { return ir_cast(b, y->in[0], y->dtype); }
 
-const Op op_convert = {"convert", .attrs = DTYPE_ATTR, .infer = infer_cast, .gradient = pass_gradient,
-                       .decompose = decompose_convert};
+const Op op_convert = {"convert",           .attrs = DTYPE_ATTR,       .operands = "x",
+                       .infer = infer_cast, .gradient = pass_gradient, .decompose = decompose_convert};
 
 // Its operands are the value and a uniform draw.
 static Scalar round_randomly(const Scalar *x, DType dtype) {
@@ -88,8 +88,8 @@ static bool infer_round_randomly(Builder *b, Node *y) {
     return infer_float(b, y) && set_type(y, BF16, y->shape);
 }
 
-const Op op_round_randomly = {"round_randomly", KIND_POINTWISE, .infer = infer_round_randomly,
-                              .scalar = round_randomly};
+const Op op_round_randomly = {"round_randomly", KIND_POINTWISE, .operands = "x, uniform",
+                              .infer = infer_round_randomly, .scalar = round_randomly};
 
 Node *ir_round_for_storage(Builder *b, Node *x, DType dtype) {
     return dtype == BF16 ? ir_binary(b, &op_round_randomly, x, ir_uniform(b, x->shape))

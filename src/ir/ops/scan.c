@@ -27,6 +27,7 @@ static void evaluate_scan(const Evaluation *e) {
 const Op op_scan = {"scan",
                     KIND_SCAN,
                     {{"dim"}},
+                    .operands = "x, decay",
                     .infer = infer_number,
                     .gradient = scan_gradient,
                     .evaluate = evaluate_scan};

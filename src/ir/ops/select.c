@@ -30,11 +30,8 @@ static void evaluate_select(const Evaluation *e) {
 }
 
 // The positions in each row of a matrix.
-const Op op_select = {"select",
-                      KIND_LIBRARY,
-                      {{"count"}, {"largest", ATTR_BOOL}},
-                      .infer = infer_select,
-                      .evaluate = evaluate_select};
+const Op op_select = {"select",           KIND_LIBRARY,          {{"count"}, {"largest", ATTR_BOOL}},
+                      .operands = "rows", .infer = infer_select, .evaluate = evaluate_select};
 
 enum { TOPK_K, TOPK_DIM, TOPK_LARGEST };
 

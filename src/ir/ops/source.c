@@ -34,10 +34,16 @@ static void evaluate_constant(const Evaluation *e) {
     for (int64_t i = 0; i < node_size(e->node); i++) e->out[i].f = e->node->attrs[SOURCE_VALUE].numbers[i];
 }
 
+static bool infer_constant(Builder *b, Node *node) {
+    return infer_source(b, node) &&
+           ((node->dtype == F32 && node_size(node) == node->attrs[SOURCE_VALUE].count) ||
+            REJECT(b, "a constant needs an f32 for each element"));
+}
+
 const Op op_constant = {"constant",
                         KIND_STORED,
                         {TYPE_ATTRS, {"values", ATTR_NUMBERS}},
-                        .infer = infer_source,
+                        .infer = infer_constant,
                         .evaluate = evaluate_constant};
 
 Node *ir_constant(Builder *b, const double *values, int count) {

@@ -108,7 +108,8 @@ static Node *simplify_copy(Builder *b, const Node *y) {
 }
 
 // Puts a value in memory of its own.
-const Op op_copy = {"copy", KIND_POINTWISE, .infer = infer_same, .simplify = simplify_copy, .scalar = same};
+const Op op_copy = {
+    "copy", KIND_POINTWISE, .operands = "x", .infer = infer_same, .simplify = simplify_copy, .scalar = same};
 const Op op_detach = {"detach", .operands = "x", .lower = lower_pointwise, .infer = infer_same,
                       .decompose = its_operand};
 

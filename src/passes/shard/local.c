@@ -25,11 +25,25 @@ Version *find_version(const Partitioner *p, const Node *old, Spreads spreads) {
     return version;
 }
 
+// As in "tp axis 1, data sum".
+static const char *describe_spreads(Spreads spreads, Arena *names) {
+    Text text = {0};
+    for (const Spread *spread = spreads.by; spread < spreads.by + MESH_AXES; spread++) {
+        if (spread->split.over)
+            text_printf(&text, "%s%s ", text.length ? ", " : "", peers_names[spread->split.over]);
+        if (spread->pending) text_put(&text, spread->pending->name);
+        if (is_split(*spread)) text_printf(&text, "axis %d", spread->split.axis);
+    }
+    return text.length ? text_finish(&text, names).data : NULL;
+}
+
 // The first version stays first: it is how the node was computed.
 Node *remember(Partitioner *p, const Node *old, Spreads spreads, Node *value) {
     Version **last = &p->versions[old->id];
     while (*last && !spreads_equal((*last)->spreads, spreads)) last = &(*last)->next;
     if (!*last) *last = arena_copy(&p->r.scratch, &(Version){spreads}, sizeof **last);
+    if (value && !value->placement && !p->on_input)
+        value->placement = describe_spreads(spreads, p->r.from->names);
     return (*last)->value = value;
 }
 

@@ -50,6 +50,13 @@ static bool convert(const StoredTensor *tensor, Scalar *value, DType dtype, doub
     return scalar_cast(*value, I64, dtype).i == value->i;
 }
 
+double tensor_number(const StoredTensor *tensor, int64_t index) {
+    Scalar value = element(tensor, index);
+    double number;
+    convert(tensor, &value, F32, &number);
+    return number;
+}
+
 bool tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, DType dtype, void *to,
                  Error *error) {
     if (tensor->kind == STORED_UNSUPPORTED)

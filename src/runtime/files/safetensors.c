@@ -73,6 +73,10 @@ void writer_note(TensorWriter *writer, const char *key, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(value, sizeof value, format, arguments);
     va_end(arguments);
+    writer_long_note(writer, key, value);
+}
+
+void writer_long_note(TensorWriter *writer, const char *key, const char *value) {
     text_put(&writer->metadata, ",");
     text_json_string(&writer->metadata, key);
     text_put(&writer->metadata, ":");

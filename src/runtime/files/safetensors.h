@@ -20,6 +20,7 @@ typedef struct {
 // Returns the tensor's number.
 int writer_declare(TensorWriter *writer, TensorSpec tensor);
 PRINTF_LIKE(3) void writer_note(TensorWriter *writer, const char *key, const char *format, ...);
+void writer_long_note(TensorWriter *writer, const char *key, const char *value);
 MUST_USE bool writer_begin(TensorWriter *writer, const char *path, Error *error);
 MUST_USE bool writer_put(TensorWriter *writer, int tensor, int64_t byte_offset, const void *data,
                          int64_t bytes, Error *error);

@@ -47,6 +47,8 @@ static inline const StoredTensor *tensor_find(const TensorFile *file, const char
 // fails.
 MUST_USE bool tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, DType dtype, void *to,
                           Error *error);
+// One element, of a type that tensor_read takes.
+double tensor_number(const StoredTensor *tensor, int64_t index);
 // Says that those elements will not be read again soon, so that they stop counting as this process's memory.
 void tensor_release(const StoredTensor *tensor, int64_t first, int64_t count);
 

@@ -22,6 +22,8 @@ enum {
     THIN_COLUMNS = 2048,
 
     KEY_BLOCK = 96,
+
+    PEAK_FLOPS = 3 << 29, // that each thread does to measure its peak
 };
 
 static inline long long smaller(long long a, long long b) { return a < b ? a : b; }

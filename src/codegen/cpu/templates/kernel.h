@@ -50,6 +50,7 @@ void run_loop(const LoopShape *shape, void *const *args, int part, int parts, fl
 void run_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_thin_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_one_query(const AttentionShape *shape, void *const *args, int part, int parts, float *scratch);
+void run_peak(void *const *args, int part, int parts, float *scratch);
 void run_selection(const SelectionShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_attention(const AttentionShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_attention_backward(const AttentionShape *shape, void *const *args, int part, int parts,

@@ -1,7 +1,5 @@
-// The output of `inspect` and `bench`, for people and as JSON.
-#include <stdlib.h>
-
-#include "cli/cli.h"
+// A plan on one screen, its schedule, and both as JSON.
+#include "cli/inspect/inspect.h"
 
 typedef struct {
     int64_t flops, bytes, other_bytes; // the last is outside matmuls and attention
@@ -32,20 +30,6 @@ static int64_t trainable_count(const Signature *signature) {
     return count;
 }
 
-void put_string(Text *out, const char *before, const char *key, const char *value) {
-    text_printf(out, "%s\"%s\": ", before, key);
-    text_json_string(out, value);
-}
-
-void put_count(Text *out, const char *key, int64_t value) {
-    text_printf(out, ", \"%s\": %" PRId64, key, value);
-}
-
-void put_number(Text *out, const char *key, double value) {
-    text_printf(out, ", \"%s\": ", key);
-    text_json_float(out, (float)value);
-}
-
 static void launch_as_json(const Program *program, int index, Text *out) {
     const KernelInfo *kernel = launch_kernel(program, index);
     put_string(out, index ? ", {" : "{", "kernel", kernel->summary);
@@ -63,7 +47,7 @@ static void launch_as_json(const Program *program, int index, Text *out) {
     text_put(out, "}");
 }
 
-static void list_launches(const Program *program, Text *out) {
+void list_launches(const Program *program, Text *out) {
     text_printf(out, "\n launch         MB      GFLOP%s  kernel\n",
                 program->toolkit ? "  registers  modelled us" : "");
     for (int i = 0; i < program->launches.count; i++) {
@@ -96,8 +80,51 @@ static void describe_work(const Program *program, Text *out) {
         1e-6 * (double)totals.nanoseconds);
 }
 
-static void plan_as_json(const Signature *signature, const Program *program, Footprint memory, bool trains,
-                         bool launches, Text *out) {
+static const char *needs_of(const Inspection *in, Arena *arena) {
+    Target target = in->engine->target;
+    const char *machine =
+        target_parse(in->program->target, &target, &(Error){0}) && target.cpu
+            ? target.cpu->needs
+            : arena_format(arena, "a GPU of sm_%d or later, with a driver and cuBLASLt for CUDA %" PRId64,
+                           target.sm, in->program->toolkit);
+    return mesh_size(in->signature->mesh) == 1
+               ? machine
+               : arena_format(arena, "%s; Open MPI%s", machine, target.cpu ? "" : " and NCCL");
+}
+
+// Whatever else is asked of a plan needs a compiler.
+static void describe_needs(const Inspection *in, Text *out) {
+    enum { MOST_NAMES = 4 };
+    const Plan *plan = &in->engine->plan;
+    Arena scratch = {0};
+    Strings seen = {0};
+    text_printf(out, "needs        %s\n", needs_of(in, &scratch));
+    for (int p = 0; p < in->engine->programs_read; p++) {
+        const Program *program = plan->programs.items[p];
+        Text line = {0};
+        for (int i = 0; i < program->results.count && i <= MOST_NAMES; i++)
+            text_printf(&line, "%s%s", i ? ", " : "",
+                        i < MOST_NAMES ? program->results.items[i].tensor.name : "...");
+        if (program->inputs.count)
+            text_printf(&line, " from %s%s", program->inputs.items[0].tensor.name,
+                        phrase_shape(program->inputs.items[0].tensor.shape).text);
+        const char *entry = text_finish(&line, &scratch).data;
+        if (strings_find(&seen, entry) >= 0) continue;
+        text_printf(out, "%-13s%s\n", seen.count ? "" : "compiled in", entry);
+        VEC_PUSH(&scratch, seen, entry);
+    }
+    if (seen.count)
+        text_printf(out, "             anything else needs %s\n",
+                    in->program->toolkit ? "NVRTC" : "a C compiler");
+    arena_free(&scratch);
+}
+
+void summary_as_json(const Inspection *in, bool launches, Text *out) {
+    const Signature *signature = in->signature;
+    const Program *program = in->program;
+    Footprint memory = in->memory;
+    bool trains = in->anatomy.trains;
+    Arena scratch = {0};
     Totals totals = add_up(program);
     put_string(out, "{", "name", signature->name);
     put_string(out, ", ", "target", program->target);
@@ -125,18 +152,16 @@ static void plan_as_json(const Signature *signature, const Program *program, Foo
     for (int i = 0; launches && i < program->launches.count; i++) launch_as_json(program, i, out);
     if (launches) text_put(out, "]");
     put_count(out, "code_bytes", (int64_t)program->image.length);
-    mesh_as_json(&(MeshFacts){signature, program, memory, trains}, out);
-    text_put(out, "}\n");
+    put_string(out, ", ", "needs", needs_of(in, &scratch));
+    mesh_as_json(in, out);
+    arena_free(&scratch);
 }
 
-void report_plan(const Engine *engine, const Model *model, const Program *program, bool trains,
-                 const Arguments *arguments, Text *out) {
-    const Signature *signature = &model->signature;
-    Footprint memory = program_footprint(program, engine->device->threads);
-    if (arguments->json) {
-        plan_as_json(signature, program, memory, trains, arguments->launches, out);
-        return;
-    }
+void describe_summary(const Inspection *in, Text *out) {
+    const Signature *signature = in->signature;
+    const Program *program = in->program;
+    Footprint memory = in->memory;
+    bool trains = in->anatomy.trains;
     text_printf(out, "%s: one %s on %s\n\n", signature->name, trains ? "training step" : "forward pass",
                 program->target);
     for (int i = 0; i < program->inputs.count; i++) {
@@ -162,90 +187,6 @@ void report_plan(const Engine *engine, const Model *model, const Program *progra
                 phrase_bytes(memory.weights).text, phrase_bytes(memory.state).text,
                 phrase_bytes(memory.arena).text, phrase_bytes(memory.scratch).text,
                 program->toolkit ? "workspace" : "scratch for threads and collectives");
-    describe_mesh(&(MeshFacts){signature, program, memory, trains}, out);
-    if (arguments->launches) list_launches(program, out);
-}
-
-typedef struct {
-    const KernelInfo *kernel;
-    const char *label; // of its first launch
-    int64_t launches;
-    double seconds;
-} KernelTime;
-
-static int slowest_first(const void *left, const void *right) {
-    double a = ((const KernelTime *)left)->seconds, b = ((const KernelTime *)right)->seconds;
-    return (a < b) - (a > b);
-}
-
-static void put_kernel_time(const KernelTime *time, double total, bool json, bool first, Text *out) {
-    double per_nanosecond = 1e-9 * (double)time->launches / time->seconds;
-    double gflops = (double)time->kernel->flops * per_nanosecond,
-           gigabytes = (double)time->kernel->bytes * per_nanosecond;
-    if (!json) {
-        text_printf(out, "%10.4f %5.1f%% %8" PRId64 " %8.1f %6.1f  %s  (%s)\n", 1e3 * time->seconds,
-                    100 * time->seconds / total, time->launches, gflops, gigabytes, time->kernel->summary,
-                    time->label);
-        return;
-    }
-    put_string(out, first ? "{" : ", {", "kernel", time->kernel->summary);
-    put_count(out, "launches", time->launches);
-    put_number(out, "ms", 1e3 * time->seconds);
-    put_number(out, "gflop_per_s", gflops);
-    put_number(out, "gb_per_s", gigabytes);
-    text_put(out, "}");
-}
-
-static void put_profile(const BenchResult *result, bool json, Text *out) {
-    const Program *program = result->program;
-    Arena scratch = {0};
-    KernelTime *times = NEW_ARRAY(&scratch, KernelTime, program->kernels.count);
-    double total = 0;
-    for (int i = program->launches.count - 1; i >= 0; i--) {
-        const Launch *launch = &program->launches.items[i];
-        KernelTime *time = &times[launch->kernel];
-        *time = (KernelTime){&program->kernels.items[launch->kernel], launch->label, time->launches + 1,
-                             time->seconds + result->launch_seconds[i]};
-        total += result->launch_seconds[i];
-    }
-    qsort(times, (size_t)program->kernels.count, sizeof *times, slowest_first);
-    text_put(out, json ? ", \"kernels\": [" : "\n        ms  share launches  GFLOP/s   GB/s  kernel\n");
-    for (int i = 0; i < program->kernels.count; i++) put_kernel_time(&times[i], total, json, !i, out);
-    if (json) text_put(out, "]");
-    arena_free(&scratch);
-}
-
-void report_bench(const Engine *engine, const BenchResult *result, bool json, Text *out) {
-    const char *name = engine->resident->signature.name;
-    double gflops = 1e-6 * (double)add_up(result->program).flops / result->step_ms;
-    int64_t planned = program_footprint(result->program, engine->device->threads).total;
-    if (json) {
-        put_string(out, "{", "name", name);
-        put_string(out, ", ", "step", result->trains ? "train" : "forward");
-        put_string(out, ", ", "target", result->program->target);
-        put_number(out, "step_ms", result->step_ms);
-        text_printf(out, ", \"step_ms_quartiles\": [%.7g, %.7g]", result->quartiles_ms[0],
-                    result->quartiles_ms[1]);
-        put_count(out, "steps", result->steps);
-        put_count(out, "ranks", mesh_size(engine->device->mesh));
-        put_count(out, "threads", engine->device->threads);
-        put_number(out, "gflop_per_s", gflops);
-        put_number(out, "peak_rss_mb", (double)result->peak_resident / (1 << 20));
-        put_count(out, "peak_bytes", planned);
-        if (result->trains) put_number(out, "first_loss", result->first_loss);
-        if (result->trains) put_number(out, "last_loss", result->last_loss);
-    } else {
-        text_printf(out, "%s: %.4g ms a %s (median of %" PRId64 "; quartiles %.4g and %.4g)\n", name,
-                    result->step_ms, result->trains ? "training step" : "forward pass", result->steps,
-                    result->quartiles_ms[0], result->quartiles_ms[1]);
-        if (result->program->toolkit)
-            text_printf(out, "%.1f GFLOP/s on %s, in %s of its memory\n", gflops, result->program->target,
-                        phrase_bytes(planned).text);
-        else
-            text_printf(out, "%.1f GFLOP/s on %d thread%s; peak RSS %s, of which %s planned\n", gflops,
-                        engine->device->threads, plural(engine->device->threads),
-                        phrase_bytes(result->peak_resident).text, phrase_bytes(planned).text);
-    }
-    if (result->launch_seconds) put_profile(result, json, out);
-    if (json) text_put(out, "}\n");
+    describe_needs(in, out);
+    describe_mesh(in, out);
 }

@@ -1,5 +1,7 @@
 // What `inspect` says of a mesh: each rank's memory, each parameter's parts, and the collectives.
-#include "cli/cli.h"
+#include <ctype.h>
+
+#include "cli/inspect/inspect.h"
 
 // Its shards are counted for every rank. The rest is planned for the first, which has the largest of each.
 typedef struct {
@@ -26,8 +28,8 @@ static RankShare share_of_rank(const Signature *signature, int rank, bool trains
 
 // What the arena holds beyond the gradients' shards: activations, and parameters and gradients while they are
 // whole.
-static int64_t activation_bytes(const MeshFacts *facts) {
-    return max64(facts->memory.arena - share_of_rank(facts->signature, 0, facts->trains).gradients, 0);
+static int64_t activation_bytes(const Inspection *in) {
+    return max64(in->memory.arena - share_of_rank(in->signature, 0, in->anatomy.trains).gradients, 0);
 }
 
 static const char *split_words(const ParamSpec *param, Arena *arena) {
@@ -50,19 +52,19 @@ static void count_collectives(const Program *program, int64_t *counts) {
         if (is_collective(launch_kernel(program, i))) counts[launch_kernel(program, i)->collective.kind]++;
 }
 
-static void list_as_json(const MeshFacts *facts, Text *out) {
-    const Signature *signature = facts->signature;
-    const Program *program = facts->program;
+static void list_as_json(const Inspection *in, Text *out) {
+    const Signature *signature = in->signature;
+    const Program *program = in->program;
     Arena arena = {0};
     for (int rank = 0; rank < mesh_size(signature->mesh); rank++) {
-        RankShare share = share_of_rank(signature, rank, facts->trains);
+        RankShare share = share_of_rank(signature, rank, in->anatomy.trains);
         text_printf(out, "%s{\"rank\": %d", rank ? ", " : ", \"ranks\": [", rank);
         put_count(out, "parameters", share.parameters);
         put_count(out, "weight_bytes", share.weights);
         put_count(out, "gradient_bytes", share.gradients);
         put_count(out, "optimizer_bytes", share.state);
-        put_count(out, "activation_bytes", activation_bytes(facts));
-        put_count(out, "buffer_bytes", facts->memory.scratch);
+        put_count(out, "activation_bytes", activation_bytes(in));
+        put_count(out, "buffer_bytes", in->memory.scratch);
         text_put(out, "}");
     }
     text_put(out, "], \"params\": [");
@@ -87,40 +89,81 @@ static void list_as_json(const MeshFacts *facts, Text *out) {
     arena_free(&arena);
 }
 
-void mesh_as_json(const MeshFacts *facts, Text *out) {
-    Mesh mesh = facts->signature->mesh;
+void mesh_as_json(const Inspection *in, Text *out) {
+    Mesh mesh = in->signature->mesh;
     int64_t counts[COLLECTIVE_KINDS] = {0};
-    count_collectives(facts->program, counts);
+    count_collectives(in->program, counts);
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
         text_printf(out, "%s\"%s\": %" PRId64, kind ? ", " : ", \"collectives\": {", collective_names[kind],
                     counts[kind]);
     text_printf(out, "}, \"mesh\": {\"fsdp\": %d, \"tp\": %d, \"dp\": %d}", peers_count(mesh, PEERS_FSDP),
                 peers_count(mesh, PEERS_TP), peers_count(mesh, PEERS_DP));
-    put_count(out, "micro_batches", max64(facts->program->micro_batches, 1));
-    put_string(out, ", ", "recompute", facts->program->recomputes ? "all" : "none");
-    if (mesh_size(mesh) > 1) list_as_json(facts, out);
+    put_count(out, "micro_batches", max64(in->program->micro_batches, 1));
+    put_string(out, ", ", "recompute", in->program->recomputes ? "all" : "none");
+    if (mesh_size(mesh) > 1) list_as_json(in, out);
 }
 
 // Neighbours that hold the same share a line.
-static void describe_ranks(const MeshFacts *facts, Text *out) {
-    int size = mesh_size(facts->signature->mesh);
+static void describe_ranks(const Inspection *in, Text *out) {
+    int size = mesh_size(in->signature->mesh);
     text_printf(out, "\n%11s %15s %11s %11s %11s %11s %11s\n", "ranks", "parameters", "weights", "gradients",
                 "optimizer", "activations", "buffers");
     for (int first = 0, last; first < size; first = last + 1) {
-        RankShare share = share_of_rank(facts->signature, first, facts->trains);
-        for (last = first; last + 1 < size &&
-                           share_of_rank(facts->signature, last + 1, facts->trains).weights == share.weights;)
+        RankShare share = share_of_rank(in->signature, first, in->anatomy.trains);
+        for (last = first;
+             last + 1 < size &&
+             share_of_rank(in->signature, last + 1, in->anatomy.trains).weights == share.weights;)
             last++;
         text_printf(out, "%5d-%-5d %15s %11s %11s %11s %11s %11s\n", first, last,
                     phrase_count(share.parameters).text, phrase_bytes(share.weights).text,
                     phrase_bytes(share.gradients).text, phrase_bytes(share.state).text,
-                    phrase_bytes(activation_bytes(facts)).text, phrase_bytes(facts->memory.scratch).text);
+                    phrase_bytes(activation_bytes(in)).text, phrase_bytes(in->memory.scratch).text);
     }
 }
 
-void describe_mesh(const MeshFacts *facts, Text *out) {
-    const Signature *signature = facts->signature;
-    const Program *program = facts->program;
+// Parameters whose names differ only in a layer's number, and that are divided alike, share a line.
+static void describe_params(const Signature *signature, Arena *arena, Text *out) {
+    Map counts = {0};
+    const char **keys = NEW_ARRAY(arena, const char *, signature->params.count);
+    text_printf(out, "\n%-44s %5s  %-16s %-16s split\n", "parameter", "alike", "shape", "on rank 0");
+    for (int i = 0; i < signature->params.count; i++) {
+        const ParamSpec *param = &signature->params.items[i];
+        Text key = {0};
+        bool in_number = false;
+        for (const char *c = param->tensor.name; *c; c++) {
+            in_number = isdigit((unsigned char)*c) && (in_number || c == param->tensor.name || c[-1] == '.');
+            if (!in_number) text_append(&key, c, 1);
+        }
+        text_printf(&key, "%s%s", phrase_shape(param->tensor.shape).text,
+                    phrase_shape(param_part(param, signature->mesh)).text);
+        keys[i] = text_finish(&key, arena).data;
+        if (!map_get(&counts, keys[i])) map_put(arena, &counts, keys[i], NEW(arena, int));
+        ++*(int *)map_get(&counts, keys[i]);
+    }
+    for (int i = 0; i < signature->params.count; i++) {
+        const ParamSpec *param = &signature->params.items[i];
+        int *count = map_get(&counts, keys[i]);
+        if (*count)
+            text_printf(out, "%-44s %5d  %-16s %-16s %s\n", param->tensor.name, *count,
+                        phrase_shape(param->tensor.shape).text,
+                        phrase_shape(param_part(param, signature->mesh)).text, split_words(param, arena));
+        *count = 0;
+    }
+}
+
+static void describe_collectives(const Program *program, Arena *arena, Text *out) {
+    int *counts = NEW_ARRAY(arena, int, program->kernels.count);
+    for (int i = 0; i < program->launches.count; i++) counts[program->launches.items[i].kernel]++;
+    text_put(out, "\n  times        each  collective; --schedule has them in order\n");
+    for (int k = 0; k < program->kernels.count; k++)
+        if (is_collective(&program->kernels.items[k]))
+            text_printf(out, "%7d %11s  %s\n", counts[k], phrase_bytes(program->kernels.items[k].bytes).text,
+                        program->kernels.items[k].summary);
+}
+
+void describe_mesh(const Inspection *in, Text *out) {
+    const Signature *signature = in->signature;
+    const Program *program = in->program;
     Mesh mesh = signature->mesh;
     if (program->micro_batches > 1 || program->recomputes)
         text_printf(out, "to save it   --micro-batches %" PRId64 " --recompute %s\n",
@@ -132,16 +175,8 @@ void describe_mesh(const MeshFacts *facts, Text *out) {
         "mesh         %d ranks: fsdp %d, tp %d, dp %d. The figures above are rank 0's, which has the most.\n",
         mesh_size(mesh), peers_count(mesh, PEERS_FSDP), peers_count(mesh, PEERS_TP),
         peers_count(mesh, PEERS_DP));
-    describe_ranks(facts, out);
-    text_printf(out, "\n%-46s %-16s %-16s split\n", "parameter", "shape", "on rank 0");
-    for (const ParamSpec *param = signature->params.items;
-         param < signature->params.items + signature->params.count; param++)
-        text_printf(out, "%-46s %-16s %-16s %s\n", param->tensor.name, phrase_shape(param->tensor.shape).text,
-                    phrase_shape(param_part(param, mesh)).text, split_words(param, &arena));
-    text_put(out, "\ncollectives, in order\n");
-    for (int i = 0; i < program->launches.count; i++)
-        if (is_collective(launch_kernel(program, i)))
-            text_printf(out, "%11s  %-44s %s\n", phrase_bytes(launch_kernel(program, i)->bytes).text,
-                        launch_kernel(program, i)->summary, program->launches.items[i].label);
+    describe_ranks(in, out);
+    describe_params(signature, &arena, out);
+    describe_collectives(program, &arena, out);
     arena_free(&arena);
 }

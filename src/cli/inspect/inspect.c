@@ -1,0 +1,48 @@
+#include "cli/inspect/inspect.h"
+
+#include <string.h>
+
+static bool show(Inspection *in, const Arguments *arguments, Text *out, Error *error) {
+    const char *comma = arguments->why ? strchr(arguments->why, ',') : NULL;
+    if (arguments->why && !comma)
+        return FAIL(error, "--why takes the names of two values, as in --why h,logits");
+    if (arguments->json) {
+        summary_as_json(in, arguments->launches, out);
+        if (arguments->memory_map) buffers_as_json(in, out);
+        if (arguments->kernels) kernels_as_json(in, out);
+        text_put(out, "}\n");
+    } else if (comma) {
+        if (!explain_fusion(&in->anatomy,
+                            arena_substring(&in->arena, arguments->why, (size_t)(comma - arguments->why)),
+                            comma + 1, out, error))
+            return false;
+    } else if (arguments->kernel) {
+        if (!describe_kernels(in, arguments->kernel, out, error)) return false;
+    } else if (arguments->dot) {
+        write_dot(in, out);
+    } else {
+        describe_summary(in, out);
+        if (arguments->launches) list_launches(in->program, out);
+        if (arguments->memory_map) describe_memory(in, out);
+        if (arguments->kernels) list_kernels(in, out);
+    }
+    return !arguments->html || write_page(in, arguments->html, error);
+}
+
+bool inspect_plan(Engine *engine, Arguments *arguments, Text *out, Error *error) {
+    int alone = !!arguments->why + !!arguments->kernel + arguments->dot;
+    if (alone + (arguments->json || arguments->launches || arguments->memory_map || arguments->kernels) > 1)
+        return FAIL(error, "each of --why, --kernel and --dot is a view of its own, and goes with no other");
+    Inspection in = {.engine = engine};
+    bool ok = anatomy_open(&in.anatomy, engine,
+                           alone || arguments->memory_map || arguments->kernels || arguments->html, error);
+    if (ok) {
+        in.signature = &in.anatomy.model->signature;
+        in.program = in.anatomy.program;
+        in.memory = program_footprint(in.program, engine->device->threads);
+        ok = show(&in, arguments, out, error);
+    }
+    anatomy_free(&in.anatomy);
+    arena_free(&in.arena);
+    return ok;
+}

@@ -1,0 +1,184 @@
+#include "passes/dump.h"
+
+#include <string.h>
+
+#include "ir/text.h"
+
+enum {
+    AFTER,
+    GOAL,
+    LOSS,
+    CUDA,
+    AUTOCAST,
+    TF32,
+    WINDOW,
+    FSDP,
+    TP,
+    DP,
+    RANK,
+    MICRO_BATCHES,
+    RECOMPUTE,
+    KEEP_GATHERED,
+    RANDOM_KEYS,
+    OPTIMIZER,
+    MOMENTUM,
+    BETA1,
+    BETA2,
+    EPS,
+    CLIP_NORM,
+    STATE,
+    FIELD_COUNT
+};
+
+static const char *const truths[] = {"false", "true", NULL},
+                         *const goals[] = {"forward", "gradients", "train", NULL},
+                         *const halves[] = {"none", "f16", "bf16", "f32", NULL};
+
+// A field is one of its words, a whole number up to `most`, or else any number.
+static const struct {
+    const char *name;
+    const char *const *words;
+    int64_t most;
+    double fallback;
+} fields[FIELD_COUNT] = {
+    {"after", pass_names},
+    {"goal", goals},
+    {"loss", .most = INT32_MAX},
+    {"cuda", truths},
+    {"autocast", halves},
+    {"tf32", truths},
+    {"window", .most = 1 << 16},
+    {"fsdp", .most = MOST_RANKS},
+    {"tp", .most = MOST_RANKS},
+    {"dp", .most = MOST_RANKS},
+    {"rank", .most = MOST_RANKS},
+    {"micro_batches", .most = MOST_MICRO_BATCHES},
+    {"recompute", truths},
+    {"keep_gathered", truths},
+    {"random_keys", .most = 1 << 20},
+    {"optimizer", optimizer_names, .fallback = OPTIMIZER_ADAMW},
+    {"momentum"},
+    {"beta1", .fallback = 0.9},
+    {"beta2", .fallback = 0.999},
+    {"eps", .fallback = 1e-8},
+    {"clip_norm", .fallback = INFINITY},
+    {"state", halves},
+};
+
+static double float_number(DType dtype) { return dtype ? dtype - F16 + 1 : 0; }
+static DType numbered_float(double number) { return number != 0 ? (DType)(F16 - 1 + (int)number) : NO_DTYPE; }
+
+static void print_heading(const PassContext *c, const char *pass, const Graph *graph, Text *out) {
+    const Signature *s = c->signature;
+    const double values[FIELD_COUNT] = {word_index(pass_names, pass),
+                                        c->goal,
+                                        (double)max64(c->loss_root, 0),
+                                        c->cuda,
+                                        float_number(c->autocast),
+                                        c->tf32,
+                                        (double)c->window.length,
+                                        s->mesh.fsdp,
+                                        s->mesh.tp,
+                                        s->mesh.dp,
+                                        s->mesh.rank,
+                                        c->memory.micro_batches,
+                                        c->memory.recomputes,
+                                        c->memory.keeps_gathered,
+                                        graph->random_keys,
+                                        s->train.optimizer,
+                                        s->train.momentum,
+                                        s->train.betas[0],
+                                        s->train.betas[1],
+                                        s->train.eps,
+                                        s->train.clip_norm,
+                                        float_number(s->precision.state)};
+    text_printf(out, "; ---- after %s ----\nstep", pass);
+    for (int i = 0; i < FIELD_COUNT; i++) {
+        if (i != AFTER && values[i] == fields[i].fallback) continue;
+        text_printf(out, " %s=%s", fields[i].name, fields[i].words ? fields[i].words[(int)values[i]] : "");
+        if (!fields[i].words) text_number(out, values[i]);
+    }
+    text_put(out, "\n");
+}
+
+bool wants_dump(const PassContext *context, const char *pass) {
+    return context->dump && (!strcmp(context->dump, "all") || !strcmp(context->dump, pass));
+}
+
+void send_dump(const PassContext *context, const char *pass, const Graph *graph, Text *notes) {
+    Text text = {0};
+    print_heading(context, pass, graph, &text);
+    graph_print(graph, context->signature, &text);
+    if (notes) {
+        text_printf(&text, "notes:\n%s", text_string(notes));
+        text_free(notes);
+    }
+    if (context->dumps.write) context->dumps.write(context->dumps.context, pass, text_string(&text));
+    text_free(&text);
+}
+
+static void parse_heading(Scanner *s, double *values) {
+    const char *names[FIELD_COUNT + 1] = {0};
+    for (int i = 0; i < FIELD_COUNT; i++) {
+        names[i] = fields[i].name;
+        values[i] = fields[i].fallback;
+    }
+    if (!scan_next_line(s) || !scan_take(s, "step")) return;
+    while (!scan_line_ends(s)) {
+        int i = scan_word(s, names, "a setting of the step");
+        scan_expect(s, "=");
+        values[i] = fields[i].words  ? scan_word(s, fields[i].words, names[i])
+                    : fields[i].most ? (double)scan_integer(s, 0, fields[i].most)
+                                     : scan_number(s);
+    }
+    if (fmax(values[FSDP], 1) * fmax(values[TP], 1) * fmax(values[DP], 1) > MOST_RANKS ||
+        values[RANK] >= fmax(values[FSDP], 1) * fmax(values[TP], 1) * fmax(values[DP], 1))
+        scan_fail(s, "the mesh is too large, or has no such rank");
+}
+
+// State that the text has is known by its name, as in exp_avg/w.
+static bool complete_signature(Signature *signature, Arena *arena, Error *error) {
+    for (StateSpec *state = signature->states.items;
+         state < signature->states.items + signature->states.count; state++) {
+        const char *slash = strchr(state->tensor.name, '/');
+        state->param = slash ? signature_find_param(signature, slash + 1)
+                       : *state->tensor.name || !signature->params.count ? -1
+                                                                         : 0;
+        if (state->param < 0)
+            return FAIL(error, "the state '%s' is not named after a parameter, as in exp_avg/w",
+                        state->tensor.name);
+    }
+    if (!signature->states.count) signature_add_state(signature, arena);
+    signature_lay_out(signature);
+    return true;
+}
+
+bool dump_parse(Dump *dump, const char *file, const char *text, Error *error) {
+    *dump = (Dump){0};
+    Scanner s = scanner_new(file, text, &dump->arena, error);
+    double v[FIELD_COUNT];
+    parse_heading(&s, v);
+    dump->after = (int)v[AFTER];
+    dump->signature = (Signature){
+        file, .train = {(Optimizer)v[OPTIMIZER], v[MOMENTUM], {v[BETA1], v[BETA2]}, v[EPS], v[CLIP_NORM]},
+        .precision.state = numbered_float(v[STATE]),
+        .mesh = {(int)v[TP], (int)v[FSDP], (int)v[DP], (int)v[RANK]}};
+    dump->context = (PassContext){&dump->signature,
+                                  (Goal)v[GOAL],
+                                  (int)v[LOSS],
+                                  .error = error,
+                                  numbered_float(v[AUTOCAST]),
+                                  v[CUDA] != 0,
+                                  v[TF32] != 0,
+                                  {(int)v[MICRO_BATCHES], v[RECOMPUTE] != 0, v[KEEP_GATHERED] != 0},
+                                  {(int64_t)v[WINDOW]},
+                                  .only_sizes = true};
+    if (!(dump->graph = graph_parse(&s, &dump->signature))) return false;
+    dump->graph->random_keys = (int)v[RANDOM_KEYS];
+    return complete_signature(&dump->signature, &dump->arena, error);
+}
+
+void dump_free(Dump *dump) {
+    graph_free(dump->graph);
+    arena_free(&dump->arena);
+}
