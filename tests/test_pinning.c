@@ -52,7 +52,7 @@ static void a_recorded_case_pins_its_model(void **state) {
     expect_contains(shell(2, "tpcc test case absent --junit report.xml"), "--record writes one");
     expect_contains(read_text("report.xml"), "errors=\"2\"");
     shell(0, "tpcc test case --record && tpcc test case --micro-batches 2");
-    shell(0, "sed -i s/relu/silu/ case/model.json");
+    shell(0, "sed -i s/relu/silu/g case/model.json");
     shell(1, "tpcc test case");
     change_value("case/weights.safetensors", "dense4.bias", 0, NAN);
     expect_contains(shell(1, "cp case/expected.safetensors kept; rm case/data*; tpcc test case --record"),
