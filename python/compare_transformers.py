@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Hold tpcc against transformers on a pretrained model: logits, gradients, greedy tokens, training, the saved folder.
+"""Hold tpcc against transformers on a pretrained model: logits, gradients, tokens, training and saving.
 
 Errors are relative L2, by tensor. Dropout is off on both sides. Exits 1 if any is over its limit.
 
@@ -136,7 +136,7 @@ def compare_gradients(setup: Setup, model: PreTrainedModel, with_f32: bool = Tru
         mixed = gradients(model, setup.batch(0), torch.float64)
         results.append(verdict("logits, against f32", error(got["logits"], single["logits"]), LOGITS_LIMIT))
         print(
-            f"     worst gradient of transformers in f32, against float64: {worst_gradient(single, exact):.1e}"
+            f"     worst gradient of transformers, f32 against float64: {worst_gradient(single, exact):.1e}"
         )
         print(f"     the same with only its loss in float64: {worst_gradient(mixed, exact):.1e}")
         print(f"     worst gradient of tpcc, against transformers in f32: {worst_gradient(got, single):.1e}")

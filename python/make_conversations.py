@@ -143,8 +143,9 @@ def main() -> int:
         return 2
     targets = sum(token != IGNORED for row in rows.targets for token in row)
     print(
-        f"wrote {len(rows.targets):,} conversations with {targets:,} targets to {args.output}; at {args.max_length} "
-        f"tokens, {rows.truncated:,} were truncated and {rows.dropped:,} had no reply left and were dropped",
+        f"wrote {len(rows.targets):,} conversations with {targets:,} targets to {args.output}; "
+        f"at {args.max_length} tokens, {rows.truncated:,} were truncated "
+        f"and {rows.dropped:,} had no reply left and were dropped",
         file=sys.stderr,
     )
     return 0

@@ -91,7 +91,10 @@ class Conversations(InScratchFolder):
         words = ["<pad>", "<end>", "user", "assistant", "a", "b", "c"]
         backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
         backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        template = "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}{{ 'assistant ' * add_generation_prompt }}"
+        template = (
+            "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
+            "{{ 'assistant ' * add_generation_prompt }}"
+        )
         PreTrainedTokenizerFast(
             tokenizer_object=backend, eos_token="<end>", chat_template=template
         ).save_pretrained("model")

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <nccl.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -33,7 +34,8 @@ static void act_as_rank(int rank, ncclUniqueId id, Bug bug) {
     cuMemAlloc(&data, 64);
     cuMemsetD8Async(data, 0, 64, stream);
     ncclCommInitRank(&peers, 2, id, rank);
-    float *all = (float *)(uintptr_t)data;
+    float *all;
+    memcpy(&all, &data, sizeof all);
     size_t count = bug == UNEVEN_COUNTS && rank ? 2 : 3;
     if (bug == OTHER_CALL && rank)
         ncclAllReduce(all, all, count, ncclFloat32, ncclSum, peers, stream);

@@ -99,7 +99,8 @@ static void weights_come_from_several_files(void **state) {
 static void cutting_padding_off_changes_no_loss(void **state) {
     enum { ROWS = 7, WIDTH = 40 };
     const double lengths[ROWS] = {3, 9, 40, 2, 17, 5, 20};
-    double *ids = random_values(ROWS * WIDTH, 256, 1), *targets = random_values(ROWS * WIDTH, 256, 2);
+    double *ids = random_values((int64_t)ROWS * WIDTH, 256, 1),
+           *targets = random_values((int64_t)ROWS * WIDTH, 256, 2);
     for (int i = 0; i < ROWS * WIDTH; i++) targets[i] = i % WIDTH < lengths[i / WIDTH] ? targets[i] : -100;
     TestTensor tensors[] = {{"input_ids", I32, SHAPE(ROWS, WIDTH), ids},
                             {"targets", I32, SHAPE(ROWS, WIDTH), targets},

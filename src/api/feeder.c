@@ -145,7 +145,7 @@ static bool read_batch(Feeder *feeder, Executable *executable, const int64_t *ro
         int input = signature_find_input(&feeder->model->signature, tensor->name);
         const Column *column = &feeder->data.columns[input];
         const char *dim = feeder->model->signature.inputs.items[input].axis_dims[1];
-        int64_t size = feeder->length && dim && !strcmp(dim, feeder->buckets.dim)
+        int64_t size = feeder->buckets.dim && feeder->length && dim && !strcmp(dim, feeder->buckets.dim)
                            ? column->row_size / feeder->buckets.longest * feeder->length
                            : column->row_size;
         if (shape_size(tensor->shape) != size * (column->batched ? count : 1))

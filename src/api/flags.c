@@ -78,7 +78,7 @@ static const Flag flags[] = {
      "safetensors, .npz or a Hugging Face folder; repeatable (default: each \"init\")"},
     {"--init-missing", "GLOB", STRINGS, LOADING, AT(train.init_missing),
      "initialise matching parameters that --weights lacks; repeatable"},
-    {"--seed", "N", COUNT, LOADING | STEPPING, AT(train.seed),
+    {"--seed", "N", COUNT, LOADING | IN(LIBRARY_COMPILE), AT(train.seed),
      "for initial weights, shuffling, dropout and sampling (default 0)"},
     {"--no-shuffle", NULL, SWITCH, IN(TRAIN), AT(train.no_shuffle), "take the rows in the file's order"},
     {"--lr", "X", NUMBER, STEPPING, AT(train.lr),

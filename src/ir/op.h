@@ -90,12 +90,12 @@ struct Op {
     Node *(*gradient)(Builder *b, Node *node, Node *g, int operand);
     // A composite in terms of other ops. It stays whole until autodiff has used its own gradient.
     Node *(*decompose)(Builder *b, const Node *node);
-    bool mixes_elements; // a composite that is not pointwise, so it must decompose before it can be sharded
     // A cheaper equal, or NULL.
     Node *(*simplify)(Builder *b, const Node *node);
 
     // How many leading operands autocast narrows. Every other op keeps computing in f32.
     int narrow_operands;
+    bool mixes_elements; // a composite that is not pointwise, so it must decompose before it can be sharded
 
     // Pointwise ops: the meaning, for operands of type `dtype`. Kernels call the function NAME_DTYPE.
     Scalar (*scalar)(const Scalar *x, DType dtype);

@@ -66,7 +66,8 @@ static const Pass *find_pass(const char *name) {
 }
 
 bool skips_pass(const PassContext *context, const char *name) {
-    return find_pass(name) && !applies(find_pass(name), context);
+    const Pass *pass = find_pass(name);
+    return pass && !applies(pass, context);
 }
 
 static void check_graph(const Graph *graph, const PassContext *context, const char *pass) {
@@ -84,17 +85,23 @@ static void dump_fusion(const Fusion *fusion, const PassContext *context, const 
     send_dump(context, pass, fusion->graph, &notes);
 }
 
-Graph *run_pass(const char *name, const Graph *graph, const PassContext *context) {
-    Graph *next = find_pass(name)->run(graph, context);
-    if (next) check_graph(next, context, name);
+static Graph *apply_pass(const Pass *pass, const Graph *graph, const PassContext *context) {
+    Graph *next = pass->run(graph, context);
+    if (next) check_graph(next, context, pass->name);
     return next;
+}
+
+Graph *run_pass(const char *name, const Graph *graph, const PassContext *context) {
+    const Pass *pass = find_pass(name);
+    INVARIANT(pass);
+    return apply_pass(pass, graph, context);
 }
 
 static Graph *run_passes(const Graph *from, const Pass *passes, const PassContext *context) {
     Graph *graph = NULL;
     for (const Pass *pass = passes; pass->name; pass++) {
         if (!applies(pass, context)) continue;
-        Graph *next = run_pass(pass->name, graph ? graph : from, context);
+        Graph *next = apply_pass(pass, graph ? graph : from, context);
         graph_free(graph);
         graph = next;
         if (!graph) return NULL;

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Hold `tpcc import` against small random checkpoints that transformers saved, one for each variant of a config.
+"""Hold `tpcc import` against small random checkpoints from transformers, one for each kind of config.
 
 import_variants.py [NAME...]
 """

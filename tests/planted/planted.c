@@ -13,7 +13,10 @@ void __real_cpu_print(const Kernel *kernel, KernelInfo *info, Text *out),
     __wrap_cpu_print(const Kernel *kernel, KernelInfo *info, Text *out);
 void __real_plan_memory(Fusion *fusion, bool reuses), __wrap_plan_memory(Fusion *fusion, bool reuses);
 
-static bool is_planted(const char *where) { return getenv("PLANTED") && !strcmp(getenv("PLANTED"), where); }
+static bool is_planted(const char *where) {
+    const char *planted = getenv("PLANTED");
+    return planted && !strcmp(planted, where);
+}
 
 // A maximum becomes a minimum, or in an update a square root becomes nothing.
 Graph *__wrap_simplify(const Graph *graph, const PassContext *context) {
@@ -30,7 +33,7 @@ Graph *__wrap_simplify(const Graph *graph, const PassContext *context) {
 void __wrap_cpu_print(const Kernel *kernel, KernelInfo *info, Text *out) {
     __real_cpu_print(kernel, info, out);
     for (char *call = out->data; is_planted("kernel") && (call = strstr(call, "exp_f32"));)
-        memcpy(call, "abs", strlen("abs"));
+        memcpy(call, (char[]){'a', 'b', 's'}, 3);
 }
 
 // Gradients are put on top of each other.

@@ -103,7 +103,7 @@ static void run_call(const Command *command) {
             received = kind == REDUCE && rank != c->terms.root ? 0
                        : kind == ALL_GATHER                    ? each * count
                                                                : each;
-    CUdeviceptr own = (CUdeviceptr)(rank * each);
+    CUdeviceptr own = (CUdeviceptr)rank * (CUdeviceptr)each;
     RULE(!sent || !received || c->from + (CUdeviceptr)sent <= c->to ||
              c->to + (CUdeviceptr)received <= c->from ||
              c->from + (kind == REDUCE_SCATTER ? own : 0) == c->to + (kind == ALL_GATHER ? own : 0),
@@ -145,7 +145,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int count, ncclUniqueId id, int 
     const char **devices =
         meet(*comm, (Terms){CONNECT, count}, &current_device, sizeof current_device, &arena);
     for (int other = 0; other < count; other++)
-        RULE(other == rank || memcmp(devices[other], &current_device, sizeof current_device),
+        RULE(other == rank || memcmp(devices[other], &current_device, sizeof current_device) != 0,
              "two ranks cannot share a GPU");
     arena_free(&arena);
     return ncclSuccess;

@@ -51,9 +51,11 @@ static void show_case(const Case *c) {
 }
 
 static void run_in_scratch(Case *c) {
-    const char *root = getenv("TMPDIR") && *getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp";
+    const char *root = getenv("TMPDIR");
+    if (!root || !*root) root = "/tmp";
     double start = seconds_now();
-    if ((c->scratch = mkdtemp(arena_format(&c->arena, "%s/tpcc-test-XXXXXX", root)))) {
+    c->scratch = mkdtemp(arena_format(&c->arena, "%s/tpcc-test-XXXXXX", root));
+    if (c->scratch) {
         run_case(c);
         remove_folder(in_scratch(c, "run"));
         remove_folder(c->scratch);

@@ -122,8 +122,9 @@ void defer_sums(Analysis *a, int axis) {
         bool scales = node->op == &op_mul && a->provenance[node->in[!term]->id] == FROM_CONSTANTS,
              adds_terms = node->op == &op_add && is_lone_sum(a, axis, node->in[!term]);
         if (!scales && !adds_terms && !is_linear_in_all(node)) continue;
-        *d = (Division){a->by[axis][node->in[term]->id].out, NEW_ARRAY(a->arena, Spread, node->count)};
+        Spread pending = a->by[axis][node->in[term]->id].out, *in = NEW_ARRAY(a->arena, Spread, node->count);
         for (int i = 0; i < node->count; i++)
-            if (i == term || !scales) d->in[i] = d->out;
+            if (i == term || !scales) in[i] = pending;
+        *d = (Division){pending, in};
     }
 }

@@ -120,6 +120,7 @@ static Node *padded_to(Builder *b, Node *flat, int64_t size) {
 
 static void send_bucket(Sharder *s, Parcels parcels) {
     Builder *b = &s->p.r.b;
+    INVARIANT(parcels.items);
     Spread from = parcels.items[0].from.by[BY_DATA], to = parcels.items[0].to.by[BY_DATA];
     bool gathers = !from.pending, sums_all = !gathers && !to.split.over;
     int peers = sums_all ? 1 : peers_count(s->p.mesh, PEERS_FSDP);

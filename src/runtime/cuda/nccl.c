@@ -70,7 +70,7 @@ bool nccl_launch(Gpu *gpu, Collective c, GpuAddress from, GpuAddress to) {
     bool ok = nccl_succeeded(gpu, gpu->nccl.begin_group(), "begin_group");
     for (int root = 0; ok && root < count && share_of(c.total, c.each, root).count; root++) {
         Span share = share_of(c.total, c.each, root);
-        GpuAddress offset = (GpuAddress)(share.first * dtype_bytes(c.dtype));
+        GpuAddress offset = (GpuAddress)share.first * (GpuAddress)dtype_bytes(c.dtype);
         ok = c.kind == ALL_GATHER ? NCCL_CALL(gpu, broadcast, as_pointer(from), as_pointer(to + offset),
                                               (size_t)share.count, type, root, peers, stream)
                                   : NCCL_CALL(gpu, reduce, as_pointer(from + offset), as_pointer(to),

@@ -55,7 +55,7 @@ static bool load_library(Ranks *r, Error *error) {
     void *library = dlopen(MPI_LIBRARY, RTLD_NOW | RTLD_GLOBAL);
     // A program that is linked against MPI may have moved those variables into itself.
     const char *missing = library ? find_functions(RTLD_DEFAULT, symbols, COUNT_OF(symbols)) : dlerror();
-    return !missing ||
+    return (library && !missing) ||
            FAIL_ENVIRONMENT(error, "cannot load Open MPI (%s); on Debian, install openmpi-bin", missing);
 }
 
