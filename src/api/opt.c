@@ -29,6 +29,7 @@ static bool check_ready(const Dump *dump, const char *pass, Error *error) {
                  {"autodiff", is_divided, "a graph with no collectives"},
                  {"optimizer", is_update, "a graph with no optimizer"},
                  {"recompute", mixes, "expand to have run"},
+                 {"chunk", is_divided, "a graph with no collectives"},
                  {"shard", mixes, "expand to have run"},
                  {"shard", is_divided, "a graph with no collectives"},
                  {"legalize", is_composite, "decompose to have run"}};

@@ -73,9 +73,9 @@ static double measure_fma_peak(const Engine *engine, Error *error) {
                          "run_peak(args, part, parts, scratch); }\n";
     int threads = engine->device->threads;
     Program *program = program_new();
-    VEC_PUSH(
-        &program->arena, program->kernels,
-        (KernelInfo){"peak", .pieces = threads, .scratch_bytes = TENSOR_ALIGNMENT, .nanoseconds = INT32_MAX});
+    VEC_PUSH(&program->arena, program->kernels,
+             (KernelInfo){"peak", .pieces = threads, .parts_each = 1, .scratch_bytes = TENSOR_ALIGNMENT,
+                          .nanoseconds = INT32_MAX});
     VEC_PUSH(&program->arena, program->launches, (Launch){0});
     bool ok = cpu_backend.build(&(Strings){&source, 1}, engine->target, program, error);
     return (double)PEAK_FLOPS * threads / best_seconds(engine, program, error) * ok;

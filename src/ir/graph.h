@@ -27,6 +27,7 @@ typedef struct {
     const char *label;
     DType precision;    // that the node asks for, or NO_DTYPE
     const char *module; // the prefix of the innermost call that has a name; may be NULL
+    bool in_chunk;      // of logits, so its neighbours read the same weights and add to the same gradients
 } Origin;
 
 typedef struct Op Op;

@@ -167,7 +167,16 @@ static Shape fast_shape(Node *const *in) {
                  !is_transpose(left) || is_transpose(right) ? fast_size(depth) : depth, fast_size(columns));
 }
 
+// What is added to the padding is cut off again, so a product that was padded alike serves as it is.
+static Node *uncut(Node *x, Shape shape) {
+    Node *whole = x;
+    while (whole->op == &op_slice && !whole->attrs[SLICE_START].i && whole->attrs[SLICE_STEP].i == 1)
+        whole = whole->in[0];
+    return shape_equal(whole->shape, shape) ? whole : x;
+}
+
 static void pad_operands(Builder *b, Node **in, Shape fast) {
+    in[GEMM_ADDEND] = uncut(in[GEMM_ADDEND], SHAPE(fast.dims[0], fast.dims[2]));
     in[GEMM_LEFT] = padded(b, padded(b, in[GEMM_LEFT], 0, fast.dims[0]), 1, fast.dims[1]);
     in[GEMM_RIGHT] = padded(b, padded(b, in[GEMM_RIGHT], 0, fast.dims[1]), 1, fast.dims[2]);
     if (in[GEMM_BIAS]->shape.rank) in[GEMM_BIAS] = padded(b, in[GEMM_BIAS], 0, fast.dims[2]);
@@ -216,6 +225,7 @@ static Node *rewrite(Rewriter *r, const Node *old, Node **in) {
     Matcher *m = (Matcher *)r;
     Builder *b = &r->b;
     if (m->match[old->id]) return replace_with_gemm(m, m->match[old->id], old);
+    if (old->op == &op_pin && !stands_apart(old) && m->match[old->in[0]->id]) return in[0]; // stored anyway
     if (is_attention_gradient(m, old)) {
         Node narrow = *old;
         narrow.attrs[FLASH_GRADIENT_DTYPE] = int_attr(old->in[FLASH_Q]->dtype);

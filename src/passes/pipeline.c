@@ -17,16 +17,17 @@ typedef struct {
 } Pass;
 
 static bool generates(const PassContext *context) { return context->window.length; }
+static bool takes_whole_sequences(const PassContext *context) { return !generates(context); }
 static bool on_cuda(const PassContext *context) { return context->cuda; }
 static bool recomputes(const PassContext *context) {
     return context->memory.recomputes && context->goal != GOAL_FORWARD;
 }
-static bool divides(const PassContext *context) {
+bool divides_step(const PassContext *context) {
     return context->memory.micro_batches > 1 ||
            (context->signature && mesh_size(context->signature->mesh) > 1);
 }
 static bool divides_or_recomputes(const PassContext *context) {
-    return divides(context) || recomputes(context);
+    return divides_step(context) || recomputes(context);
 }
 
 static const Pass building[] = {
@@ -40,7 +41,8 @@ static const Pass building[] = {
 static const Pass planning[] = {
     {"expand", expand_mixing_ops, .is_wanted = divides_or_recomputes},
     {"recompute", recompute, .is_wanted = recomputes},
-    {"shard", shard, .is_wanted = divides},
+    {"chunk", chunk_logits, .is_wanted = takes_whole_sequences},
+    {"shard", shard, .is_wanted = divides_step},
     {"epilogues", add_epilogues, .is_wanted = on_cuda},
     {"decompose", decompose},
     {"simplify", simplify},
@@ -49,9 +51,10 @@ static const Pass planning[] = {
     {0},
 };
 
-const char *const pass_names[] = {"lower",     "decode", "autocast",  "autodiff",  "optimizer", "expand",
-                                  "recompute", "shard",  "epilogues", "decompose", "simplify",  "casts",
-                                  "legalize",  "fuse",   "schedule",  "memory",    "emit",      NULL};
+const char *const pass_names[] = {"lower",     "decode",    "autocast", "autodiff", "optimizer",
+                                  "expand",    "recompute", "chunk",    "shard",    "epilogues",
+                                  "decompose", "simplify",  "casts",    "legalize", "fuse",
+                                  "schedule",  "memory",    "emit",     NULL};
 
 static bool applies(const Pass *pass, const PassContext *context) {
     return context->goal >= pass->least_goal && (!pass->is_wanted || pass->is_wanted(context));

@@ -63,6 +63,7 @@ Graph *autodiff(const Graph *graph, const PassContext *context);
 Graph *add_optimizer(const Graph *graph, const PassContext *context);
 Graph *expand_mixing_ops(const Graph *graph, const PassContext *context);
 Graph *recompute(const Graph *graph, const PassContext *context);
+Graph *chunk_logits(const Graph *graph, const PassContext *context);
 Graph *shard(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);
@@ -90,5 +91,7 @@ Fusion *plan_step(const Graph *step, const PassContext *context);
 Fusion *plan_kernels(Graph *legal, const PassContext *context);
 // One of the passes up to legalize, by name.
 Graph *run_pass(const char *name, const Graph *graph, const PassContext *context);
+// Among ranks, or into micro-batches.
+bool divides_step(const PassContext *context);
 // Whether this goal or target has no use for the pass.
 bool skips_pass(const PassContext *context, const char *name);

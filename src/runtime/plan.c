@@ -70,8 +70,8 @@ static void code_shape(Codec *c, Shape *shape) {
 static void code_kernel(Codec *c, KernelInfo *kernel) {
     code_string(c, &kernel->symbol);
     code_string(c, &kernel->summary);
-    int64_t *numbers[] = {&kernel->pieces, &kernel->scratch_bytes, &kernel->flops, &kernel->bytes,
-                          &kernel->nanoseconds};
+    int64_t *numbers[] = {&kernel->pieces, &kernel->parts_each, &kernel->scratch_bytes,
+                          &kernel->flops,  &kernel->bytes,      &kernel->nanoseconds};
     for (int i = 0; i < COUNT_OF(numbers); i++) code_number(c, numbers[i]);
     code_raw(c, &kernel->cuda, sizeof kernel->cuda);
     code_raw(c, &kernel->collective, sizeof kernel->collective);

@@ -6,7 +6,7 @@
 #include "base/mesh.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/5"
+#define PROGRAM_ABI TPCC_VERSION "/6"
 
 typedef enum {
     SPACE_NONE,  // a null pointer
@@ -42,6 +42,7 @@ typedef struct {
 typedef struct {
     const char *symbol, *summary;
     int64_t pieces;        // CPU: the most parts that it divides into. CUDA: blocks in its grid.
+    int64_t parts_each;    // CPU: the most that are worth having for each thread
     int64_t scratch_bytes; // on a CPU, for each thread
     int64_t flops, bytes;
     int64_t nanoseconds; // modelled: on one CPU thread, for deciding how to divide it, or on an H100

@@ -184,6 +184,8 @@ void cpu_print(const Kernel *kernel, KernelInfo *info, Text *out) {
                  [KERNEL_MATMUL] = {print_matmul, 80},
                  [KERNEL_ATTENTION] = {print_attention, 50},
                  [KERNEL_SELECTION] = {print_selection, 1}};
+    // Each part of a matmul packs for itself, so small ones cost more than they balance.
+    info->parts_each = kernel->kind == KERNEL_MATMUL ? 2 : 8;
     kinds[kernel->kind].print(&(Printer){kernel, out}, info);
     bool streams = kernel->kind == KERNEL_MATMUL ? is_thin(&kernel->product) : kernel->attention.cached;
     info->nanoseconds = kernel->bytes / (streams ? FROM_MEMORY : FROM_CACHE) +

@@ -47,7 +47,7 @@ static void enter(Analysis *a, Flood *f, const Node *node, int slot, Split split
     bool divides = divide(node, slot, split, a->arena, &d) && !collides(a, node, f->axis, &d);
     if (divides && node->op == &op_expand && !is_split(d.in[0])) return;
     // Every rank keeps the whole cache, since the programs that share it must agree on its layout.
-    bool allowed = !writes_cache(node) && (!f->may_enter || f->may_enter(a, node, slot == RESULT));
+    bool allowed = !writes_cache(node) && (!f->may_enter || f->may_enter(a, f, node, slot == RESULT));
     if (own->in || !divides || !allowed) {
         if (f->strict && !(own->in && spread_equal(spread_at(own, slot), (Spread){split})))
             f->obstacle = node;
@@ -90,7 +90,7 @@ Seeds batch_seeds(const Analysis *a, const Signature *signature) {
     return seeds;
 }
 
-static bool may_hold_examples(const Analysis *a, const Node *node, bool from_reader) {
+static bool may_hold_examples(const Analysis *a, const Flood *f, const Node *node, bool from_reader) {
     return node->phase < PHASE_CLIP && a->provenance[node->id] != FROM_ONE_PARAM;
 }
 

@@ -42,7 +42,7 @@ Node *remember(Partitioner *p, const Node *old, Spreads spreads, Node *value) {
     Version **last = &p->versions[old->id];
     while (*last && !spreads_equal((*last)->spreads, spreads)) last = &(*last)->next;
     if (!*last) *last = arena_copy(&p->r.scratch, &(Version){spreads}, sizeof **last);
-    if (value && !value->placement && !p->on_input)
+    if (value && !value->placement && p->among_ranks)
         value->placement = describe_spreads(spreads, p->r.from->names);
     return (*last)->value = value;
 }
@@ -121,7 +121,7 @@ static Node *emit_with(Partitioner *p, const Node *old, const Division *const *b
     Spreads first = {{spread_at(by[BY_TP], 0), spread_at(by[BY_DATA], 0)}},
             out = {{spread_at(by[BY_TP], RESULT), spread_at(by[BY_DATA], RESULT)}};
     Node like = *old;
-    if (old->op == &op_check_index) like.attrs[CHECK_ALWAYS] = int_attr(!p->on_input);
+    if (old->op == &op_check_index) like.attrs[CHECK_ALWAYS] = int_attr(p->among_ranks);
     Node *value = node_name(emit_part(p, &like, in, first, local_shape(old->shape, out, p->mesh)), old->name);
     b->origin = origin;
     b->phase = phase;

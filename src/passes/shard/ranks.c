@@ -5,6 +5,7 @@ enum {
     SMALL = 1 << 16,      // elements, up to which a tensor travels in a bucket
     BUCKET = 1 << 22,     // elements
     REGATHER_AFTER = 100, // nodes of the whole graph since a parameter's last use
+    REGATHER_CHUNKS_AFTER = 400,
 };
 
 // A small value that waits for others to travel with.
@@ -241,8 +242,10 @@ static void post_small_params(Sharder *s) {
 static bool is_stale(Sharder *s, const Node *old) {
     const Node *last = s->last_reader[old->id];
     s->last_reader[old->id] = s->current;
-    return last && !s->keeps_gathered && node_size(old) > SMALL &&
-           (last->phase != s->current->phase || s->current->id - last->id > REGATHER_AFTER);
+    if (!last || s->keeps_gathered || node_size(old) <= SMALL) return false;
+    int wait = s->current->id - last->id;
+    if (last->origin.in_chunk && s->current->origin.in_chunk) return wait > REGATHER_CHUNKS_AFTER;
+    return last->phase != s->current->phase || wait > REGATHER_AFTER;
 }
 
 static Node *supply(Partitioner *p, const Node *old, Spreads wanted) {
@@ -295,9 +298,10 @@ static void emit_node(Sharder *s, const Node *old) {
         join_early(s, old, (Spreads){0});
 }
 
-// The optimizer works on shards. So does whatever leads only to a large gradient, such as its accumulation.
-static bool may_hold_a_shard(const Analysis *a, const Node *node, bool from_reader) {
-    if (a->provenance[node->id] == FROM_ONE_PARAM) return false;
+// The optimizer works on shards. So does whatever leads only to a large gradient, such as its
+// accumulation, except over chunks, which are quicker added up first.
+static bool may_hold_a_shard(const Analysis *a, const Flood *f, const Node *node, bool from_reader) {
+    if (a->provenance[node->id] == FROM_ONE_PARAM || node->origin.in_chunk) return false;
     return node->phase >= PHASE_CLIP || (from_reader && a->uses[node->id] == 1 && node_size(node) > SMALL &&
                                          (node->op->kind == KIND_POINTWISE || node->op->kind == KIND_VIEW));
 }
@@ -350,6 +354,7 @@ Graph *split_among_ranks(const Graph *graph, const PassContext *context, const S
     Sharder s = {partitioner_new(graph, context->signature->mesh, context->error), context->signature,
                  context->memory.keeps_gathered};
     Arena *scratch = &s.p.r.scratch;
+    s.p.among_ranks = true;
     s.p.a = analyse(graph, scratch);
     s.p.versions = NEW_ARRAY(scratch, Version *, graph->nodes.count);
     s.p.supply = supply;

@@ -1,4 +1,4 @@
-// What the passes that divide a graph share: among ranks, and into micro-batches.
+// What the passes that divide a graph share: among ranks, into micro-batches, and into chunks.
 //
 // Analysis looks only at the whole graph, so every rank reaches the same decisions and the same collectives.
 // It follows one factor, such as the batch or the heads, from node to node through each op's rule. Whatever
@@ -61,12 +61,14 @@ typedef struct {
 
 typedef VEC(Seed) Seeds;
 
-typedef struct {
-    int axis;                                                                 // of the mesh
-    bool (*may_enter)(const Analysis *a, const Node *node, bool from_reader); // optional
-    bool strict;          // so it ends at the first obstacle
-    const Node *obstacle; // a node that cannot divide so, or does otherwise already
+typedef struct Flood {
+    int axis; // of the mesh
+    bool (*may_enter)(const Analysis *a, const struct Flood *f, const Node *node,
+                      bool from_reader); // optional
+    bool strict;                         // so it ends at the first obstacle
+    const Node *obstacle;                // a node that cannot divide so, or does otherwise already
     Nodes divided;
+    const void *context; // for may_enter
 } Flood;
 
 Analysis analyse(const Graph *graph, Arena *arena);
@@ -89,6 +91,7 @@ typedef struct Partitioner {
     // A computed or stored value, spread as wanted.
     Node *(*supply)(struct Partitioner *p, const Node *old, Spreads wanted);
     void (*on_input)(struct Partitioner *p, const Node *part, Split split); // optional
+    bool among_ranks;
 } Partitioner;
 
 typedef struct Version {

@@ -24,12 +24,13 @@ typedef struct {
 } CpuProgram;
 
 // Handing work to another core costs about a microsecond, and then its data has to follow.
-enum { SHORTEST_PART_NS = 15000, LONGEST_PART_NS = 1500000, MOST_PARTS_EACH = 8 };
+enum { SHORTEST_PART_NS = 15000, LONGEST_PART_NS = 1500000 };
 
 // Long kernels get more parts than threads, so that a slow core does not hold up the rest.
 static int choose_parts(const KernelInfo *kernel, int threads) {
     if (threads == 1) return 1;
-    int64_t each = min64(ceil_div(kernel->nanoseconds, (int64_t)threads * LONGEST_PART_NS), MOST_PARTS_EACH);
+    int64_t each =
+        min64(ceil_div(kernel->nanoseconds, (int64_t)threads * LONGEST_PART_NS), kernel->parts_each);
     int64_t parts = min64(min64(each * threads, kernel->pieces), kernel->nanoseconds / SHORTEST_PART_NS);
     return (int)max64(parts > threads ? parts / threads * threads : parts, 1);
 }

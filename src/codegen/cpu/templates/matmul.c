@@ -1,8 +1,8 @@
 // Matrix products. Each part owns a rectangle of the result and packs for itself, so threads never wait for
 // each other. Sums build up in scratch memory; the epilogue takes each finished strip while it is in L1.
-#include "tile.h"
+#include "lookahead.h"
 
-enum { LINE_FLOATS = 16, SMALL_OPERAND_FLOATS = 4096 };
+enum { SMALL_OPERAND_FLOATS = 4096 };
 enum { BAND = 8 }; // contiguous lines are packed this many at a time, so that memory is read in order
 
 typedef struct {
@@ -81,28 +81,42 @@ static Panels prepare_b(const Task *t, i64 rows, Range columns, Range depth) {
     return (Panels){t->packed_b, TILE_COLUMNS * deep, 0, TILE_COLUMNS};
 }
 
-// What the epilogue will touch for one tile then arrives while the processor is busy multiplying.
-INLINE void prefetch_streams(const Task *t, i64 top, i64 left) {
-    for (const Stream *s = t->shape->streams; s < t->shape->streams + t->shape->stream_count; s++) {
+// The running sums of a tile, and what the epilogue will touch for it, then arrive while it is multiplied.
+INLINE void want_results(const Task *t, Product *tile, i64 top, i64 left, int finishes) {
+    if (tile->depth < t->shape->depth)
+        want_all(tile, lines_of(tile->c, (Strides){tile->c_row * 4, 4}, TILE_ROWS, TILE_COLUMNS, 4));
+    for (const Stream *s = t->shape->streams; finishes && s < t->shape->streams + t->shape->stream_count;
+         s++) {
         const char *at = (const char *)t->args[s->arg] + top * s->bytes.row + left * s->bytes.column;
-        for (int j = 0; j < TILE_COLUMNS; j += LINE_FLOATS)
-            for (int i = 0; i < TILE_ROWS; i++)
-                __builtin_prefetch(at + i * s->bytes.row + j * s->bytes.column, 0, 2);
+        want_all(tile, lines_of(at, s->bytes, TILE_ROWS, TILE_COLUMNS, s->bytes.column));
     }
 }
 
+// The block of B that is packed after this one.
+static Lines following_block(const Task *t, Range all_columns, Range columns, Range depth) {
+    const int wraps = columns.end == all_columns.end;
+    if (wraps) depth = next_block(depth.end, t->deep, t->shape->depth);
+    return matrix_lines(t->b, depth,
+                        next_block(wraps ? all_columns.first : columns.end, t->wide, all_columns.end));
+}
+
 // All strips of A against one packed block of B. `sums` is the block's own place in the running sums.
-static void multiply_block(const Task *t, Panels a, Range rows, Range columns, Range depth, float *sums) {
+static void multiply_block(const Task *t, Panels a, Range rows, Range columns, Range depth, float *sums,
+                           Lines next_b) {
     const Panels b = prepare_b(t, length(rows), columns, depth);
     const i64 width = padded(length(columns), LANES), deep = length(depth);
-    const int whole_depth = deep == t->shape->depth;
+    const i64 lines_each =
+        units_in(next_b.left, units_in(length(rows), TILE_ROWS) * units_in(width, TILE_COLUMNS));
+    const int finishes = depth.end == t->shape->depth;
+    const char *wanted[BLOCK_DEPTH / STEPS_PER_FETCH];
     Product tile = {.a = a.first,
                     .a_row = a.row,
                     .a_step = a.step,
                     .b_step = b.step,
                     .c_row = width,
                     .depth = deep,
-                    .accumulate = depth.first > 0};
+                    .accumulate = depth.first > 0,
+                    .wanted = wanted};
     for (i64 top = rows.first; top < rows.end; top += TILE_ROWS, tile.a += a.next) {
         const i64 height = smaller(rows.end - top, TILE_ROWS);
         if (!a.next && t->a.format != FORMAT_f32)
@@ -110,13 +124,15 @@ static void multiply_block(const Task *t, Panels a, Range rows, Range columns, R
         tile.b = b.first;
         tile.c = sums;
         for (i64 j = 0; j < width; j += TILE_COLUMNS, tile.b += b.next, tile.c += TILE_COLUMNS) {
-            if (depth.end == t->shape->depth) prefetch_streams(t, t->first_row + top, columns.first + j);
+            tile.wanted_count = 0;
+            want_results(t, &tile, t->first_row + top, columns.first + j, finishes);
+            want(&tile, &next_b, lines_each);
             tile_functions[height - 1][smaller(width - j, TILE_COLUMNS) / LANES - 1](&tile);
         }
-        if (depth.end == t->shape->depth)
+        if (finishes)
             t->shape->epilogue(t->args, t->first_row + top, t->first_row + top + height, columns.first,
                                columns.end, sums, width);
-        if (!whole_depth) sums += TILE_ROWS * width;
+        if (deep < t->shape->depth) sums += TILE_ROWS * width;
     }
 }
 
@@ -126,8 +142,9 @@ static void multiply_rectangle(const Task *t, Range rows, Range columns) {
         const Range depth = next_block(k, t->deep, total_depth);
         const Panels a = prepare_a(t, rows, depth);
         for (i64 j = columns.first; j < columns.end; j += wide) {
+            const Range block = next_block(j, wide, columns.end);
             float *sums = t->sums + (t->deep < total_depth ? (j - columns.first) * length(rows) : 0);
-            multiply_block(t, a, rows, next_block(j, wide, columns.end), depth, sums);
+            multiply_block(t, a, rows, block, depth, sums, following_block(t, columns, block, depth));
         }
     }
 }

@@ -2,24 +2,36 @@
 
 #define UNROLLED _Pragma("GCC unroll 8")
 
+typedef vf32 Sums[TILE_ROWS][TILE_VECTORS];
+
+// Two pointers and one stride reach all six rows in x86 addressing.
+INLINE void multiply_step(Sums sums, const float *upper, const float *lower, i64 a_row, const float *b,
+                          const int rows, const int vectors) {
+    vf32 row[TILE_VECTORS];
+    UNROLLED for (i64 j = 0; j < vectors; j++) row[j] = load_vector(b + j * LANES);
+    UNROLLED for (int i = 0; i < rows; i++) {
+        vf32 factor = splat_f32((i < 3 ? upper : lower)[i % 3 * a_row]);
+        UNROLLED for (i64 j = 0; j < vectors; j++) sums[i][j] = multiply_add(factor, row[j], sums[i][j]);
+    }
+}
+
 INLINE void multiply_tile(const Product *p, const int rows, const int vectors) {
-    vf32 sums[TILE_ROWS][TILE_VECTORS];
+    Sums sums;
     float *c = p->c;
     const i64 a_row = p->a_row, a_step = p->a_step, b_step = p->b_step, c_row = p->c_row;
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (i64 j = 0; j < vectors; j++) sums[i][j] = splat_f32(0);
     }
-    // Two pointers and one stride reach all six rows in x86 addressing.
     const float *upper = p->a, *lower = p->a + 3 * a_row, *b = p->b;
-#pragma GCC unroll 2
-    for (i64 k = p->depth; k; k--, upper += a_step, lower += a_step, b += b_step) {
-        vf32 row[TILE_VECTORS];
-        UNROLLED for (i64 j = 0; j < vectors; j++) row[j] = load_vector(b + j * LANES);
-        UNROLLED for (int i = 0; i < rows; i++) {
-            vf32 factor = splat_f32((i < 3 ? upper : lower)[i % 3 * a_row]);
-            UNROLLED for (i64 j = 0; j < vectors; j++) sums[i][j] = multiply_add(factor, row[j], sums[i][j]);
-        }
+    for (const char *const *line = p->wanted, *const *end = line + p->wanted_count; line < end; line++) {
+        __builtin_prefetch(*line, 0, 2);
+        UNROLLED for (int k = 0; k < STEPS_PER_FETCH; k++, upper += a_step, lower += a_step, b += b_step)
+            multiply_step(sums, upper, lower, a_row, b, rows, vectors);
     }
+#pragma GCC unroll 2
+    for (i64 k = p->depth - p->wanted_count * STEPS_PER_FETCH; k;
+         k--, upper += a_step, lower += a_step, b += b_step)
+        multiply_step(sums, upper, lower, a_row, b, rows, vectors);
     if (p->accumulate) {
         UNROLLED for (int i = 0; i < rows; i++) {
             UNROLLED for (i64 j = 0; j < vectors; j++) sums[i][j] += load_vector(c + i * c_row + j * LANES);

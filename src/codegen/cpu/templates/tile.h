@@ -5,6 +5,7 @@
 
 // Six rows of accumulators, the row of B and one broadcast must fit the registers.
 enum { TILE_VECTORS = LANES == 16 ? 4 : 2, TILE_COLUMNS = TILE_VECTORS * LANES };
+enum { STEPS_PER_FETCH = 2 };
 
 // c = a b, or c += a b, where rows of b and c are contiguous.
 typedef struct {
@@ -13,6 +14,9 @@ typedef struct {
     i64 a_row, a_step, b_step, c_row; // strides; a step is along the depth
     i64 depth;
     int accumulate;
+    // Cache lines to fetch meanwhile, one every STEPS_PER_FETCH steps: a burst would stall the arithmetic.
+    const char **wanted;
+    i64 wanted_count;
 } Product;
 
 typedef void TileFunction(const Product *product);
