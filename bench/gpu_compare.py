@@ -6,15 +6,15 @@ Prints Markdown: the ratios, and the time in each of tpcc's kernels.
 
 import argparse
 import statistics
-import sys
+import tempfile
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from compare import ROOT, figures
-from eager import TRANSFORMERS, make_step, time_steps
+from peers.in_torch import make_step
+from peers.serve import time_steps
+from workloads import Workload, figures, prepare
 
 ROUNDS, SEQUENCE = 3, 1024
 
@@ -26,39 +26,27 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rehearse", action="store_true", help="a tiny model, with PyTorch on the processor")
     args = parser.parse_args()
-    cfg = replace(TRANSFORMERS[args.workload], batch=args.batch, seq=SEQUENCE)
+    dims = {"B": args.batch, "T": SEQUENCE}
     if args.rehearse:
-        cfg = replace(
-            cfg, batch=1, seq=16, layers=1, vocab=131, dim=64, heads=1, kv_heads=1, ffn=64, positions=16
-        )
+        dims = {"B": 1, "T": 16, "L": 1, "V": 131, "D": 64, "H": 1, "F": 64}
+        dims |= {"KV": 1} if args.workload == "llama-135m" else {"P": 16}
     device, steps = ("cpu", 1) if args.rehearse else ("cuda", 20)
-    dims = {
-        "B": cfg.batch,
-        "T": cfg.seq,
-        "L": cfg.layers,
-        "V": cfg.vocab,
-        "D": cfg.dim,
-        "H": cfg.heads,
-        "F": cfg.ffn,
-    }
-    dims |= {"KV": cfg.kv_heads} if cfg.llama else {"P": cfg.positions}
-    model = [
-        ROOT / "models" / f"{args.workload}.json",
-        *(f"-D{name}={value}" for name, value in dims.items()),
-    ]
+    workload = Workload(args.workload, dims)
     tpcc = partial(figures, args.tpcc)
-    how = [*model, "--target", "cuda", "--autocast", "bf16", "--json"]
+    how = [*workload.arguments, "--target", "cuda", "--autocast", "bf16", "--json"]
 
     start = time.perf_counter()
     plan = tpcc("inspect", *how)
     compile_seconds, peers = {"tpcc": time.perf_counter() - start}, {}
-    for name, compiled in (("eager", False), ("torch.compile", True)):
-        peers[name], parameters = make_step(cfg, device, autocast=True, compiled=compiled)
-        if parameters != plan["parameters"]:
-            sys.exit("the two models differ in size")
-        start = time.perf_counter()
-        peers[name]()
-        compile_seconds[name] = time.perf_counter() - start
+    with tempfile.TemporaryDirectory() as folder:
+        [loss] = prepare(args.tpcc, workload, Path(folder), 1, "--target", "cuda", "--autocast", "bf16")
+        for name, compiled in (("eager", False), ("torch.compile", True)):
+            peers[name] = make_step(Path(folder), compiled, device, autocast=True)
+            start = time.perf_counter()
+            if not abs(peers[name]() - loss) < 0.02 * loss:
+                raise SystemExit(f"the first loss of {name} is not tpcc's")
+            compile_seconds[name] = time.perf_counter() - start
+            peers[name]()
 
     times: dict[str, list[float]] = {name: [] for name in compile_seconds}
     for _ in range(ROUNDS):
@@ -67,7 +55,7 @@ def main() -> None:
         for name, step in peers.items():
             times[name].append(time_steps(step, steps))
 
-    print(f"B = {cfg.batch}, T = {cfg.seq}, bf16 autocast; PyTorch {torch.__version__} on {device}.")
+    print(f"B = {dims['B']}, T = {dims['T']}, bf16 autocast; PyTorch {torch.__version__} on {device}.")
     print(f"tpcc: {plan['launches']} launches, modelled at {plan['modelled_h100_ms']:.3g} ms on an H100.\n")
     print("| | step ms | tpcc's speed-up (range) | compile or first step s |\n| --- | --- | --- | --- |")
     for name, own in times.items():

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from compare import ROOT, figures
+from workloads import ROOT, figures
 
 MODEL = ROOT / "models" / "gpt-mini.json"
 TYPES = ["none", "bf16", "f16"]

@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from compare import ROOT, figures
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
+from workloads import ROOT, figures
 
 TPCC = ROOT / "build" / "tpcc"
 OPT = ROOT / "models" / "opt-125m-postnorm.json"

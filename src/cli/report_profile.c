@@ -29,6 +29,7 @@ static void put_kernel_time(const Profile *profile, const KernelTime *time, doub
     }
     put_string(out, "{", "kernel", kernel->summary);
     put_count(out, "launches", time->launches);
+    put_count(out, "pieces", kernel->pieces);
     put_number(out, "ms", 1e3 * time->seconds);
     put_number(out, "gflop_per_s", 1e-9 * flops);
     put_number(out, "gb_per_s", 1e-9 * bytes);

@@ -77,17 +77,29 @@ static bool same_node(const Node *a, const Node *b) {
     return true;
 }
 
-static Node **find_slot(const Builder *b, const Node *node) {
-    uint64_t mask = (uint64_t)b->table_capacity - 1;
-    for (uint64_t i = hash_node(node) & mask;; i = (i + 1) & mask)
-        if (!b->table[i] || same_node(b->table[i], node)) return &b->table[i];
+typedef struct NodeSlot {
+    uint32_t hash;
+    int after_id; // 0 in an empty slot
+} NodeSlot;
+
+// Without a node, it finds a free slot.
+static NodeSlot *find_slot(const Builder *b, uint32_t hash, const Node *node) {
+    uint32_t mask = (uint32_t)b->table_capacity - 1;
+    for (uint32_t i = hash & mask;; i = (i + 1) & mask) {
+        NodeSlot *slot = &b->table[i];
+        if (!slot->after_id ||
+            (node && slot->hash == hash && same_node(b->graph->nodes.items[slot->after_id - 1], node)))
+            return slot;
+    }
 }
 
 static void grow_table(Builder *b) {
-    b->table_capacity = b->table_capacity ? 4 * b->table_capacity : 256;
-    b->table = NEW_ARRAY(&b->graph->arena, Node *, b->table_capacity);
-    for (int id = 0; id < b->graph->nodes.count; id++)
-        *find_slot(b, b->graph->nodes.items[id]) = b->graph->nodes.items[id];
+    const NodeSlot *old = b->table;
+    int old_capacity = b->table_capacity;
+    b->table_capacity = old_capacity ? 4 * old_capacity : 256;
+    b->table = NEW_ARRAY(&b->graph->arena, NodeSlot, b->table_capacity);
+    for (int i = 0; i < old_capacity; i++)
+        if (old[i].after_id) *find_slot(b, old[i].hash, NULL) = old[i];
 }
 
 static Node *append(Graph *graph, const Node *prototype) {
@@ -125,10 +137,11 @@ Node *emit(Builder *b, Call call) {
     if (replacement) return replacement;
 
     if (2 * b->graph->nodes.count >= b->table_capacity) grow_table(b);
-    Node **slot = find_slot(b, &node);
+    uint32_t hash = (uint32_t)hash_node(&node);
+    NodeSlot *slot = find_slot(b, hash, &node);
     // A copy exists to give a value one more place in memory, so two are never merged.
-    if (!*slot || node.op == &op_copy) *slot = append(b->graph, &node);
-    return *slot;
+    if (!slot->after_id || node.op == &op_copy) *slot = (NodeSlot){hash, append(b->graph, &node)->id + 1};
+    return b->graph->nodes.items[slot->after_id - 1];
 }
 
 Node *emit_like(Builder *b, const Node *node, Node *const *in) {

@@ -11,10 +11,10 @@ struct Builder {
     Error *error;
     Origin origin; // of the nodes to come
     Phase phase;
-    bool training;   // dropout is active
-    bool generating; // retention stays whole, for the decode pass
-    bool simplifies; // apply each op's simplify rule
-    Node **table;    // every node, by content
+    bool training;          // dropout is active
+    bool generating;        // retention stays whole, for the decode pass
+    bool simplifies;        // apply each op's simplify rule
+    struct NodeSlot *table; // every node, by content
     int table_capacity;
     Node placeholder;
 };

@@ -4,6 +4,7 @@
 
 #include "ir/text.h"
 #include "passes/fusion.h"
+#include "passes/occupancy.h"
 
 static Placement *placement_under(Fusion *f, const Node *node) {
     return &f->of[view_of(&f->views, node)->base->id];
@@ -132,13 +133,9 @@ static int by_size(const void *left, const void *right) {
     return a->first != b->first ? a->first - b->first : a->owner->id - b->owner->id;
 }
 
-// The lowest offset that is free for the buffer's whole life. `placed` is sorted by offset.
-static int64_t lowest_gap(Buffer *const *placed, int count, const Buffer *buffer) {
-    int64_t offset = 0;
-    for (int i = 0; i < count && placed[i]->offset < offset + buffer->bytes; i++)
-        if (placed[i]->first <= buffer->last && buffer->first <= placed[i]->last)
-            offset = max64(offset, round_up(placed[i]->offset + placed[i]->bytes, TENSOR_ALIGNMENT));
-    return offset;
+static int by_offset(const void *left, const void *right) {
+    const Buffer *a = *(Buffer *const *)left, *b = *(Buffer *const *)right;
+    return a->offset != b->offset ? (a->offset < b->offset ? -1 : 1) : by_size(left, right);
 }
 
 // Largest first, since small buffers then fill the gaps. Leaves the arena's buffers, by offset.
@@ -148,15 +145,18 @@ static void assign_offsets(Fusion *f) {
     for (int i = 0; i < f->buffers.count; i++)
         if (buffers[i]->in_arena) buffers[count++] = buffers[i];
     f->buffers.count = count;
-    if (count) qsort(buffers, (size_t)count, sizeof(Buffer *), by_size);
+    if (!count) return;
+    qsort(buffers, (size_t)count, sizeof(Buffer *), by_size);
+    int end = f->groups.count;
+    Occupancy taken = occupancy_new(end + 1);
     for (int i = 0; i < count; i++) {
-        Buffer *buffer = buffers[i];
-        buffer->offset = lowest_gap(buffers, i, buffer);
-        f->arena_bytes = max64(f->arena_bytes, round_up(buffer->offset + buffer->bytes, TENSOR_ALIGNMENT));
-        int at = i;
-        for (; at && buffers[at - 1]->offset > buffer->offset; at--) buffers[at] = buffers[at - 1];
-        buffers[at] = buffer;
+        int64_t bytes = round_up(buffers[i]->bytes, TENSOR_ALIGNMENT);
+        Extent life = {min64(buffers[i]->first, end), min64(buffers[i]->last, end) + 1};
+        buffers[i]->offset = occupancy_take(&taken, life, bytes);
+        f->arena_bytes = max64(f->arena_bytes, buffers[i]->offset + bytes);
     }
+    arena_free(&taken.arena);
+    qsort(buffers, (size_t)count, sizeof(Buffer *), by_offset);
 }
 
 void plan_memory(Fusion *f, bool reuses) {
