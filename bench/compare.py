@@ -18,13 +18,13 @@ from typing import Any
 
 from workloads import ROOT, WORKLOADS, Workload, figures, prepare
 
-CHECKED_STEPS, LOSS_TOLERANCE, ROUND_MS = 3, 1e-3, 1500
+LOSS_TOLERANCE, ROUND_MS = 1e-3, 1500
 # The peers are fastest when the allocator keeps its memory, in huge pages.
 TUNABLES = ("hugetlb=1", "mmap_max=0", "trim_threshold=17179869184", "arena_max=1")
 
 
 class Peer:
-    def __init__(self, name: str, folder: Path, threads: int, stack: ExitStack) -> None:
+    def __init__(self, name: str, folder: Path, steps: int, threads: int, stack: ExitStack) -> None:
         cache = folder / f"cache-{name}"
         cache.mkdir()
         environment = os.environ | {
@@ -34,7 +34,7 @@ class Peer:
             "JAX_PLATFORMS": "cpu",
             "OMP_NUM_THREADS": str(threads),
         }
-        command = [sys.executable, "-m", "peers.serve", name, str(folder), str(CHECKED_STEPS)]
+        command = [sys.executable, "-m", "peers.serve", name, str(folder), str(steps)]
         self.name, pipe = name, subprocess.PIPE
         self.process = stack.enter_context(
             subprocess.Popen(command, cwd=ROOT / "bench", env=environment, stdin=pipe, stdout=pipe, text=True)
@@ -72,12 +72,12 @@ def measure(args: argparse.Namespace, name: str, workload: Workload, folder: Pat
     cold = os.environ | {"TPCC_CACHE_DIR": str(folder / "cache")}
     subprocess.run(command, env=cold, check=True, capture_output=True)
     compile_seconds = time.perf_counter() - start
-    losses = prepare(args.tpcc, workload, folder, CHECKED_STEPS, "--target", "cpu")
+    losses = prepare(args.tpcc, workload, folder, workload.checked_steps, "--target", "cpu")
     bench = [args.tpcc, "bench", plan, "--threads", args.threads, "--json", "--steps"]
     profile = figures(*bench, 1, "--profile", "--trace", folder / "trace.json")
     steps, ours = max(3, round(ROUND_MS / profile["step_ms"])), []
     with ExitStack() as stack:
-        peers = [Peer(peer, folder, args.threads, stack) for peer in workload.peers]
+        peers = [Peer(peer, folder, workload.checked_steps, args.threads, stack) for peer in workload.peers]
         gaps = [loss_gap(losses, peer) for peer in peers]
         for _ in range(args.rounds):
             ours.append(figures(*bench, steps))

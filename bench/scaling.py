@@ -6,6 +6,7 @@ import math
 import os
 import re
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +19,7 @@ MANY_THREADS = 64
 
 def seconds(*command: object) -> float:
     start = time.perf_counter()
-    run(*command)
+    subprocess.run([str(word) for word in command], check=True, capture_output=True)
     return time.perf_counter() - start
 
 
@@ -52,9 +53,7 @@ def arena_sizes(tpcc: Path) -> None:
 
 def division(tpcc: Path, folder: Path) -> None:
     """The model shares each kernel's measured time among its pieces. It ignores memory bandwidth."""
-    print(
-        f"\n| model | step on {MANY_THREADS} threads over 2 | modelled speed-up on {MANY_THREADS} cores |"
-    )
+    print(f"\n| model | step on {MANY_THREADS} threads over 2 | modelled speed-up on {MANY_THREADS} cores |")
     print("| --- | --- | --- |")
     for name in ("gpt2-124m", "llama-135m"):
         bench = [tpcc, "bench", WORKLOADS[name].path, "--target", "cpu", "--json", "--steps", 2, "--threads"]

@@ -18,6 +18,7 @@ class Workload:
     model: str  # in models/
     dims: dict[str, int] = field(default_factory=dict)
     peers: tuple[str, ...] = ("eager",)
+    checked_steps: int = 3
 
     @property
     def path(self) -> Path:
@@ -37,7 +38,9 @@ class Workload:
 
 WORKLOADS = {
     **{name: Workload(name, peers=ALL_PEERS) for name in ("mlp", "gpt-mini", "gpt2-124m", "llama-135m")},
-    **{name: Workload(name) for name in ("retnet-350m", "opt-125m-postnorm", "grpo-llama")},
+    # It magnifies rounding: by its third loss, PyTorch in f32 has left PyTorch in float64 too.
+    "retnet-350m": Workload("retnet-350m", checked_steps=2),
+    **{name: Workload(name) for name in ("opt-125m-postnorm", "grpo-llama")},
     "gpt-mini-2048": Workload("gpt-mini", {"T": 2048}),
     "gpt-odd": Workload("gpt-mini", {"B": 3, "T": 131, "V": 1021, "D": 315, "H": 5, "F": 1259, "L": 3}),
 }

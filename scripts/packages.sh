@@ -9,6 +9,7 @@ have() {
     libc6-dev) has_header stdio.h ;;
     dpkg-dev) command -v dpkg-shlibdeps ;;
     openmpi-bin) command -v mpirun ;;
+    libclang-rt-dev) compgen -G "$(clang -print-runtime-dir)/libclang_rt.fuzzer*" ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     *) command -v "$1" ;;
   esac >/dev/null 2>&1

@@ -1,5 +1,14 @@
 add_subdirectory(sim)
 
+add_library(fuzz_targets OBJECT fuzz/targets.c)
+target_link_libraries(fuzz_targets PUBLIC tpcc_core)
+target_compile_definitions(fuzz_targets PRIVATE "SOURCE_FOLDER=\"${PROJECT_SOURCE_DIR}\"")
+if(TPCC_FUZZ)
+  add_executable(tpcc-fuzz)
+  target_link_libraries(tpcc-fuzz PRIVATE fuzz_targets)
+  target_link_options(tpcc-fuzz PRIVATE -fsanitize=fuzzer)
+endif()
+
 find_path(CMOCKA_INCLUDE_DIR cmocka.h)
 find_library(CMOCKA_LIBRARY cmocka)
 if(NOT CMOCKA_INCLUDE_DIR OR NOT CMOCKA_LIBRARY)
@@ -53,6 +62,10 @@ foreach(name test_ops test_run test_train test_check test_sharding test_generate
 endforeach()
 register_on_sim(test_golden_on_sim test_golden --any-target)
 register(test_golden_divided test_golden --divided)
+
+add_executable(tpcc-interpret fuzz/interpret.c)
+set_target_properties(tpcc-interpret PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+target_link_libraries(tpcc-interpret PRIVATE test_support)
 
 add_executable(tpcc-planted planted/planted.c $<TARGET_OBJECTS:tpcc_cli>)
 set_target_properties(tpcc-planted PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

@@ -61,8 +61,8 @@ static bool differs(const TensorFile *a, const char *name, const TensorFile *b, 
 static void expect_only_the_decoder_moved(void) {
     TensorFile before, after;
     Error error = {0};
-    EXPECT(tensor_file_open(&before, "llama", false, &error) &&
-               tensor_file_open(&after, "run", false, &error),
+    EXPECT(tensor_file_open(&before, "llama", AS_TENSORS, &error) &&
+               tensor_file_open(&after, "run", AS_TENSORS, &error),
            &error);
     for (int i = 0; i < after.tensors.count; i++) {
         const StoredTensor *tensor = after.tensors.items[i];

@@ -152,7 +152,7 @@ static void row_524288_of_width_4096_does_not_overflow(void **state) {
     for (int i = 0; i < WIDTH; i++) row[i] = (float)i;
     *(int32_t *)executable_input(executable, 0) = ROW;
     EXPECT(device_write_back(engine.device, &error) &&
-               engine_step(&engine, executable, &(StepSettings){0}, NULL, 0, &error),
+               engine_step(&engine, executable, &(StepSettings){0}, &error),
            &error);
     assert_memory_equal(executable->results[0], row, sizeof(float) * WIDTH);
     engine_close(&engine);

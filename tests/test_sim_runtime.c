@@ -102,7 +102,7 @@ static void a_bad_index_changes_no_weight(void **state) {
     for (int32_t id = 1; id >= 0; id--) {
         memcpy(executable_input(executable, 0), (int32_t[]){0, id}, 2 * sizeof id);
         StepSettings settings = {1, 1, .rates = engine.resident->signature.train.rates};
-        assert_int_equal(engine_step(&engine, executable, &settings, NULL, 0, &(Error){0}), !id);
+        assert_int_equal(engine_step(&engine, executable, &settings, &(Error){0}), !id);
         expect_near(*(const float *)device_read(engine.device, SPACE_WEIGHTS, 0, sizeof(float), &error),
                     id ? 5 : 3, 0);
     }

@@ -22,7 +22,7 @@ static bool timed_step(Engine *engine, Executable *executable, StepSettings *set
                        double *milliseconds, Error *error) {
     settings->step++;
     double start = seconds_now();
-    if (!engine_step(engine, executable, settings, NULL, 0, error)) return false;
+    if (!engine_step(engine, executable, settings, error)) return false;
     *milliseconds = 1e3 * (seconds_now() - start);
     if (result->trains) result->last_loss = executable_scalar(executable, STEP_LOSS);
     if (settings->step == 1) result->first_loss = result->last_loss;

@@ -37,7 +37,7 @@ static bool run_step(Trial *t) {
         return false;
     if (!t->options->data) {
         fill_random_batch(t->executable);
-        return engine_step(engine, t->executable, &t->settings, NULL, 0, t->error);
+        return engine_step(engine, t->executable, &t->settings, t->error);
     }
     for (int64_t i = 0; i < t->feeder.batch; i++) t->feeder.rows[i] = i;
     return feeder_run(&t->feeder, t->feeder.batch, &t->settings, t->error);

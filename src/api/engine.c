@@ -314,8 +314,7 @@ bool engine_main_request(Engine *engine, Request *request, Error *error) {
     return file;
 }
 
-bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, const int64_t *rows,
-                 int64_t row_count, Error *error) {
+bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, Error *error) {
     if (!run_with_loss_scaling(engine->device, executable, settings, &engine->scaler, error)) return false;
     int index = executable_fault(executable);
     if (index < 0) return true;
@@ -324,8 +323,5 @@ bool engine_step(Engine *engine, Executable *executable, StepSettings *settings,
     error_set(error, STATUS_BAD_INPUT, "%s: index %" PRId64 " is out of range: it must be from 0 to %" PRId64,
               check->where, fault->value, check->bound - 1);
     error->located = true;
-    if (rows && check->shape.rank && check->shape.dims[0] == row_count && fault->position >= 0)
-        error_append(error, " (row %" PRId64 " of the data, counting from 0)",
-                     rows[fault->position / (shape_size(check->shape) / row_count)]);
     return false;
 }

@@ -89,9 +89,7 @@ Executable *engine_load(Engine *engine, const Request *request, Error *error);
 MUST_USE bool engine_main_request(Engine *engine, Request *request, Error *error);
 // Compiles the training step and the forward pass, as far as the model has them, and writes the plan.
 MUST_USE bool engine_write_plan(Engine *engine, const Counts *more_batches, const char *path, Error *error);
-// Runs, with loss scaling if need be, and turns an index out of range into a message. `rows` numbers the
-// batch's rows in their file, or is NULL.
-MUST_USE bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, const int64_t *rows,
-                          int64_t row_count, Error *error);
+// Runs, with loss scaling if need be, and turns an index out of range into a message.
+MUST_USE bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, Error *error);
 // Whether a flag, or -D with that dim, was given now or when the plan was compiled.
 bool engine_has_flag(const Engine *engine, const char *name);

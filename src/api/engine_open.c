@@ -4,6 +4,7 @@
 
 #include "api/choose_target.h"
 #include "api/engine.h"
+#include "base/bounds.h"
 #include "base/files.h"
 #include "base/process.h"
 #include "runtime/cpu/pool.h"
@@ -15,7 +16,9 @@ static bool read_source(Engine *engine, const char *path, Error *error) {
         return FAIL(
             error, "%s is a folder, not a model or a plan; for a Hugging Face model, run `tpcc import` first",
             path);
-    if (!read_file(&plan->arena, path, &file, error)) return false;
+    if (!read_file_up_to(&plan->arena, path, ends_with(path, ".json") ? LARGEST_TEXT : LARGEST_PLAN, &file,
+                         error))
+        return false;
     if (!is_plan(file))
         sources_add(&engine->sources, arena_string(&plan->arena, path), file);
     else if (!plan_read(plan, file, path, error))

@@ -1,5 +1,6 @@
 #include "api/feeder.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static bool *find_needed_inputs(Model *model) {
@@ -15,13 +16,12 @@ static bool *find_needed_inputs(Model *model) {
 // A second tensor that disagrees about a dim is caught when the shapes are checked.
 static bool bind_dim(Feeder *feeder, const InputSpec *input, int axis, int64_t size, Error *error) {
     const char *dim = input->axis_dims[axis], *batch_dim = feeder->model->signature.batch_dim;
-    Arena *arena = &feeder->data.file.arena;
+    Arena *arena = &feeder->data.arena;
     if (!dim || (batch_dim && !strcmp(dim, batch_dim))) return true;
     if (engine_has_flag(feeder->engine, dim))
         return size == input->tensor.shape.dims[axis] ||
                FAIL(error, "%s: the shape of '%s' makes %s %" PRId64 ", which contradicts -D %s=%" PRId64,
-                    feeder->data.file.path, input->tensor.name, dim, size, dim,
-                    input->tensor.shape.dims[axis]);
+                    feeder->data.path, input->tensor.name, dim, size, dim, input->tensor.shape.dims[axis]);
     for (int i = 0; i < feeder->request.bound.count; i++)
         if (!strcmp(feeder->request.bound.items[i].name, dim)) return true;
     VEC_PUSH(arena, feeder->request.bound, (DimSetting){dim, arena_format(arena, "%" PRId64, size)});
@@ -41,7 +41,7 @@ static bool bind_dims(Feeder *feeder, Error *error) {
     model_free(feeder->model);
     feeder->model = engine_lower(feeder->engine, &feeder->request, error);
     if (!feeder->model)
-        error_append(error, "\nnote: with the dims that the shapes in %s give", feeder->data.file.path);
+        error_append(error, "\nnote: with the dims that the shapes in %s give", feeder->data.path);
     return feeder->model;
 }
 
@@ -63,15 +63,14 @@ static bool open_buckets(Feeder *feeder, Error *error) {
 
 bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request request, Error *error) {
     *feeder = (Feeder){engine, request, engine_lower(engine, &request, error)};
-    if (!feeder->model ||
-        !dataset_open(&feeder->data, path, &feeder->model->signature, find_needed_inputs(feeder->model),
-                      error) ||
+    DataUse use = request.goal == GOAL_TRAIN ? TRAINING_DATA : request.summary ? EVALUATION_DATA : ALL_DATA;
+    if (!feeder->model || !dataset_open(&feeder->data, path, use, engine->warnings, error) ||
+        !dataset_match(&feeder->data, &feeder->model->signature, find_needed_inputs(feeder->model), error) ||
         !bind_dims(feeder, error) || !dataset_fit(&feeder->data, &feeder->model->signature, error))
         return false;
     feeder->batch = feeder->data.batched ? min64(feeder->model->signature.batch_size, feeder->data.rows) : 1;
-    feeder->rows =
-        NEW_ARRAY(&feeder->data.file.arena, int64_t, max64(feeder->model->signature.batch_size, 1));
-    feeder->early_rows = NEW_ARRAY(&feeder->data.file.arena, int64_t, feeder->batch);
+    feeder->rows = NEW_ARRAY(&feeder->data.arena, int64_t, max64(feeder->model->signature.batch_size, 1));
+    feeder->early_rows = NEW_ARRAY(&feeder->data.arena, int64_t, feeder->batch);
     if ((request.summary || request.goal == GOAL_TRAIN) && !open_buckets(feeder, error)) return false;
     feeder->full = feeder_program(feeder, feeder->batch, error);
     return feeder->full;
@@ -83,7 +82,7 @@ void feeder_close(Feeder *feeder) {
 }
 
 Request feeder_request(Feeder *feeder, int64_t count) {
-    Arena *arena = &feeder->data.file.arena;
+    Arena *arena = &feeder->data.arena;
     Request request = feeder->request;
     request.batch = feeder->data.batched ? count : 0;
     request.bound.capacity = request.bound.count; // so that adding to it makes a copy
@@ -120,7 +119,7 @@ Executable *feeder_program(Feeder *feeder, int64_t count, Error *error) {
     if (cause.status == STATUS_ENVIRONMENT)
         variant = (Variant){count, 0, feeder->model->signature.batch_size, load_padded(feeder, &request)};
     if (variant.executable) {
-        VEC_PUSH(&feeder->data.file.arena, feeder->variants, variant);
+        VEC_PUSH(&feeder->data.arena, feeder->variants, variant);
         return variant.executable;
     }
     *error = cause;
@@ -128,7 +127,7 @@ Executable *feeder_program(Feeder *feeder, int64_t count, Error *error) {
         error_append(error,
                      "\nnote: while compiling for the last batch of %s, which has %" PRId64
                      " row%s; `tpcc compile --also-batch %" PRId64 "` does that ahead",
-                     feeder->data.file.path, count, plural(count), count);
+                     feeder->data.path, count, plural(count), count);
     return NULL;
 }
 
@@ -136,6 +135,24 @@ Shape feeder_result_shape(const Feeder *feeder, int64_t count, int result) {
     const Variant *variant = find_variant(feeder, count);
     Shape shape = variant->executable->program->results.items[result].tensor.shape;
     return variant->padded == count ? shape : shape_with(shape, 0, shape.dims[0] / variant->padded * count);
+}
+
+// Each rank reads its own rows and passes them on, since a mean's divisor or a check of indices needs them
+// all. If one cannot, they all read every row, and so fail alike.
+static bool read_together(Feeder *feeder, int input, DType dtype, const int64_t *rows, int64_t count,
+                          int64_t size, char *to, Error *error) {
+    const Device *device = feeder->engine->device;
+    int peers = peers_count(device->mesh, PEERS_DATA);
+    int64_t failed = !device->ranks || peers == 1 || !feeder->data.columns[input].batched,
+            each = ceil_div(count, peers), bytes = size * dtype_bytes(dtype);
+    if (!failed) {
+        Span own = share_of(count, each, peers_place(device->mesh, PEERS_DATA));
+        failed = !dataset_read(&feeder->data, input, dtype, rows + own.first, own.count, size,
+                               to + own.first * bytes, &(Error){0});
+        if (!ranks_largest(device->ranks, &failed, error)) return false;
+    }
+    return failed ? dataset_read(&feeder->data, input, dtype, rows, count, size, to, error)
+                  : ranks_pool(device->ranks, PEERS_DATA, to, count * bytes, each * bytes, error);
 }
 
 static bool read_batch(Feeder *feeder, Executable *executable, const int64_t *rows, int64_t count,
@@ -154,8 +171,8 @@ static bool read_batch(Feeder *feeder, Executable *executable, const int64_t *ro
                 "the input '%s' depends on the batch size beyond its first axis, so the rows must fill "
                 "whole batches",
                 tensor->name);
-        if (!dataset_read(&feeder->data, input, tensor->dtype, rows, count, size,
-                          executable_input(executable, i), error))
+        if (!read_together(feeder, input, tensor->dtype, rows, count, size, executable_input(executable, i),
+                           error))
             return false;
     }
     return true;
@@ -167,6 +184,32 @@ static void read_early(void *context) {
     Error later = {0};
     feeder->has_early = feeder->look_ahead(feeder->context, feeder->early_rows) &&
                         read_batch(feeder, feeder->full, feeder->early_rows, feeder->batch, &later);
+}
+
+static bool row_holds(Feeder *feeder, int64_t row, int64_t wanted) {
+    const Signature *signature = &feeder->model->signature;
+    bool found = false;
+    for (int i = 0; i < signature->inputs.count && !found; i++) {
+        const Column *column = &feeder->data.columns[i];
+        if (!column->batched || !dtype_is_integer(signature->inputs.items[i].tensor.dtype)) continue;
+        int64_t *values = must_realloc(NULL, (size_t)column->row_size * sizeof *values);
+        bool read =
+            dataset_read(&feeder->data, i, I64, &row, 1, column->row_size, (char *)values, &(Error){0});
+        for (int64_t j = 0; read && j < column->row_size; j++) found |= values[j] == wanted;
+        free(values);
+    }
+    return found;
+}
+
+// By the index's position, if the indices still have the batch's rows, and otherwise by its value.
+static void name_the_row(Feeder *feeder, const IndexCheck *check, Fault fault, int64_t count, Error *error) {
+    bool has_rows = check->shape.rank && check->shape.dims[0] == count && fault.position >= 0;
+    int64_t place = has_rows ? fault.position / (shape_size(check->shape) / count) : 0;
+    while (!has_rows && place < count && !row_holds(feeder, feeder->rows[place], fault.value)) place++;
+    if (place == count || !feeder->data.batched) return;
+    const Shard *shard = shard_of_row(&feeder->data, feeder->rows[place]);
+    error_append(error, " (row %" PRId64 " of %s, counting from 0)", feeder->rows[place] - shard->first_row,
+                 shard->file.path);
 }
 
 const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error) {
@@ -181,10 +224,12 @@ const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settin
     feeder->has_early = false;
     if (!early && !read_batch(feeder, executable, feeder->rows, padded, error)) return NULL;
     if (full && feeder->look_ahead) feeder->engine->device->errand = (Errand){read_early, feeder};
-    return engine_step(feeder->engine, executable, settings, feeder->data.batched ? feeder->rows : NULL,
-                       padded, error)
-               ? executable
-               : NULL;
+    if (engine_step(feeder->engine, executable, settings, error)) return executable;
+    int fault = executable_fault(executable);
+    if (fault >= 0)
+        name_the_row(feeder, &executable->program->checks.items[fault], executable->faults[fault], padded,
+                     error);
+    return NULL;
 }
 
 static bool following_rows(void *context, int64_t *rows) {
@@ -194,12 +239,9 @@ static bool following_rows(void *context, int64_t *rows) {
 }
 
 const Executable *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error) {
-    enum { BATCHES_PER_RELEASE = 16 };
-    int64_t first = index * feeder->batch, span = BATCHES_PER_RELEASE * feeder->batch;
+    int64_t first = index * feeder->batch;
     *count = min64(feeder->batch, feeder->data.rows - first);
     for (int64_t i = 0; i < *count; i++) feeder->rows[i] = first + i;
-    if (first && first % span == 0)
-        dataset_release(&feeder->data, &feeder->model->signature, first - span, span);
     feeder->look_ahead = following_rows;
     feeder->context = feeder;
     return feeder_run(feeder, *count, &(StepSettings){0}, error);

@@ -143,7 +143,7 @@ static bool run_step(Generator *g, Executable *executable) {
         for (int64_t i = 0; i < shape_size(input->shape); i++)
             scalar_store(input->dtype, to, i, (Scalar){.i = from[i]});
     }
-    return engine_step(g->engine, executable, &(StepSettings){0}, NULL, 0, g->error);
+    return engine_step(g->engine, executable, &(StepSettings){0}, g->error);
 }
 
 static bool prefill(Generator *g, const Prompt *prompts, int64_t count) {

@@ -28,7 +28,7 @@ static bool study_checkpoint(const char *folder, const Family *family, Checkpoin
         !path_exists(path_join(arena, folder, "model.safetensors.index.json")))
         return !error->status;
     TensorFile file;
-    if (tensor_file_open(&file, folder, false, error)) {
+    if (tensor_file_open(&file, folder, AS_TENSORS, error)) {
         if (tensor_find(&file, arena_format(arena, "%s.weight", family->table))) facts->prefix = "";
         const StoredTensor *head = tensor_find(&file, "lm_head.weight"),
                            *table = tensor_find(

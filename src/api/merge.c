@@ -82,9 +82,10 @@ static bool merge_file(TensorFile *file, const char *folder, TensorWriter *write
 bool merge_adapters(const char *source, const char *folder, Error *error) {
     TensorFile file;
     TensorWriter writer = {0};
-    bool ok = writer_finish(
-        &writer, tensor_file_open(&file, source, false, error) && merge_file(&file, folder, &writer, error),
-        error);
+    bool ok = writer_finish(&writer,
+                            tensor_file_open(&file, source, AS_TENSORS, error) &&
+                                merge_file(&file, folder, &writer, error),
+                            error);
     tensor_file_close(&file);
     return ok && copy_hugging_face_files(&(Strings){&source, 1}, folder, error);
 }

@@ -2,10 +2,11 @@
 
 #include <math.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "api/feeder.h"
 #include "api/profile.h"
+#include "api/run_facts.h"
+#include "api/run_folder.h"
 #include "api/trace.h"
 #include "api/train_log.h"
 #include "base/files.h"
@@ -18,7 +19,10 @@ typedef struct {
     const TrainOptions *options;
     Error *error;
     Feeder batches, evaluation;
+    RunFolder folder; // the leader's
     const char *checkpoint;
+    bool replaces_run; // until its first save
+    double saved_at;
     Progress progress;
     StepSettings settings;
     TrainLog log;
@@ -40,11 +44,20 @@ static void name_values(Trainer *t) {
     if (ids >= 0) t->tokens_per_row = t->batches.data.columns[ids].row_size;
 }
 
-static bool resume(Trainer *t) {
+// Each of these is then recorded as it is now.
+static bool accept_changes(const Trainer *t, const Text *changes) {
+    if (!changes->length) return true;
+    if (t->options->allow_changes) {
+        sink_printf(t->engine->warnings, "since %s was saved:%s", t->checkpoint, changes->data);
+        return true;
+    }
+    return FAIL(t->error, "cannot resume: since %s was saved,%s\nto go on all the same, add --allow-changes",
+                t->checkpoint, changes->data);
+}
+
+static bool fits_the_run(const Trainer *t) {
     const TrainOptions *options = t->options;
     const Progress *saved = &t->progress;
-    if (!checkpoint_load(t->checkpoint, signature_of(t), t->engine->device, &t->progress, t->error))
-        return false;
     if (saved->data_rows != t->batches.data.rows)
         return FAIL(t->error, "cannot resume: the run's data had %" PRId64 " rows, but %s has %" PRId64,
                     saved->data_rows, options->data, t->batches.data.rows);
@@ -53,6 +66,15 @@ static bool resume(Trainer *t) {
                     saved->seed, options->seed);
     return !(options->no_shuffle && saved->shuffle) ||
            FAIL(t->error, "cannot resume: the run began without --no-shuffle");
+}
+
+static bool resume(Trainer *t) {
+    Text changes = {0};
+    bool ok = checkpoint_load(t->checkpoint, signature_of(t), t->engine->device, &t->progress, &changes,
+                              t->error) &&
+              fits_the_run(t) && accept_changes(t, &changes);
+    text_free(&changes);
+    return ok;
 }
 
 static bool start_afresh(Trainer *t) {
@@ -123,20 +145,21 @@ static bool look_ahead(void *context, int64_t *rows) {
     return true;
 }
 
-static bool open_outputs(Trainer *t) {
-    const TrainOptions *options = t->options;
-    return make_folders(options->folder, 0777, t->error) &&
-           (!access(options->folder, W_OK) ||
-            FAIL_ENVIRONMENT(t->error, "cannot write to the folder %s", options->folder)) &&
-           train_log_open(&t->log, options->log, t->progress.step, t->error);
+static bool wait_for_all(const Trainer *t) {
+    return ranks_largest(t->engine->device->ranks, &(int64_t){0}, t->error);
 }
 
-// Nothing is written until every rank has looked at the folder.
+// No rank looks at the folder before it is ours, and nothing is written until they all have.
 static bool prepare(Trainer *t) {
     const TrainOptions *options = t->options;
-    t->checkpoint = path_join(&t->arena, options->folder, "checkpoint.safetensors");
+    bool leads = engine_leads(t->engine);
+    if ((leads && !run_folder_claim(&t->folder, options->folder, t->engine->warnings, t->error)) ||
+        !wait_for_all(t))
+        return false;
+    t->checkpoint = path_join(&t->arena, options->folder, CHECKPOINT_NAME);
     bool has_checkpoint = path_exists(t->checkpoint),
-         has_weights = path_exists(path_join(&t->arena, options->folder, "model.safetensors"));
+         has_weights = path_exists(path_join(&t->arena, options->folder, WEIGHTS_NAME));
+    t->replaces_run = has_checkpoint && !options->resume;
     if (!options->overwrite && (has_checkpoint ? !options->resume : has_weights))
         return FAIL(t->error, "%s already holds %s; add %s--overwrite to replace it", options->folder,
                     has_checkpoint ? "a run" : "a model.safetensors, but no checkpoint",
@@ -146,27 +169,57 @@ static bool prepare(Trainer *t) {
     t->batches.look_ahead = look_ahead;
     t->batches.context = t;
     name_values(t);
-    return (has_checkpoint && options->resume ? resume(t) : start_afresh(t)) && choose_settings(t) &&
-           load_remaining_programs(t) && ranks_largest(t->engine->device->ranks, &(int64_t){0}, t->error) &&
-           (!engine_leads(t->engine) || open_outputs(t));
+    return (!leads || gather_facts(&t->batches, &t->arena, &t->progress.facts, t->error)) &&
+           (has_checkpoint && options->resume ? resume(t) : start_afresh(t)) && choose_settings(t) &&
+           load_remaining_programs(t) && wait_for_all(t) &&
+           (!leads || train_log_open(&t->log, options->log, t->progress.step, t->error));
+}
+
+static bool save_weights(Trainer *t, const char *folder, Arena *scratch) {
+    bool leads = engine_leads(t->engine);
+    return (!leads || make_folders(folder, 0777, t->error)) &&
+           weights_save(signature_of(t), t->engine->device, path_join(scratch, folder, WEIGHTS_NAME),
+                        t->error) &&
+           (!leads || copy_hugging_face_files(&t->options->weights, folder, t->error));
+}
+
+static void make_way(Trainer *t) {
+    if (t->replaces_run && engine_leads(t->engine)) forget_earlier_run(&t->folder);
+    t->replaces_run = false;
 }
 
 static bool save_extras(Trainer *t, Arena *scratch) {
+    const TrainOptions *options = t->options;
     Text plot = {0};
     curve_as_svg(&t->progress.curve, &plot);
-    return write_file(path_join(scratch, t->options->folder, "loss.svg"), text_finish(&plot, scratch),
+    return write_file(path_join(scratch, options->folder, "loss.svg"), text_finish(&plot, scratch),
                       t->error) &&
-           copy_hugging_face_files(&t->options->weights, t->options->folder, t->error);
+           (options->keep <= 0 || keep_checkpoint(&t->folder, t->progress.step, options->keep, t->error));
 }
 
-// The checkpoint goes first: it alone is enough to resume from.
+// The log must not fall behind the checkpoint, which alone is enough to resume from.
 static bool save(Trainer *t) {
-    const TrainOptions *options = t->options;
     Arena scratch = {0};
-    bool ok = checkpoint_save(t->checkpoint, signature_of(t), t->engine->device, &t->progress, t->error) &&
-              weights_save(signature_of(t), t->engine->device,
-                           path_join(&scratch, options->folder, "model.safetensors"), t->error) &&
-              (!engine_leads(t->engine) || save_extras(t, &scratch));
+    bool ok = train_log_sync(&t->log, t->error) &&
+              checkpoint_save(t->checkpoint, signature_of(t), t->engine->device, &t->progress, t->error);
+    if (ok) make_way(t);
+    ok = ok && save_weights(t, t->options->folder, &scratch) &&
+         (!engine_leads(t->engine) || save_extras(t, &scratch));
+    arena_free(&scratch);
+    t->saved_at = seconds_now();
+    return ok;
+}
+
+static bool keep_if_best(Trainer *t) {
+    Progress *at = &t->progress;
+    if (!t->options->keep_best || !isfinite(t->eval_means[0]) ||
+        (at->best_step && t->eval_means[0] >= at->best_loss))
+        return true;
+    at->best_step = at->step;
+    at->best_loss = t->eval_means[0];
+    make_way(t);
+    Arena scratch = {0};
+    bool ok = save_weights(t, path_join(&scratch, t->options->folder, BEST_FOLDER), &scratch);
     arena_free(&scratch);
     return ok;
 }
@@ -254,8 +307,29 @@ static void advance(Trainer *t, StepReport *report) {
     at->row = 0;
 }
 
+// In order of urgency. Clocks and signals differ between ranks, so they agree on the most urgent.
+enum { GO_ON, SAVE, STOP };
+
+static bool agree_what_next(Trainer *t, int64_t *next) {
+    const TrainOptions *options = t->options;
+    bool due = (options->save_every > 0 && t->progress.step % options->save_every == 0) ||
+               (options->save_minutes >= 0 && seconds_now() - t->saved_at >= 60 * options->save_minutes);
+    *next = options->wants_stop && options->wants_stop() ? STOP : due ? SAVE : GO_ON;
+    return ranks_largest(t->engine->device->ranks, next, t->error);
+}
+
+// A rank that left early would make its launcher end the one that is writing.
+static bool stop(Trainer *t) {
+    if (!save(t) || !wait_for_all(t)) return false;
+    error_set(t->error, STATUS_STOPPED,
+              "stopped by a signal, and saved at step %" PRId64 "; repeat the command with --resume to go on",
+              t->progress.step);
+    return false;
+}
+
 static bool run_steps(Trainer *t) {
     const TrainOptions *options = t->options;
+    t->saved_at = seconds_now();
     while (t->progress.step < t->settings.total_steps) {
         StepReport report;
         if (!take_step(t, &report)) return false;
@@ -264,14 +338,16 @@ static bool run_steps(Trainer *t) {
                                                                  ? report.step % options->eval_every == 0
                                                                  : report.epoch_means != NULL;
         if (options->eval_data && (last || due)) {
-            if (!evaluate(t)) return false;
+            if (!evaluate(t) || !keep_if_best(t)) return false;
             report.eval_means = t->eval_means;
             curve_add(&t->progress.curve, EVALUATION_LOSS, report.step, t->eval_means[0]);
         }
         if (!train_log_write(&t->log, &report, t->error)) return false;
         if (options->on_step && engine_leads(t->engine)) options->on_step(options->context, &report);
-        if (!last && options->save_every > 0 && report.step % options->save_every == 0 && !save(t))
-            return false;
+        int64_t next = GO_ON;
+        if (!last && !agree_what_next(t, &next)) return false;
+        if (next == STOP) return stop(t);
+        if (next == SAVE && !save(t)) return false;
     }
     return save(t);
 }
@@ -280,6 +356,7 @@ bool train(Engine *engine, const TrainOptions *options, Error *error) {
     Trainer t = {.engine = engine, .options = options, .error = error, .progress.scaler = &engine->scaler};
     bool ok = prepare(&t) && run_steps(&t);
     train_log_close(&t.log);
+    run_folder_release(&t.folder);
     feeder_close(&t.batches);
     feeder_close(&t.evaluation);
     arena_free(&t.arena);

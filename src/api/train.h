@@ -21,12 +21,13 @@ typedef struct {
 typedef struct {
     const char *data, *eval_data, *folder, *log;
     Strings weights, init_missing;
-    int64_t steps, epochs, seed, save_every, eval_every;
-    bool no_shuffle, resume, overwrite, profile;
-    double lr, weight_decay;
+    int64_t steps, epochs, seed, save_every, eval_every, keep;
+    bool no_shuffle, resume, overwrite, allow_changes, keep_best, profile;
+    double lr, weight_decay, save_minutes;
     int64_t warmup, schedule;
     void (*on_step)(void *context, const StepReport *report);
     void *context;
+    bool (*wants_stop)(void); // optional; if it says so on any rank, all save and fail with STATUS_STOPPED
 } TrainOptions;
 
 // The model's, with those that the options override.

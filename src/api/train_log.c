@@ -68,6 +68,12 @@ bool train_log_write(TrainLog *log, const StepReport *report, Error *error) {
     return (fputs(line->data, log->file) >= 0 && !fflush(log->file)) || fail_to_write(log, error);
 }
 
+// A pipe or a terminal has nothing to make durable.
+bool train_log_sync(TrainLog *log, Error *error) {
+    return !log->file || !fsync(fileno(log->file)) || errno == EINVAL || errno == EROFS ||
+           fail_to_write(log, error);
+}
+
 void train_log_close(TrainLog *log) {
     if (log->file) fclose(log->file);
     text_free(&log->line);

@@ -8,6 +8,13 @@
 
 enum { BLOCK_BYTES = 64 << 10 };
 
+// AddressSanitizer sees an overrun only at the end of a block, so under it nothing shares one.
+#ifdef TPCC_SANITIZED
+enum { LARGEST_SHARING = 0 };
+#else
+enum { LARGEST_SHARING = BLOCK_BYTES / 4 };
+#endif
+
 typedef struct ArenaBlock {
     struct ArenaBlock *previous;
     max_align_t data[];
@@ -17,12 +24,14 @@ static char *add_block(Arena *arena, size_t bytes) {
     ArenaBlock *block = must_realloc(NULL, sizeof(ArenaBlock) + bytes);
     block->previous = arena->blocks;
     arena->blocks = block;
+    arena->bytes += (int64_t)bytes;
     return (char *)block->data;
 }
 
 void *arena_alloc(Arena *arena, size_t bytes) {
-    bytes = (size_t)round_up(max64((int64_t)bytes, 1), alignof(max_align_t));
-    if (bytes > BLOCK_BYTES / 4) return memset(add_block(arena, bytes), 0, bytes);
+    bytes += !bytes;
+    if (bytes > LARGEST_SHARING) return memset(add_block(arena, bytes), 0, bytes);
+    bytes = (size_t)round_up((int64_t)bytes, alignof(max_align_t));
     if (bytes > arena->left) {
         arena->next = add_block(arena, BLOCK_BYTES);
         arena->left = BLOCK_BYTES;

@@ -8,6 +8,8 @@ typedef struct {
     struct ArenaBlock *blocks;
     char *next;
     size_t left;
+    int64_t bytes; // in all its blocks
+
 } Arena;
 
 __attribute__((returns_nonnull)) void *arena_alloc(Arena *arena, size_t bytes);

@@ -34,4 +34,6 @@ static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t unit) { return ceil_div(a, unit) * unit; }
+// For counts of work, which only describe a step: they stop at a ceiling that leaves room for small factors.
+static inline int64_t capped(double count) { return count < 0x1p62 ? (int64_t)count : INT64_C(1) << 62; }
 static inline const char *plural(int64_t count) { return count == 1 ? "" : "s"; }

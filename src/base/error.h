@@ -4,7 +4,8 @@
 #include "base/common.h"
 
 // These are the command's exit statuses too. Failed means that a check failed or training diverged.
-typedef enum { STATUS_OK, STATUS_FAILED, STATUS_BAD_INPUT, STATUS_ENVIRONMENT } Status;
+// Stopped means that a signal ended a run, which was saved; it is the EX_TEMPFAIL of sysexits.h.
+typedef enum { STATUS_OK, STATUS_FAILED, STATUS_BAD_INPUT, STATUS_ENVIRONMENT, STATUS_STOPPED = 75 } Status;
 
 typedef struct {
     const char *file;

@@ -3,11 +3,13 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "base/bounds.h"
 
 bool path_exists(const char *path) { return !access(path, F_OK); }
 
@@ -31,9 +33,9 @@ const char *path_name(const char *path) {
     return slash ? slash + 1 : path;
 }
 
-// A wrong path is the user's to fix; anything else is the environment's fault.
-static bool fail_io(Error *error, const char *action, const char *path) {
-    bool wrong_path = errno == ENOENT || errno == ENOTDIR || errno == EISDIR || errno == EEXIST;
+bool fail_io(Error *error, const char *action, const char *path) {
+    bool wrong_path = errno == ENOENT || errno == ENOTDIR || errno == EISDIR || errno == EEXIST ||
+                      errno == ENAMETOOLONG || errno == ELOOP;
     error_set(error, wrong_path ? STATUS_BAD_INPUT : STATUS_ENVIRONMENT, "cannot %s %s: %s", action, path,
               strerror(errno));
     return false;
@@ -57,33 +59,86 @@ void remove_folder(const char *path) {
     rmdir(path);
 }
 
-bool read_file(Arena *arena, const char *path, Bytes *contents, Error *error) {
+static int by_name(const void *left, const void *right) {
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+bool list_folder(Arena *arena, const char *path, Strings *names, Error *error) {
+    *names = (Strings){0};
+    DIR *folder = opendir(path);
+    if (!folder) return fail_io(error, "read the folder", path);
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (entry->d_name[0] != '.') VEC_PUSH(arena, *names, arena_string(arena, entry->d_name));
+    closedir(folder);
+    if (names->items) qsort(names->items, (size_t)names->count, sizeof *names->items, by_name);
+    return true;
+}
+
+bool read_file_up_to(Arena *arena, const char *path, int64_t limit, Bytes *contents, Error *error) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return fail_io(error, "read", path);
+    struct stat facts;
+    bool fits = fstat(descriptor, &facts) || facts.st_size <= limit;
     Text text = {0};
     char chunk[1 << 14];
-    ssize_t got;
-    while ((got = read(descriptor, chunk, sizeof chunk)) > 0) text_append(&text, chunk, (size_t)got);
-    bool ok = !got || fail_io(error, "read", path);
+    ssize_t got = 0;
+    while (fits && (got = read(descriptor, chunk, sizeof chunk)) > 0)
+        if ((fits = (int64_t)text.length + got <= limit)) text_append(&text, chunk, (size_t)got);
+    bool ok =
+        fits ? !got || fail_io(error, "read", path)
+             : FAIL(error, "%s is larger than %s, the limit for such a file", path, phrase_bytes(limit).text);
     close(descriptor);
+    if (!ok) text_free(&text);
     *contents = text_finish(&text, arena);
     return ok;
 }
 
-bool map_file(const char *path, Bytes *contents, Error *error) {
-    *contents = (Bytes){"", 0};
+bool read_file(Arena *arena, const char *path, Bytes *contents, Error *error) {
+    return read_file_up_to(arena, path, LARGEST_TEXT, contents, error);
+}
+
+// Returns the descriptor, or -1.
+static int open_regular(const char *path, FileStamp *stamp, Error *error) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) return fail_io(error, "read", path);
     struct stat facts;
-    bool ok = (!fstat(descriptor, &facts) && S_ISREG(facts.st_mode)) ||
-              FAIL(error, "%s is not a regular file", path);
-    if (ok && facts.st_size) {
-        void *data = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-        if (data == MAP_FAILED)
-            ok = fail_io(error, "map", path);
-        else
-            *contents = (Bytes){data, (size_t)facts.st_size};
+    if (descriptor < 0) {
+        fail_io(error, "read", path);
+    } else if (fstat(descriptor, &facts) || !S_ISREG(facts.st_mode)) {
+        error_set(error, STATUS_BAD_INPUT, "%s is not a regular file", path);
+        close(descriptor);
+    } else {
+        *stamp = (FileStamp){facts.st_size, facts.st_mtime};
+        return descriptor;
     }
+    return -1;
+}
+
+bool map_file_start(const char *path, int64_t most, Bytes *start, FileStamp *stamp, Error *error) {
+    *start = (Bytes){"", 0};
+    int descriptor = open_regular(path, stamp, error);
+    if (descriptor < 0) return false;
+    size_t length = (size_t)min64(most, stamp->bytes);
+    void *data = length ? mmap(NULL, length, PROT_READ, MAP_PRIVATE, descriptor, 0) : NULL;
+    bool ok = data != MAP_FAILED || fail_io(error, "map", path);
+    if (ok && length) *start = (Bytes){data, length};
+    close(descriptor);
+    return ok;
+}
+
+bool map_file(const char *path, Bytes *contents, Error *error) {
+    return map_file_start(path, INT64_MAX, contents, &(FileStamp){0}, error);
+}
+
+bool read_file_part(const char *path, FileStamp stamp, int64_t offset, int64_t bytes, void *to,
+                    Error *error) {
+    FileStamp now;
+    int descriptor = open_regular(path, &now, error);
+    if (descriptor < 0) return false;
+    int64_t got = now.bytes == stamp.bytes && now.modified == stamp.modified
+                      ? pread(descriptor, to, (size_t)bytes, offset)
+                      : 0;
+    bool ok = got == bytes ||
+              (got < 0 ? fail_io(error, "read", path) : FAIL(error, "%s changed while it was in use", path));
     close(descriptor);
     return ok;
 }
@@ -95,53 +150,4 @@ void unmap_file(Bytes contents) {
 void release_mapped(Bytes part) {
     size_t into_page = (uintptr_t)part.data % (size_t)sysconf(_SC_PAGESIZE);
     if (part.length) madvise((void *)(part.data - into_page), part.length + into_page, MADV_DONTNEED);
-}
-
-bool new_file_open(NewFile *file, const char *path, Error *error) {
-    *file = (NewFile){0};
-    text_put(&file->path, path);
-    // Renaming over a device such as /dev/null would replace the device.
-    struct stat facts;
-    if (!stat(path, &facts) && !S_ISREG(facts.st_mode)) {
-        file->descriptor = open(path, O_WRONLY | O_CLOEXEC);
-    } else {
-        text_printf(&file->temporary, "%s.%ld.partial", path, (long)getpid());
-        file->descriptor = open(file->temporary.data, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    }
-    return file->descriptor >= 0 || fail_io(error, "write", path);
-}
-
-bool new_file_write(NewFile *file, int64_t offset, const void *data, size_t length, Error *error) {
-    for (size_t done = 0; done < length;) {
-        const char *rest = (const char *)data + done;
-        ssize_t wrote = pwrite(file->descriptor, rest, length - done, offset + (int64_t)done);
-        if (wrote < 0 && errno == ESPIPE && !offset) wrote = write(file->descriptor, rest, length - done);
-        if (wrote < 0 && errno != EINTR) return fail_io(error, "write", file->path.data);
-        if (wrote > 0) done += (size_t)wrote;
-    }
-    return true;
-}
-
-bool new_file_sync(NewFile *file, Error *error) {
-    return !file->temporary.length || !fsync(file->descriptor) || fail_io(error, "write", file->path.data);
-}
-
-bool new_file_close(NewFile *file, bool complete, Error *error) {
-    const char *path = text_string(&file->path);
-    if (file->path.length && file->descriptor >= 0 && close(file->descriptor))
-        complete = fail_io(error, "write", path);
-    if (file->temporary.length) {
-        if (complete && rename(file->temporary.data, path)) complete = fail_io(error, "write", path);
-        if (!complete) unlink(file->temporary.data);
-    }
-    text_free(&file->path);
-    text_free(&file->temporary);
-    return complete;
-}
-
-bool write_file(const char *path, Bytes contents, Error *error) {
-    NewFile file;
-    bool ok =
-        new_file_open(&file, path, error) && new_file_write(&file, 0, contents.data, contents.length, error);
-    return new_file_close(&file, ok, error);
 }

@@ -1,8 +1,8 @@
-// Reading, mapping and atomically replacing files.
+// Paths, and reading and mapping files.
 #pragma once
 
 #include "base/error.h"
-#include "base/text.h"
+#include "base/new_file.h"
 
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
@@ -13,23 +13,25 @@ MUST_USE bool make_folders(const char *path, unsigned mode, Error *error);
 // Removes a folder that holds only plain files.
 void remove_folder(const char *path);
 
-// The contents are followed by a NUL.
+// In byte order, without hidden ones.
+MUST_USE bool list_folder(Arena *arena, const char *path, Strings *names, Error *error);
+// Reports errno. A wrong path is the user's to fix; anything else is the environment's fault.
+bool fail_io(Error *error, const char *action, const char *path);
+
+// The contents are followed by a NUL. The first takes up to LARGEST_TEXT bytes.
 MUST_USE bool read_file(Arena *arena, const char *path, Bytes *contents, Error *error);
+MUST_USE bool read_file_up_to(Arena *arena, const char *path, int64_t limit, Bytes *contents, Error *error);
+
+// Enough to tell that a file has been replaced or rewritten.
+typedef struct {
+    int64_t bytes, modified;
+} FileStamp;
+
 MUST_USE bool map_file(const char *path, Bytes *contents, Error *error);
+MUST_USE bool map_file_start(const char *path, int64_t most, Bytes *start, FileStamp *stamp, Error *error);
+// Keeps nothing open or in memory. Fails if the file is no longer as it was.
+MUST_USE bool read_file_part(const char *path, FileStamp stamp, int64_t offset, int64_t bytes, void *to,
+                             Error *error);
 void unmap_file(Bytes contents);
 // Lets the pages behind part of a mapped file leave this process's memory.
 void release_mapped(Bytes part);
-
-// A file that appears under its name only once it is complete.
-typedef struct {
-    int descriptor;
-    Text path, temporary;
-} NewFile;
-
-MUST_USE bool new_file_open(NewFile *file, const char *path, Error *error);
-MUST_USE bool new_file_write(NewFile *file, int64_t offset, const void *data, size_t length, Error *error);
-// Publishes the file if `complete`, and otherwise discards it. Returns whether it was published.
-bool new_file_close(NewFile *file, bool complete, Error *error);
-// Makes what was written survive a power cut; call it before new_file_close.
-MUST_USE bool new_file_sync(NewFile *file, Error *error);
-MUST_USE bool write_file(const char *path, Bytes contents, Error *error);

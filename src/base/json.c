@@ -1,9 +1,12 @@
 #include "base/json.h"
 
 #include <cjson/cJSON.h>
+#include <errno.h>
 #include <math.h>
 #include <string.h>
 
+#include "base/bounds.h"
+#include "base/encoding.h"
 #include "base/files.h"
 #include "base/map.h"
 
@@ -85,7 +88,13 @@ static const char *likely_cause(const char *start, const char *at) {
     if (!*at) return previous ? "the text ends too soon" : "the file is empty";
     if (*at == '/' || *at == '#') return "JSON has no comments; use a \"comment\" key";
     if ((*at == '}' || *at == ']') && previous == ',') return "a comma may not come before a closing bracket";
-    if (*at == '\'') return "strings take double quotes";
+    if (*at == '\'' || starts_with(at, "\xe2\x80")) return "strings take straight double quotes";
+    if (starts_with(at, "NaN") || starts_with(at + (*at == '-'), "Infinity"))
+        return "JSON has no NaN or Infinity";
+    if (starts_with(at, "True") || starts_with(at, "False") || starts_with(at, "None"))
+        return "JSON writes true, false and null";
+    if (at == start && starts_with(at, "version https://git-lfs"))
+        return "this is a Git LFS pointer; run `git lfs pull`";
     if (previous && !strchr(",:[{", previous) && *at != '}' && *at != ']')
         return "is a comma or a colon missing?";
     return "unexpected character";
@@ -96,21 +105,41 @@ static void report_syntax_error(Cursor *cursor, const char *at) {
     // Where a key should start, cJSON points one character too far.
     const char *before = at > start ? at - 1 : at;
     while (before > start && is_space(before[-1])) before--;
-    if (before > start && strchr(",{", before[-1]) && strchr("}/#'", at[-1])) at--;
+    if (before > start && strchr(",{", before[-1]) && strchr("}/#'\xe2", at[-1])) at--;
     while (cursor->at < at) advance(cursor);
     error_set_at(cursor->error, cursor->pos, "invalid JSON: %s", likely_cause(start, at));
 }
 
+// What cJSON would refuse with no reason, or would cut short.
+static bool is_within_bounds(Cursor cursor) {
+    for (int depth = 0, quoted = false; *cursor.at; advance(&cursor)) {
+        char c = *cursor.at;
+        if (quoted && c == '\\' && starts_with(cursor.at, "\\u0000"))
+            return FAIL_AT(cursor.error, cursor.pos, "a string may not hold \\u0000");
+        if (quoted && c == '\\' && cursor.at[1]) advance(&cursor);
+        quoted ^= c == '"';
+        depth += quoted ? 0 : (c == '[' || c == '{') - (c == ']' || c == '}');
+        if (depth > DEEPEST_JSON)
+            return FAIL_AT(cursor.error, cursor.pos, "lists and objects nest more than %d deep",
+                           DEEPEST_JSON);
+    }
+    return true;
+}
+
 const Json *json_parse(Arena *arena, const char *file, Bytes text, Error *error) {
-    Cursor cursor = {arena, error, arena_substring(arena, text.data, text.length), {file, 1, 1}};
-    if (strlen(cursor.at) != text.length) {
-        error_set_at(error, cursor.pos, "invalid JSON: the file is not UTF-8 text (it holds a zero byte)");
+    if (text.length > LARGEST_TEXT) {
+        error_set(error, STATUS_BAD_INPUT, "%s is larger than %s, the limit for JSON", file,
+                  phrase_bytes(LARGEST_TEXT).text);
         return NULL;
     }
-    if (starts_with(cursor.at, "\xef\xbb\xbf")) cursor.at += 3;
+    if (!decode_text(arena, file, text, &text, error)) return NULL;
+    Cursor cursor = {arena, error, text.data, {file, 1, 1}};
+    if (!is_within_bounds(cursor)) return NULL;
+    errno = 0;
     const char *end = cursor.at;
     cJSON *tree = cJSON_ParseWithOpts(cursor.at, &end, true);
     if (!tree) {
+        if (errno == ENOMEM) error_set(error, STATUS_ENVIRONMENT, "out of memory while reading %s", file);
         report_syntax_error(&cursor, end);
         return NULL;
     }

@@ -20,6 +20,10 @@ MUST_USE bool diff_command(Arguments *arguments, Error *error);
 MUST_USE bool print_command(Arguments *arguments, Error *error);
 MUST_USE bool launch_ranks(int ranks, const Arguments *arguments, Error *error);
 
+// SIGINT, SIGTERM and SIGUSR1 then only ask for a stop, except that a second SIGINT ends the process.
+void catch_stop_signals(bool catches);
+bool stop_was_requested(void);
+
 // What `bench`, `check` and --profile print.
 void report_bench(const Engine *engine, const BenchResult *result, bool json, Text *out);
 void report_check(const CheckReport *report, bool json, Text *out);

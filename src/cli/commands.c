@@ -84,8 +84,10 @@ static bool train_model(Engine *engine, Arguments *arguments, Text *out, Error *
     options.on_step = arguments->quiet ? NULL : show_progress;
     options.context = &meter;
     options.profile = arguments->profile || arguments->trace;
+    options.wants_stop = stop_was_requested;
     Profile profile = {0};
     bool ok = train(engine, &options, error);
+    catch_stop_signals(false);
     end_progress(&meter);
     ok = ok && (!options.profile || finish_profile(engine, &profile, error)) &&
          save_trace(engine, &profile,
@@ -134,7 +136,8 @@ static bool run_file_command(Arguments *arguments, Error *error) {
 static bool train_command(Arguments *arguments, Error *error) {
     const TrainOptions *options = &arguments->train;
     if (options->eval_every > 0 && !options->eval_data) return FAIL(error, "--eval-every needs --eval-data");
-
+    if (options->keep_best && !options->eval_data) return FAIL(error, "--keep-best needs --eval-data");
+    catch_stop_signals(true);
     return required(arguments, options->data, "--data", error) &&
            required(arguments, (options->steps >= 0) != (options->epochs >= 0), "either --steps or --epochs",
                     error) &&

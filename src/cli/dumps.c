@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/opt.h"
+#include "base/bounds.h"
 #include "base/files.h"
 #include "cli/cli.h"
 
@@ -29,8 +30,8 @@ bool opt_command(Arguments *arguments, Error *error) {
     DumpWriter writer = {arguments};
     Strings passes = split_list(arguments->passes, &arguments->arena);
     Bytes text;
-    return read_file(&arguments->arena, strcmp(arguments->path, "-") ? arguments->path : "/dev/stdin", &text,
-                     error) &&
+    return read_file_up_to(&arguments->arena, strcmp(arguments->path, "-") ? arguments->path : "/dev/stdin",
+                           LARGEST_PLAN, &text, error) &&
            (strlen(text.data) == text.length ||
             FAIL(error, "%s is not text; opt takes what --dump-ir writes", arguments->path)) &&
            run_passes_on_text(arguments->path, text.data, &passes, (DumpSink){write_dump, &writer},

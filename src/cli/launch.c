@@ -2,11 +2,13 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "api/run_folder.h"
 #include "cli/cli.h"
 
 // Statuses that tpcc itself never exits with.
@@ -38,9 +40,25 @@ static _Noreturn void become_mpirun(int ranks, const Arguments *arguments) {
     for (int i = 0; i < COUNT_OF(start); i++) VEC_PUSH(&arena, command, start[i]);
     for (const char *const *word = arguments->words; *word; word++) VEC_PUSH(&arena, command, *word);
     VEC_PUSH(&arena, command, NULL);
+    setenv(LAUNCHER_VARIABLE, arena_format(&arena, "%ld", (long)getppid()), true);
+    // On SIGINT or SIGTERM mpirun would kill the ranks before they had saved, so it must not hear the
+    // terminal.
+    if (arguments->command == TRAIN) setsid();
+    catch_stop_signals(false);
     prctl(PR_SET_PDEATHSIG, SIGTERM); // mpirun then ends the ranks
     execvp(command.items[0], (char **)command.items);
     _exit(NO_MPIRUN);
+}
+
+// mpirun passes SIGUSR1 on. It is repeated, since a rank that is still starting would miss it.
+static bool wait_for_mpirun(pid_t child, int *status) {
+    for (double asked_at = 0;; usleep(5000)) {
+        pid_t ended = waitpid(child, status, WNOHANG);
+        if (ended) return ended == child;
+        if (!stop_was_requested() || seconds_now() - asked_at < 2) continue;
+        kill(child, SIGUSR1);
+        asked_at = seconds_now();
+    }
 }
 
 // The ranks say what went wrong with them. Only a death needs words from here.
@@ -49,18 +67,22 @@ bool launch_ranks(int ranks, const Arguments *arguments, Error *error) {
     fflush(NULL);
     pid_t child = fork();
     if (!child) become_mpirun(ranks, arguments);
-    if (child < 0 || waitpid(child, &status, 0) < 0)
+    if (child < 0 || !wait_for_mpirun(child, &status))
         return FAIL_ENVIRONMENT(error, "cannot start mpirun: %s", strerror(errno));
     int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     if (code == NO_MPIRUN)
         return FAIL_ENVIRONMENT(
             error, "%d ranks need Open MPI's mpirun, which cannot be run; on Debian, install openmpi-bin",
             ranks);
+    if (code == 128 + SIGUSR1 && stop_was_requested()) {
+        error_set(error, STATUS_STOPPED, "stopped by a signal before the first step");
+        return false;
+    }
     if (code > 128)
         return FAIL_ENVIRONMENT(error,
                                 "a rank was lost: it was ended by signal %d (%s), so the others were stopped",
                                 code - 128, strsignal(code - 128));
-    if (code > STATUS_ENVIRONMENT)
+    if (code > STATUS_ENVIRONMENT && code != STATUS_STOPPED)
         return FAIL_ENVIRONMENT(error, "a rank was lost: mpirun exited with status %d", code);
     error->status = (Status)code;
     return !code;

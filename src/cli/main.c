@@ -29,7 +29,7 @@ static void print_overview(Text *out) {
         "Kernels are cached in $TPCC_CACHE_DIR (default ~/.cache/tpcc), and compiled with $TPCC_CC (default "
         "cc).\n"
         "Exit status: 0 done, 1 a check failed or training diverged, 2 bad model, data or usage, 3 the "
-        "environment failed.\n");
+        "environment failed,\n75 a signal stopped training, which was saved.\n");
 }
 
 static void print_help(CommandId id, Text *out) {
@@ -85,6 +85,7 @@ int main(int count, char **words) {
     if (fflush(stdout) || ferror(stdout))
         error_set(&error, STATUS_ENVIRONMENT, "cannot write to standard output: %s", strerror(errno));
     // Most faults strike every rank. The first one's exit ends the others before they repeat it.
+    if (error.status == STATUS_STOPPED && find_task().rank) *error.message = '\0';
     if (error.status && find_task().rank) sleep(3);
     if (*error.message) fprintf(stderr, "%s%s\n", error.located ? "" : "tpcc: ", error.message);
     return (int)error.status;

@@ -11,3 +11,7 @@ bool cache_get(const char *folder, Digest key, Arena *arena, Bytes *contents);
 MUST_USE bool cache_put(const char *folder, Digest key, Bytes contents, Error *error);
 // A digest of the embedded templates whose names start with `prefix`.
 Digest digest_templates(const char *prefix);
+// Removes the entries that were used longest ago, down to TPCC_CACHE_MB, and what killed processes left.
+void cache_trim(const char *folder);
+
+#define CACHE_WORK_PREFIX "tpcc-building-"

@@ -191,7 +191,7 @@ static void lower_product(Lowerer *l, const Node *node) {
     *p = (Product){shape_span(a, 0, a.rank - 2), a.dims[a.rank - 2], shape_last(node->shape), shape_last(a)};
     p->a = matrix_operand(l, node->in[0]);
     p->b = matrix_operand(l, node->in[1]);
-    l->kernel->flops = 2 * node_size(node) * p->depth;
+    l->kernel->flops = capped(2.0 * (double)node_size(node) * (double)p->depth);
 }
 
 static GemmType gemm_type(DType dtype) {
@@ -222,7 +222,7 @@ static void lower_gemm(Lowerer *l, const Node *node) {
         bool suits = i > GEMM_RIGHT || layout_as_gemm_operand(&view.layout, matrices, &g->operands[i]);
         INVARIANT(suits); // legalize saw to it
     }
-    l->kernel->flops = 2 * node_size(node) * g->depth;
+    l->kernel->flops = capped(2.0 * (double)node_size(node) * (double)g->depth);
 }
 
 // A tensor that is absent, or a constant that stands for none, becomes a null argument.
@@ -260,10 +260,10 @@ static void lower_attention(Lowerer *l, const Node *node) {
         add_attention_arg(l, i < node->count ? node->in[i] : NULL, false);
     for (int i = 0; i < COUNT_OF(results); i++) add_attention_arg(l, results[i], true);
 
-    int64_t square = min64(a->queries, a->keys),
-            scores = a->queries * a->keys - (a->causal ? square * (square - 1) / 2 : 0);
-    l->kernel->flops = 2 * a->batch * a->heads * scores *
-                       (a->backward ? 3 * a->size + 2 * a->value_size : a->size + a->value_size);
+    double square = (double)min64(a->queries, a->keys),
+           scores = (double)a->queries * (double)a->keys - (a->causal ? square * (square - 1) / 2 : 0);
+    int64_t depths = a->backward ? 3 * a->size + 2 * a->value_size : a->size + a->value_size;
+    l->kernel->flops = capped(2 * (double)(a->batch * a->heads) * scores * (double)depths);
 }
 
 static void lower_selection(Lowerer *l, const Node *node) {

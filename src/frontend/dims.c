@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEEPEST_EXPRESSION = 200 };
+#include "base/bounds.h"
 
 typedef struct {
     const Json *definition; // NULL once `value` is known
@@ -138,6 +138,9 @@ static long double parse_sum(Parser *p) {
 static bool evaluate(DimScope *scope, const Json *json, const char *what, int depth, double *value) {
     *value = json->number;
     if (json->kind != JSON_STRING) return json_expect(json, JSON_NUMBER, what, scope->error);
+    if (strlen(json->string) > LONGEST_EXPRESSION)
+        return FAIL_AT(scope->error, json->pos, "an expression has at most %d characters",
+                       LONGEST_EXPRESSION);
     Parser p = {scope, json, json->string, depth};
     *value = (double)parse_sum(&p);
     if (!take(&p, '\0')) complain(&p, "only + - * / ( ) and sqrt are allowed");

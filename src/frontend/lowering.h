@@ -1,6 +1,7 @@
 // What the front end's files share while they lower one model.
 #pragma once
 
+#include "base/bounds.h"
 #include "frontend/model.h"
 
 // Arithmetic on bf16 and f16 runs in f32, so a node can be wider than the type that the model sees.
@@ -18,11 +19,12 @@ typedef struct {
     Error *error;
     Sources *sources;
     const LowerOptions *options;
-    Map modules;     // definitions, by name
-    Map params;      // values, by full name
-    Map inner;       // values inside named module calls, by full name
-    Map unadaptable; // parameters that something other than a linear layer has used
-    int64_t nodes_lowered;
+    Map modules;                      // definitions, by name
+    Map params;                       // values, by full name
+    Map inner;                        // values inside named module calls, by full name
+    Map unadaptable;                  // parameters that something other than a linear layer has used
+    int nodes_lowered, nodes_counted; // the model's, and the graph's that are in `elements`
+    double elements;
 } Lowering;
 
 // The model's top level, or one call of a module.
@@ -57,6 +59,8 @@ MUST_USE bool adapt_node(Lowering *l, const Op *op, Values operands, Value *resu
 MUST_USE bool choose_trainable(Lowering *l);
 
 // nodes.c
+// Counts a node or a call, and refuses a model that has grown past the limits.
+MUST_USE bool count_growth(Lowering *l, SourcePos pos);
 MUST_USE bool lower_nodes(Lowering *l, Scope *scope, const Json *nodes);
 // Whether the node or parameter is wanted, going by its "if" key.
 MUST_USE bool eval_condition(const Scope *scope, const Json *object, bool *wanted);

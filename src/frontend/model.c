@@ -126,7 +126,7 @@ static bool lower_file(Lowering *l, const Json *file) {
         list_results(l, &top, json_get(file, "outputs"), NULL, &model->outputs) &&
         declare_loss(l, &top, json_get(file, "loss")) &&
         list_results(l, &top, json_get(file, "metrics"), "a metric", &model->metrics) &&
-        choose_trainable(l) && declare_training(l, json_get(file, "train")) &&
+        count_growth(l, file->pos) && choose_trainable(l) && declare_training(l, json_get(file, "train")) &&
         declare_generation(l, json_get(file, "generate"));
     publish(model, &l->inner);
     publish(model, &l->params);

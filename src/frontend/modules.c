@@ -3,8 +3,6 @@
 
 #include "frontend/lowering.h"
 
-enum { DEEPEST_NESTING = 32, MOST_REPEATS = 100000 };
-
 static bool define_module(Lowering *l, const Json *module) {
     static const char *const keys[] = {"dims", "inputs", "params", "nodes", "outputs", NULL};
     const Json *earlier = map_get(&l->modules, module->key);
@@ -34,6 +32,8 @@ static bool collect_from(Lowering *l, const Json *file, Strings *seen, int depth
     for (int i = 0; includes && i < includes->count; i++) {
         if (depth == DEEPEST_NESTING)
             return FAIL_AT(l->error, includes->pos, "includes nest more than %d deep", DEEPEST_NESTING);
+        if (seen->count > MOST_INCLUDES)
+            return FAIL_AT(l->error, includes->pos, "the model includes more than %d files", MOST_INCLUDES);
         const Json *included = sources_include(l->sources, &includes->items[i], l->error);
         if (!included) return false;
         if (strings_find(seen, included->pos.file) >= 0) continue;
@@ -109,7 +109,7 @@ static bool expand(Lowering *l, Scope scope, const Json *module, const Json *nod
                    Values *results) {
     DimScope *callers = scope.dims, own = {l->arena, l->error, .parent = &l->model->dims};
     scope.dims = &own;
-    if (!bind_dims(l, &own, callers, json_get(module, "dims"), node) ||
+    if (!count_growth(l, node->pos) || !bind_dims(l, &own, callers, json_get(module, "dims"), node) ||
         !bind_inputs(l, &scope, json_get(module, "inputs"), operands) ||
         !declare_params(l, &scope, json_get(module, "params")) ||
         !lower_nodes(l, &scope, json_get(module, "nodes")))

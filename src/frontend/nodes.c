@@ -2,7 +2,18 @@
 #include "frontend/lowering.h"
 #include "ir/build.h"
 
-enum { MOST_NODES = 1000000 };
+bool count_growth(Lowering *l, SourcePos pos) {
+    const Graph *graph = l->b->graph;
+    for (; l->nodes_counted < graph->nodes.count; l->nodes_counted++)
+        l->elements += (double)node_size(graph->nodes.items[l->nodes_counted]);
+    if (++l->nodes_lowered > MOST_NODES)
+        return FAIL_AT(l->error, pos, "the model expands to more than %d nodes", MOST_NODES);
+    if (l->arena->bytes + graph->arena.bytes > LARGEST_LOWERING)
+        return FAIL_AT(l->error, pos, "the model expands to a graph of more than %s",
+                       phrase_bytes(LARGEST_LOWERING).text);
+    return l->elements <= MOST_TOTAL_ELEMENTS ||
+           FAIL_AT(l->error, pos, "the model's values have more than 2^54 elements in all");
+}
 
 void bind_value(Lowering *l, Scope *scope, const char *name, Value value) {
     Value *kept = arena_copy(l->arena, &value, sizeof value);
@@ -145,10 +156,9 @@ bool lower_nodes(Lowering *l, Scope *scope, const Json *nodes) {
     if (nodes && !json_expect(nodes, JSON_ARRAY, "'nodes'", l->error)) return false;
     for (int i = 0; nodes && i < nodes->count; i++) {
         const Json *node = &nodes->items[i];
-        if (++l->nodes_lowered > MOST_NODES)
-            return FAIL_AT(l->error, node->pos, "the model expands to more than %d nodes", MOST_NODES);
         bool wanted;
-        if (!json_expect(node, JSON_OBJECT, "a node", l->error) || !eval_condition(scope, node, &wanted))
+        if (!count_growth(l, node->pos) || !json_expect(node, JSON_OBJECT, "a node", l->error) ||
+            !eval_condition(scope, node, &wanted))
             return false;
         if (wanted && !lower_node(l, scope, node)) return false;
     }

@@ -54,7 +54,7 @@ static Bytes attr_bytes(const Attr *attr, AttrKind kind) {
 }
 
 static uint64_t hash_node(const Node *node) {
-    uint64_t hash = hash_string(node->op->name);
+    uint64_t hash = (uintptr_t)node->op;
     for (int i = 0; i < node->count; i++) hash = hash_combine(hash, (uint64_t)node->in[i]->id);
     Digest attrs = {0};
     for (int i = 0; i < op_attr_count(node->op); i++)

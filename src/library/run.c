@@ -158,7 +158,7 @@ static const Executable *execute(tpcc_plan *plan, const Request *request, StepSe
     Executable *executable = executable_for(plan, request);
     return executable && visit_results(context, executable, results, count, false) &&
                    copy_inputs(plan, executable) &&
-                   engine_step(&plan->engine, executable, settings, NULL, 0, &context->error) &&
+                   engine_step(&plan->engine, executable, settings, &context->error) &&
                    visit_results(context, executable, results, count, true)
                ? executable
                : NULL;

@@ -80,7 +80,7 @@ static bool load_checkpoint(tpcc_context *context, const char *path) {
     Progress progress = {.scaler = &context->scaler};
     if (!owner || !given(context, path, "the path") || !allocate_state(context)) return false;
     context->has_weights =
-        checkpoint_load(path, &owner->resident->signature, owner->device, &progress, &context->error);
+        checkpoint_load(path, &owner->resident->signature, owner->device, &progress, NULL, &context->error);
     context->steps = progress.step;
     return context->has_weights;
 }

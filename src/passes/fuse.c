@@ -8,6 +8,7 @@
 enum {
     MOST_MEMBERS = 32,
     MOST_READS = 32,
+    MOST_OPS = 512,       // since a compiler's time grows faster than a loop's length
     RECENT_GROUPS = 48,   // an older group is never delayed for a new member, which keeps fusion linear
     RECENT_SIBLINGS = 8,  // sharing a load is worth less, and can keep more tensors alive
     LONGEST_SEARCH = 512, // for a cycle; past it, assume that there is one
@@ -115,7 +116,8 @@ static const char *why_not_join(Fuser *u, const Group *group, const Node *node, 
             (group->index < oldest || may_need(u, source, group)))
             return "another kernel must run between them";
     }
-    return !reason && (group->members.count >= MOST_MEMBERS || group->reads.count >= MOST_READS)
+    return !reason && (group->members.count >= MOST_MEMBERS || group->reads.count >= MOST_READS ||
+                       group->ops >= MOST_OPS)
                ? "the first one's kernel is full"
                : reason;
 }
@@ -177,6 +179,7 @@ static void add_outside_read(Fuser *u, Group *group, Read read) {
 static void join(Fuser *u, Group *group, Node *node, Reads reads) {
     Placement *own = &u->f->of[node->id];
     own->group = group;
+    group->ops += own->ops;
     own->per_row = reduces_a_row(node) || (is_joinable(node) && domain_of(node) != group->size);
     own->stored |= !is_joinable(node) && node->op->kind != KIND_MATMUL;
     VEC_PUSH(&u->f->arena, group->members, node);

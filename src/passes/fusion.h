@@ -33,6 +33,7 @@ typedef struct Group {
     int64_t size;    // of the loop's domain
     int64_t columns; // the length of a row; 0 while any would do
     int64_t block;   // rows that one worker must visit in order; 0 for no such need
+    int ops;         // with the floating nodes that it computes
     bool reduces_rows;
     int last_stage; // a row is swept once for each reduction that the next sweep needs
     int visited;    // scratch, for searches
@@ -45,6 +46,7 @@ typedef struct {
     bool placed, stored;
     bool per_row; // one value for each row of its group
     int stage;    // row reductions that must finish before it
+    int ops;      // with the floating nodes that it reads
     Group *group;
     Buffer *buffer;
     Layout home; // within the buffer

@@ -100,8 +100,8 @@ Graph *run_pass(const char *name, const Graph *graph, const PassContext *context
     return apply_pass(pass, graph, context);
 }
 
-static Graph *run_passes(const Graph *from, const Pass *passes, const PassContext *context) {
-    Graph *graph = NULL;
+// It starts from `graph`, which it frees, or failing that from one that it leaves alone.
+static Graph *run_passes(Graph *graph, const Graph *from, const Pass *passes, const PassContext *context) {
     for (const Pass *pass = passes; pass->name; pass++) {
         if (!applies(pass, context)) continue;
         Graph *next = apply_pass(pass, graph ? graph : from, context);
@@ -114,11 +114,11 @@ static Graph *run_passes(const Graph *from, const Pass *passes, const PassContex
 
 Graph *build_step(const Graph *lowered, const PassContext *context) {
     check_graph(lowered, context, "lower");
-    return run_passes(lowered, building, context);
+    return run_passes(NULL, lowered, building, context);
 }
 
 Fusion *plan_step(const Graph *step, const PassContext *context) {
-    Graph *graph = run_passes(step, planning, context);
+    Graph *graph = run_passes(NULL, step, planning, context);
     return graph ? plan_kernels(graph, context) : NULL;
 }
 
@@ -136,8 +136,7 @@ Fusion *plan_kernels(Graph *legal, const PassContext *context) {
 }
 
 Fusion *run_pipeline(const Graph *lowered, const PassContext *context) {
-    Graph *step = build_step(lowered, context);
-    Fusion *fusion = step ? plan_step(step, context) : NULL;
-    graph_free(step);
-    return fusion;
+    Graph *step = build_step(lowered, context),
+          *legal = step ? run_passes(step, NULL, planning, context) : NULL;
+    return legal ? plan_kernels(legal, context) : NULL;
 }

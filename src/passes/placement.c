@@ -3,6 +3,7 @@
 #include "passes/fusion.h"
 
 enum { MOST_FLOATING_OPS = 96, MOST_FLOATING_LOADS = 6 };
+enum { FUNCTION_OPS = 8 }; // what exp or tanh counts as
 
 // What recomputing a floating node takes. Broadcasts of small tensors are free.
 typedef struct {
@@ -28,7 +29,7 @@ static void add_load(Cost *cost, const Node *load) {
 }
 
 static Cost recomputation_cost(Fusion *f, const Cost *costs, const Node *node) {
-    Cost cost = {.ops = 1};
+    Cost cost = {.ops = node->op->real ? FUNCTION_OPS : 1};
     if (node->op->kind == KIND_GATHER) add_load(&cost, node); // scattered reads count double
     for (int i = 0; i < node->count; i++) {
         const View *view = view_of(&f->views, node->in[i]);
@@ -85,9 +86,10 @@ void place_nodes(Fusion *f) {
     place_required(f, readers);
     for (int id = 0; id < f->graph->nodes.count; id++) {
         const Node *node = f->graph->nodes.items[id];
-        if (!f->uses[id] || !can_float(node) || f->of[id].placed) continue;
+        if (!f->uses[id] || !is_computed(node)) continue;
         costs[id] = recomputation_cost(f, costs, node);
-        f->of[id].placed = worth_keeping(node, &costs[id], readers[id]);
+        f->of[id].ops = costs[id].ops;
+        f->of[id].placed |= worth_keeping(node, &costs[id], readers[id]);
     }
     arena_free(&scratch);
 }

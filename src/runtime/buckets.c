@@ -14,9 +14,23 @@ static bool is_cut_at_its_end(const InputSpec *input, const char *dim) {
     return true;
 }
 
+static bool read_lengths(Buckets *buckets, const Shard *shard, Error *error) {
+    const StoredTensor *stored = tensor_find(&shard->file, LENGTHS_TENSOR);
+    int32_t *lengths = buckets->lengths + shard->first_row;
+    if (!stored || !shape_equal(stored->shape, SHAPE(shard->rows)))
+        return FAIL(error, "%s: '" LENGTHS_TENSOR "' must have one length for each of the %" PRId64 " rows",
+                    shard->file.path, shard->rows);
+    if (!tensor_read(stored, 0, shard->rows, I32, lengths, error)) return false;
+    for (int64_t row = 0; row < shard->rows; row++)
+        if (lengths[row] < 0 || lengths[row] > buckets->longest)
+            return FAIL(error, "%s: row %" PRId64 " has the length %d, which is not from 0 to %" PRId64,
+                        shard->file.path, row, lengths[row], buckets->longest);
+    return true;
+}
+
 bool buckets_open(Buckets *buckets, Dataset *data, const Signature *signature, Error *error) {
-    const StoredTensor *stored = tensor_find(&data->file, LENGTHS_TENSOR);
-    const char *path = data->file.path;
+    const StoredTensor *stored = tensor_find(&data->shards.items[0].file, LENGTHS_TENSOR);
+    const char *path = data->path;
     int index = signature_find_input(signature, "input_ids");
     const InputSpec *ids = index < 0 ? NULL : &signature->inputs.items[index];
     if (!stored) return true;
@@ -28,16 +42,10 @@ bool buckets_open(Buckets *buckets, Dataset *data, const Signature *signature, E
                     "%s has '" LENGTHS_TENSOR
                     "', so the model needs input_ids of [batch, DIM], and that dim on no other axis",
                     path);
-    if (!shape_equal(stored->shape, SHAPE(data->rows)))
-        return FAIL(error, "%s: '" LENGTHS_TENSOR "' must have one length for each of the %" PRId64 " rows",
-                    path, data->rows);
-    *buckets = (Buckets){arena_string(&data->file.arena, ids->axis_dims[1]), ids->tensor.shape.dims[1],
-                         data->rows, NEW_ARRAY(&data->file.arena, int32_t, data->rows)};
-    if (!tensor_read(stored, 0, data->rows, I32, buckets->lengths, error)) return false;
-    for (int64_t row = 0; row < data->rows; row++)
-        if (buckets->lengths[row] < 0 || buckets->lengths[row] > buckets->longest)
-            return FAIL(error, "%s: row %" PRId64 " has the length %d, which is not from 0 to %" PRId64, path,
-                        row, buckets->lengths[row], buckets->longest);
+    *buckets = (Buckets){arena_string(&data->arena, ids->axis_dims[1]), ids->tensor.shape.dims[1], data->rows,
+                         NEW_ARRAY(&data->arena, int32_t, data->rows)};
+    for (int i = 0; i < data->shards.count; i++)
+        if (!read_lengths(buckets, &data->shards.items[i], error)) return false;
     return true;
 }
 

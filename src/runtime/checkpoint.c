@@ -34,6 +34,7 @@ static int64_t *counter(const Progress *progress, int i) {
     return (int64_t *)((const char *)progress + counters[i].offset);
 }
 
+// All that format 1 protects of its header.
 static uint32_t counters_checksum(const Progress *progress) {
     uint32_t sum = 0;
     for (int i = 0; i < COUNT_OF(counters); i++) sum = checksum(sum, counter(progress, i), sizeof(int64_t));
@@ -56,6 +57,7 @@ bool checkpoint_save(const char *path, const Signature *signature, Device *devic
                      Error *error) {
     TensorWriter writer = {0};
     Entries entries = list_entries(signature, &writer.arena);
+    writer_seal(&writer);
     writer_note(&writer, "tpcc_checkpoint", "%d", CHECKPOINT_FORMAT_VERSION);
     writer_note(&writer, "optimizer", "%s", optimizer_names[signature->train.optimizer]);
     for (int i = 0; i < COUNT_OF(counters); i++)
@@ -65,7 +67,10 @@ bool checkpoint_save(const char *path, const Signature *signature, Device *devic
     Text curve = {0};
     curve_encode(&progress->curve, &curve);
     writer_long_note(&writer, "curve", text_finish(&curve, &writer.arena).data);
-    writer_note(&writer, "crc32", "%" PRIu32, counters_checksum(progress));
+    writer_note(&writer, "best", "%" PRId64 " %.17g", progress->best_step, progress->best_loss);
+    for (const Fact *fact = progress->facts.items; fact < progress->facts.items + progress->facts.count;
+         fact++)
+        writer_long_note(&writer, fact->key, fact->value);
     for (int i = 0; i < progress->sum_names.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "sum/%s", progress->sum_names.items[i]), "%.17g",
                     progress->sums[i]);
@@ -85,18 +90,43 @@ static int64_t noted_number(const TensorFile *file, const char *key) {
     return text ? strtoll(text, NULL, 10) : -1;
 }
 
-static bool read_progress(TensorFile *file, const Signature *signature, Progress *progress, Error *error) {
+static bool check_header(const TensorFile *file, const Progress *progress, Error *error) {
+    Seal seal = check_seal(file->header);
     int64_t version = noted_number(file, "tpcc_checkpoint");
-    if (version < 1) return FAIL(error, "%s is not a tpcc checkpoint", file->path);
-    if (version > CHECKPOINT_FORMAT_VERSION)
+    if (seal != SEAL_BROKEN && version < 1)
+        return FAIL(error, "%s is not a tpcc checkpoint, or is damaged", file->path);
+    if (seal != SEAL_BROKEN && version > CHECKPOINT_FORMAT_VERSION)
         return FAIL(error,
                     "%s has checkpoint format %" PRId64 ", but this tpcc reads up to %d; use a newer tpcc",
                     file->path, version, CHECKPOINT_FORMAT_VERSION);
+    if (version == 1 ? noted_number(file, "crc32") != counters_checksum(progress) : seal != SEAL_INTACT)
+        return FAIL(error, "%s is damaged: its header fails its checksum", file->path);
+    bool sound = json_get_string(file->metadata, "optimizer") &&
+                 progress->row <= max64(progress->data_rows - 1, 0) && progress->step <= INT32_MAX &&
+                 progress->epoch <= progress->step;
+    for (int i = 0; i < COUNT_OF(counters); i++) sound &= *counter(progress, i) >= 0;
+    return sound || FAIL(error, "%s is damaged: its counters make no sense", file->path);
+}
+
+static void list_changes(const TensorFile *file, const Facts *facts, Text *changes) {
+    for (const Fact *fact = facts->items; fact < facts->items + facts->count; fact++) {
+        const char *saved = json_get_string(file->metadata, fact->key);
+        if (!saved || !strcmp(saved, fact->value)) continue;
+        if (fact->what)
+            text_printf(changes, "\n  %s", fact->what);
+        else
+            text_printf(changes, "\n  %s was %s, but is now %s", path_name(fact->key), saved, fact->value);
+    }
+}
+
+static bool read_progress(TensorFile *file, const Signature *signature, Progress *progress, Error *error) {
     for (int i = 0; i < COUNT_OF(counters); i++) *counter(progress, i) = noted_number(file, counters[i].key);
+    if (!check_header(file, progress, error)) return false;
     const char *optimizer = json_get_string(file->metadata, "optimizer"),
                *wanted = optimizer_names[signature->train.optimizer];
-    if (!optimizer || noted_number(file, "crc32") != counters_checksum(progress))
-        return FAIL(error, "%s is damaged: its header fails its checksum", file->path);
+    char *best = (char *)json_get_string(file->metadata, "best");
+    if (best) progress->best_step = strtoll(best, &best, 10);
+    if (best) progress->best_loss = strtod(best, NULL);
     if (strcmp(optimizer, wanted) != 0)
         return FAIL(error, "%s was trained with %s, but the model now uses %s", file->path, optimizer,
                     wanted);
@@ -129,15 +159,26 @@ static bool read_entry(TensorFile *file, const StoreEntry *entry, Device *device
             FAIL(error, "%s is damaged: '%s' fails its checksum", file->path, name));
 }
 
+static bool has_no_others(TensorFile *file, Entries entries, Error *error) {
+    Map wanted = {0};
+    for (int i = 0; i < entries.count; i++)
+        map_put(&file->arena, &wanted, entries.items[i].tensor.name, file);
+    for (int i = 0; i < file->tensors.count; i++)
+        if (!map_get(&wanted, file->tensors.items[i]->name))
+            return FAIL(error, "%s is from another model: it has '%s', which this one lacks", file->path,
+                        file->tensors.items[i]->name);
+    return true;
+}
+
 bool checkpoint_load(const char *path, const Signature *signature, Device *device, Progress *progress,
-                     Error *error) {
+                     Text *changes, Error *error) {
     TensorFile file;
-    bool ok = tensor_file_open(&file, path, false, error) && read_progress(&file, signature, progress, error);
+    bool ok =
+        tensor_file_open(&file, path, AS_TENSORS, error) && read_progress(&file, signature, progress, error);
+    if (ok && changes) list_changes(&file, &progress->facts, changes);
     Entries entries = list_entries(signature, &file.arena);
     for (int i = 0; ok && i < entries.count; i++) ok = read_entry(&file, &entries.items[i], device, error);
-    ok = ok && (file.tensors.count == entries.count ||
-                FAIL(error, "%s is from another model: it has %d tensors, not %d", path, file.tensors.count,
-                     entries.count));
+    ok = ok && has_no_others(&file, entries, error);
     tensor_file_close(&file);
     return ok;
 }

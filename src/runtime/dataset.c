@@ -2,24 +2,40 @@
 
 #include <string.h>
 
-static bool open_stream(Dataset *data, const Signature *signature, const bool *needed, Error *error) {
-    data->stream = true;
-    for (int i = 0; i < signature->inputs.count; i++) {
-        const InputSpec *input = &signature->inputs.items[i];
-        bool targets = !strcmp(input->tensor.name, "targets");
-        if (!needed[i]) continue;
-        if (!targets && strcmp(input->tensor.name, "input_ids") != 0)
-            return FAIL(error,
-                        "%s is read as a stream of tokens, which feeds inputs named input_ids and targets, "
-                        "but the model needs '%s'",
-                        data->file.path, input->tensor.name);
-        if (!input->batched || input->tensor.shape.rank != 2)
-            return FAIL(error,
-                        "to read %s as a stream of tokens, '%s' must have the shape [batch, positions]",
-                        data->file.path, input->tensor.name);
-        data->columns[i] = (Column){data->file.tensors.items[0], true, .shift = targets};
+#include "base/hash.h"
+
+bool dataset_open(Dataset *data, const char *path, DataUse use, Sink warnings, Error *error) {
+    *data = (Dataset){0};
+    data->path = arena_string(&data->arena, path);
+    Strings paths = {0};
+    bool folder = path_is_folder(path);
+    if (!folder) VEC_PUSH(&data->arena, paths, path);
+    if (folder && !list_shards(&data->arena, path, use, warnings, &paths, error)) return false;
+    for (int i = 0; i < paths.count; i++) {
+        VEC_PUSH(&data->arena, data->shards, (Shard){0});
+        if (path_is_folder(paths.items[i])) return FAIL(error, "%s is a folder, not a shard", paths.items[i]);
+        if (!tensor_file_open(&data->shards.items[i].file, paths.items[i], folder ? AS_SHARD : AS_DATA,
+                              error))
+            return false;
     }
     return true;
+}
+
+static bool is_stream(const TensorFile *file, const Signature *signature) {
+    int ids = signature_find_input(signature, "input_ids");
+    return file->tokens || (file->unnamed && file->tensors.items[0]->shape.rank == 1 && ids >= 0 &&
+                            signature->inputs.items[ids].tensor.shape.rank == 2);
+}
+
+static bool takes_stream(const InputSpec *input, const char *path, Error *error) {
+    if (strcmp(input->tensor.name, "targets") != 0 && strcmp(input->tensor.name, "input_ids") != 0)
+        return FAIL(error,
+                    "%s is read as a stream of tokens, which feeds inputs named input_ids and targets, "
+                    "but the model needs '%s'",
+                    path, input->tensor.name);
+    return (input->batched && input->tensor.shape.rank == 2) ||
+           FAIL(error, "to read %s as a stream of tokens, '%s' must have the shape [batch, positions]", path,
+                input->tensor.name);
 }
 
 static bool report_missing(const TensorFile *file, const char *name, Error *error) {
@@ -38,66 +54,103 @@ static bool report_missing(const TensorFile *file, const char *name, Error *erro
     return false;
 }
 
-bool dataset_open(Dataset *data, const char *path, const Signature *signature, const bool *needed,
-                  Error *error) {
-    *data = (Dataset){0};
-    TensorFile *file = &data->file;
-    if (!tensor_file_open(file, path, true, error)) return false;
-    data->columns = NEW_ARRAY(&file->arena, Column, signature->inputs.count);
-    int ids = signature_find_input(signature, "input_ids"), needed_count = 0;
-    if (file->text || (file->unnamed && file->tensors.items[0]->shape.rank == 1 && ids >= 0 &&
-                       signature->inputs.items[ids].tensor.shape.rank == 2))
-        return open_stream(data, signature, needed, error);
-
+static bool match_shard(Dataset *data, Shard *shard, const Signature *signature, const bool *needed,
+                        Error *error) {
+    const TensorFile *file = &shard->file;
+    if (is_stream(file, signature) != data->stream)
+        return FAIL(error, "of %s and %s, only one is a stream of tokens", data->shards.items[0].file.path,
+                    file->path);
+    int needed_count = 0;
     for (int i = 0; i < signature->inputs.count; i++) needed_count += needed[i];
+    shard->tensors = NEW_ARRAY(&data->arena, const StoredTensor *, signature->inputs.count);
     for (int i = 0; i < signature->inputs.count; i++) {
         const InputSpec *input = &signature->inputs.items[i];
         if (!needed[i]) continue;
-        const StoredTensor *tensor = !file->unnamed      ? tensor_find(file, input->tensor.name)
-                                     : needed_count == 1 ? file->tensors.items[0]
-                                                         : NULL;
-        if (!tensor) return report_missing(file, input->tensor.name, error);
-        data->columns[i] = (Column){tensor, input->batched};
+        if (data->stream && !takes_stream(input, file->path, error)) return false;
+        shard->tensors[i] = !file->unnamed                      ? tensor_find(file, input->tensor.name)
+                            : data->stream || needed_count == 1 ? file->tensors.items[0]
+                                                                : NULL;
+        if (!shard->tensors[i]) return report_missing(file, input->tensor.name, error);
+        if (data->shards.count > 1 && !input->batched)
+            return FAIL(error,
+                        "%s has several shards, so the input '%s' must have the batch as its first axis",
+                        data->path, input->tensor.name);
+        if (!data->columns[i].tensor)
+            data->columns[i] = (Column){shard->tensors[i], input->batched,
+                                        .shift = data->stream && !strcmp(input->tensor.name, "targets")};
     }
     return true;
 }
 
-static bool count_rows(const Dataset *data, const InputSpec *input, const Column *column, int64_t *rows,
-                       Error *error) {
-    Shape stored = column->tensor->shape, declared = input->tensor.shape;
-    if (data->stream) {
-        *rows = (stored.dims[0] - 1) / max64(column->row_size, 1);
-        return *rows > 0 || FAIL(error, "%s has %" PRId64 " tokens, but one window needs %" PRId64,
-                                 data->file.path, stored.dims[0], column->row_size + 1);
+bool dataset_match(Dataset *data, const Signature *signature, const bool *needed, Error *error) {
+    data->columns = NEW_ARRAY(&data->arena, Column, signature->inputs.count);
+    data->stream = is_stream(&data->shards.items[0].file, signature);
+    for (int i = 0; i < data->shards.count; i++)
+        if (!match_shard(data, &data->shards.items[i], signature, needed, error)) return false;
+    return true;
+}
+
+static bool count_rows(const Dataset *data, Shard *shard, const Signature *signature, Error *error) {
+    const char *counted_by = NULL, *path = shard->file.path;
+    for (int i = 0; i < signature->inputs.count; i++) {
+        const InputSpec *input = &signature->inputs.items[i];
+        if (!shard->tensors[i]) continue;
+        Shape stored = shard->tensors[i]->shape, declared = input->tensor.shape;
+        int64_t rows = data->stream ? max64(stored.dims[0] - 1, 0) / max64(data->columns[i].row_size, 1)
+                                    : stored.dims[0];
+        if (!data->stream && !shape_equal(stored, input->batched ? shape_with(declared, 0, rows) : declared))
+            return FAIL(error, "%s: '%s' has the shape %s, but the model takes %s%s", path,
+                        input->tensor.name, phrase_shape(stored).text, phrase_shape(declared).text,
+                        input->batched ? " with any number of rows" : "");
+        if (!input->batched) continue;
+        if (counted_by && rows != shard->rows)
+            return FAIL(error, "%s: '%s' has %" PRId64 " rows, but '%s' has %" PRId64, path, counted_by,
+                        shard->rows, input->tensor.name, rows);
+        counted_by = input->tensor.name;
+        shard->rows = rows;
     }
-    *rows = stored.dims[0];
-    if (!shape_equal(stored, input->batched ? shape_with(declared, 0, *rows) : declared))
-        return FAIL(error, "%s: '%s' has the shape %s, but the model takes %s%s", data->file.path,
-                    input->tensor.name, phrase_shape(stored).text, phrase_shape(declared).text,
-                    input->batched ? " with any number of rows" : "");
-    return !input->batched || *rows > 0 ||
-           FAIL(error, "%s: '%s' has no rows", data->file.path, input->tensor.name);
+    return true;
 }
 
 bool dataset_fit(Dataset *data, const Signature *signature, Error *error) {
-    const char *counted_by = NULL;
-    data->rows = 1;
-    for (int i = 0; i < signature->inputs.count; i++) {
+    const Column *batched = NULL;
+    for (int i = signature->inputs.count - 1; i >= 0; i--) {
         const InputSpec *input = &signature->inputs.items[i];
-        Column *column = &data->columns[i];
-        if (!column->tensor) continue;
-        int64_t rows;
-        column->row_size = shape_span(input->tensor.shape, input->batched, input->tensor.shape.rank);
-        if (!count_rows(data, input, column, &rows, error)) return false;
-        if (!input->batched) continue;
-        if (counted_by && rows != data->rows)
-            return FAIL(error, "%s: '%s' has %" PRId64 " rows, but '%s' has %" PRId64, data->file.path,
-                        counted_by, data->rows, input->tensor.name, rows);
-        counted_by = input->tensor.name;
-        data->rows = rows;
-        data->batched = true;
+        data->columns[i].row_size = shape_span(input->tensor.shape, input->batched, input->tensor.shape.rank);
+        if (data->columns[i].batched) batched = &data->columns[i];
     }
-    return true;
+    data->batched = batched;
+    data->rows = !batched;
+    for (Shard *shard = data->shards.items; shard < data->shards.items + data->shards.count; shard++) {
+        if (!count_rows(data, shard, signature, error)) return false;
+        shard->first_row = batched ? data->rows : 0;
+        data->rows += shard->rows;
+    }
+    if (!batched || data->rows) return true;
+    return data->stream ? FAIL(error, "%s has %" PRId64 " tokens, but one window needs %" PRId64,
+                               batched->tensor->file, batched->tensor->shape.dims[0], batched->row_size + 1)
+                        : FAIL(error, "%s: '%s' has no rows", data->path, batched->tensor->name);
+}
+
+const Shard *shard_of_row(const Dataset *data, int64_t row) {
+    int low = 0;
+    for (int high = data->shards.count - 1; low < high;) {
+        int middle = (low + high + 1) / 2;
+        if (data->shards.items[middle].first_row <= row)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return &data->shards.items[low];
+}
+
+static bool read_in_row(const Dataset *data, int input, DType dtype, int64_t row, Span elements, void *to,
+                        Error *error) {
+    const Column *column = &data->columns[input];
+    const Shard *shard = shard_of_row(data, row);
+    return tensor_read(shard->tensors[input],
+                       (row - shard->first_row) * column->row_size + column->shift + elements.first,
+                       elements.count, dtype, to, error);
 }
 
 bool dataset_read(const Dataset *data, int input, DType dtype, const int64_t *rows, int64_t count,
@@ -105,15 +158,31 @@ bool dataset_read(const Dataset *data, int input, DType dtype, const int64_t *ro
     const Column *column = &data->columns[input];
     if (!column->batched) return tensor_read(column->tensor, 0, column->row_size, dtype, to, error);
     for (int64_t i = 0; i < count; i++, to += size * dtype_bytes(dtype))
-        if (!tensor_read(column->tensor, rows[i] * column->row_size + column->shift, size, dtype, to, error))
-            return false;
+        if (!read_in_row(data, input, dtype, rows[i], (Span){0, size}, to, error)) return false;
     return true;
 }
 
-void dataset_release(const Dataset *data, const Signature *signature, int64_t first, int64_t count) {
-    for (const Column *column = data->columns; column < data->columns + signature->inputs.count; column++)
-        if (column->batched)
-            tensor_release(column->tensor, first * column->row_size, count * column->row_size);
+// Checkpoints store the result, so these numbers are part of their format.
+bool dataset_checksum(const Dataset *data, int input, uint32_t *sum, Error *error) {
+    enum { WHOLE_ELEMENTS = 1 << 22, WHOLE_ROWS = 1 << 17, SAMPLED_ROWS = 1024, PIECE = 4096 };
+    const Column *column = &data->columns[input];
+    int64_t rows = column->batched ? data->rows : 1;
+    bool whole = rows <= WHOLE_ROWS && rows * column->row_size <= WHOLE_ELEMENTS;
+    int64_t taken = whole ? rows : min64(rows, SAMPLED_ROWS),
+            size = whole ? column->row_size : min64(column->row_size, PIECE);
+    float values[PIECE];
+    *sum = 0;
+    for (int64_t i = 0; i < taken; i++)
+        for (Span part = {0}; (part.count = min64(size - part.first, PIECE)); part.first += part.count) {
+            int64_t row = whole ? i : (rows - 1) / max64(taken - 1, 1) * i;
+            if (!read_in_row(data, input, F32, row, part, values, error)) return false;
+            *sum = checksum(*sum, values, (size_t)part.count * sizeof *values);
+        }
+    return true;
 }
 
-void dataset_close(Dataset *data) { tensor_file_close(&data->file); }
+void dataset_close(Dataset *data) {
+    for (int i = 0; i < data->shards.count; i++) tensor_file_close(&data->shards.items[i].file);
+    arena_free(&data->arena);
+    *data = (Dataset){0};
+}

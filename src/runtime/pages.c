@@ -44,6 +44,7 @@ int64_t machine_memory(void) {
     if (sysinfo(&machine)) return INT64_MAX;
     int64_t memory = (int64_t)machine.totalram * machine.mem_unit,
             limit = kernel_figure("/sys/fs/cgroup/memory.max", "");
+    if (!limit) limit = kernel_figure("/sys/fs/cgroup/memory/memory.limit_in_bytes", "");
     return (limit ? min64(limit, memory) : memory) + (int64_t)machine.totalswap * machine.mem_unit;
 }
 

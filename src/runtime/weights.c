@@ -119,7 +119,7 @@ static bool mount(Loader *l, const char *given, Error *error) {
     for (const Mount *other = l->mounts.items; other < l->mounts.items + l->mounts.count; other++)
         if (!strcmp(other->file->path, path)) m = (Mount){m.prefix, other->file, other->used, true};
     VEC_PUSH(&l->arena, l->mounts, m);
-    return m.repeats || tensor_file_open(m.file, path, false, error);
+    return m.repeats || tensor_file_open(m.file, path, AS_TENSORS, error);
 }
 
 Lora noted_lora(TensorFile *file, const char *weight) {

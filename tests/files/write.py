@@ -16,3 +16,13 @@ with (HERE / "version-3.npy").open("wb") as file:
 np.savez(HERE / "stored.npz", words=np.array(["ignored"]), x=MATRIX)
 np.savez_compressed(HERE / "deflated.npz", x=MATRIX.astype("f4"))
 np.save(HERE / "tokens.npy", np.arange(10, 18, dtype="u2"))
+np.save(HERE / "complex.npy", MATRIX.astype("c8"))
+with (HERE / "version-2.npy").open("wb") as file:
+    np.lib.format.write_array(file, np.asfortranarray(MATRIX.astype(">f4")), version=(2, 0))
+
+# Tokens as nanoGPT writes them, and llm.c for GPT-2 and for Llama 3.
+TOKENS = np.arange(10, 18)
+TOKENS.astype("<u2").tofile(HERE / "bare.bin")
+for name, magic, version, dtype in (("gpt2", 20240520, 1, "<u2"), ("llama3", 20240801, 7, "<u4")):
+    header = np.pad([magic, version, len(TOKENS)], (0, 253)).astype("<i4")
+    (HERE / f"{name}.bin").write_bytes(header.tobytes() + TOKENS.astype(dtype).tobytes())

@@ -209,7 +209,7 @@ void expect_agreement(const char *model_path, OracleOptions options) {
     fill_everything(&t, options.training);
     StepSettings settings = {
         .step = 3, .total_steps = 10, .seed = 5, .rates = t.model->signature.train.rates};
-    EXPECT(engine_step(&t.engine, t.executable, &settings, NULL, 0, &t.error), &t.error);
+    EXPECT(engine_step(&t.engine, t.executable, &settings, &t.error), &t.error);
 
     PassContext context = engine_pass_context(&t.engine, t.model, request.goal, &t.error);
     Graph *step = build_step(t.model->builder.graph, &context);

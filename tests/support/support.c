@@ -115,7 +115,7 @@ void write_tensors(const char *path, const TestTensor *tensors, int count) {
 TestTensor read_tensor(const char *path, const char *name) {
     Error error = {0};
     TensorFile file;
-    EXPECT(tensor_file_open(&file, path, false, &error), &error);
+    EXPECT(tensor_file_open(&file, path, AS_TENSORS, &error), &error);
     const StoredTensor *stored = file.unnamed ? file.tensors.items[0] : tensor_find(&file, name);
     if (!stored) fail_test(FORMAT("%s has no '%s'", path, name));
     DType dtype = stored->kind == STORED_BOOL    ? BOOL
@@ -137,7 +137,7 @@ TestTensor read_tensor(const char *path, const char *name) {
 Strings tensor_names(const char *path) {
     Error error = {0};
     TensorFile file;
-    EXPECT(tensor_file_open(&file, path, false, &error), &error);
+    EXPECT(tensor_file_open(&file, path, AS_TENSORS, &error), &error);
     Strings names = {0};
     for (int i = 0; i < file.tensors.count; i++)
         VEC_PUSH(&test_arena, names, arena_string(&test_arena, file.tensors.items[i]->name));

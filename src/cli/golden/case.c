@@ -169,7 +169,7 @@ static void bisect_case(Case *c, Goal goal, const TensorFile *expected) {
 }
 
 static bool open_expected(Case *c, TensorFile *file, const char *name) {
-    if (!tensor_file_open(file, in_case(c, name), false, &c->error)) return false;
+    if (!tensor_file_open(file, in_case(c, name), AS_TENSORS, &c->error)) return false;
     for (int i = 0; i < file->tensors.count; i++)
         if (!tensor_read(file->tensors.items[i], 0, 0, F32, &(float){0}, &c->error)) return false;
     return file->tensors.count || FAIL(&c->error, "%s holds nothing to compare", file->path);
@@ -182,7 +182,7 @@ static void check_results(Case *c) {
         for (int i = 0; i < expected.tensors.count; i++)
             gradients |= starts_with(expected.tensors.items[i]->name, "grad.");
         if (run_inputs(c, gradients) &&
-            tensor_file_open(&got, in_scratch(c, "out.safetensors"), false, &c->error))
+            tensor_file_open(&got, in_scratch(c, "out.safetensors"), AS_TENSORS, &c->error))
             compare_results(c, &got, &expected);
         if (c->faults.length && c->arguments->bisect)
             bisect_case(c, gradients ? GOAL_GRADIENTS : GOAL_FORWARD, &expected);
@@ -197,8 +197,8 @@ static void check_training(Case *c) {
     if (engine_open(&engine, &c->options, &c->error) &&
         (engine.resident = engine_lower(&engine, &(Request){GOAL_FORWARD}, &c->error)) &&
         open_expected(c, &expected, "expected-train.safetensors") &&
-        tensor_file_open(&first, in_case(c, "weights.safetensors"), false, &c->error) && run_training(c) &&
-        tensor_file_open(&got, in_scratch(c, "run"), false, &c->error))
+        tensor_file_open(&first, in_case(c, "weights.safetensors"), AS_TENSORS, &c->error) &&
+        run_training(c) && tensor_file_open(&got, in_scratch(c, "run"), AS_TENSORS, &c->error))
         compare_training(c, &got, &expected, &first, &engine.resident->signature);
     engine_close(&engine);
     if (c->faults.length && c->arguments->bisect) bisect_case(c, GOAL_TRAIN, NULL);

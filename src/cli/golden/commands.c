@@ -145,8 +145,8 @@ bool diff_command(Arguments *arguments, Error *error) {
     if (arguments->paths.count != 2)
         return FAIL(error, "diff takes two files; usage: tpcc diff %s", commands[DIFF].usage);
     TensorFile files[2] = {0};
-    if (tensor_file_open(&files[0], arguments->paths.items[0], false, error) &&
-        tensor_file_open(&files[1], arguments->paths.items[1], false, error))
+    if (tensor_file_open(&files[0], arguments->paths.items[0], AS_TENSORS, error) &&
+        tensor_file_open(&files[1], arguments->paths.items[1], AS_TENSORS, error))
         compare_files(files, arguments->tolerance, error);
     for (int i = 0; i < 2; i++) tensor_file_close(&files[i]);
     return !error->status;

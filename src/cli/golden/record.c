@@ -42,7 +42,7 @@ static bool write_expected(Case *c, const char *from, const Strings *log_keys, c
     TensorFile file;
     TensorWriter writer = {0};
     VEC(void *) data = {0};
-    bool ok = tensor_file_open(&file, in_scratch(c, from), false, &c->error);
+    bool ok = tensor_file_open(&file, in_scratch(c, from), AS_TENSORS, &c->error);
     for (int i = 0; ok && i < file.tensors.count; i++) {
         const StoredTensor *tensor = file.tensors.items[i];
         TensorSpec spec = {tensor->name, type_to_keep(tensor), tensor->shape};

@@ -10,7 +10,7 @@ static Totals add_up(const Program *program) {
     Totals t = {0};
     for (int i = 0; i < program->launches.count; i++) {
         const KernelInfo *kernel = launch_kernel(program, i);
-        t.flops += kernel->flops;
+        t.flops = capped((double)t.flops + (double)kernel->flops);
         t.bytes += kernel->bytes;
         if (!is_collective(kernel) && !starts_with(kernel->summary, "matmul") &&
             !starts_with(kernel->summary, "attention"))

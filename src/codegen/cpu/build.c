@@ -103,7 +103,7 @@ static const char *work_path(Build *build, const char *name, const char *suffix)
 }
 
 static bool prepare_folder(Build *build) {
-    char *folder = arena_format(&build->arena, "%s/building-XXXXXX", build->cache);
+    char *folder = arena_format(&build->arena, "%s/" CACHE_WORK_PREFIX "XXXXXX", build->cache);
     if (!mkdtemp(folder))
         return FAIL_ENVIRONMENT(build->error, "cannot write to the kernel cache %s: %s", build->cache,
                                 strerror(errno));
@@ -175,7 +175,10 @@ bool cpu_build(const Strings *sources, Target target, Program *program, Error *e
     bool ok = build.cache &&
               (cache_get(build.cache, key, &program->arena, &program->image) ||
                (prepare_folder(&build) && compile_units(&build) && link_units(&build, key, program)));
-    if (build.folder) remove_folder(build.folder);
+    if (build.folder) {
+        remove_folder(build.folder);
+        cache_trim(build.cache);
+    }
     arena_free(&build.arena);
     return ok;
 }

@@ -84,6 +84,7 @@ static bool build_through_cache(const Nvrtc *nvrtc, const Strings *sources, Targ
         return false;
     for (int i = 0; i < OUTPUTS && !cached; i++)
         if (!cache_put(cache, keys[i], outputs[i], error)) return false;
+    if (!cached) cache_trim(cache);
     program->image = outputs[CUBIN];
     program->ptx = outputs[PTX];
     program->toolkit = nvrtc->major;

@@ -56,8 +56,9 @@ static bool open_library(Executable *executable, Error *error) {
     CpuProgram *own = executable->own;
     Bytes image = executable->program->image;
     own->library_file = memfd_create("tpcc-kernels", MFD_CLOEXEC);
-    if (own->library_file < 0 || write(own->library_file, image.data, image.length) != (ssize_t)image.length)
-        return FAIL_ENVIRONMENT(error, "cannot stage the compiled kernels: %s", strerror(errno));
+    for (ssize_t wrote; image.length; image = (Bytes){image.data + wrote, image.length - (size_t)wrote})
+        if (own->library_file < 0 || (wrote = write(own->library_file, image.data, image.length)) < 0)
+            return FAIL_ENVIRONMENT(error, "cannot stage the compiled kernels: %s", strerror(errno));
     own->library = dlopen(arena_format(&executable->arena, "/proc/self/fd/%d", own->library_file), RTLD_NOW);
     return own->library || FAIL_ENVIRONMENT(error, "cannot load the compiled kernels: %s", dlerror());
 }

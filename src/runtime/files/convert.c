@@ -24,6 +24,11 @@ static Scalar element(const StoredTensor *tensor, int64_t index) {
     const char *at =
         tensor->data +
         (tensor->column_major ? column_major_place(tensor->shape, index) : index) * tensor->width;
+    if (tensor->width > 8) {
+        long double extended;
+        memcpy(&extended, at, sizeof extended);
+        return (Scalar){.f = (double)extended};
+    }
     int unused_bits = 64 - 8 * tensor->width;
     uint64_t bits = little_endian(at, tensor->width);
     if (tensor->big_endian) bits = __builtin_bswap64(bits) >> unused_bits;
@@ -57,11 +62,9 @@ double tensor_number(const StoredTensor *tensor, int64_t index) {
     return number;
 }
 
-bool tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, DType dtype, void *to,
-                 Error *error) {
-    if (tensor->kind == STORED_UNSUPPORTED)
-        return FAIL(error, "%s: '%s' has the type %s, which tpcc does not read", tensor->file, tensor->name,
-                    tensor->type_name);
+// `skipped` is how many elements came before the tensor's first, for messages.
+static bool read_from_memory(const StoredTensor *tensor, int64_t skipped, int64_t first, int64_t count,
+                             DType dtype, void *to, Error *error) {
     if (stored_as(tensor, dtype)) {
         memcpy(to, tensor->data + first * tensor->width, (size_t)(count * tensor->width));
         return true;
@@ -72,8 +75,29 @@ bool tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, DType
         if (!convert(tensor, &value, dtype, &number))
             return FAIL(
                 error, "%s: '%s' holds %.17g at element %" PRId64 ", which does not fit the declared type %s",
-                tensor->file, tensor->name, number, first + i, dtype_names[dtype]);
+                tensor->file, tensor->name, number, skipped + first + i, dtype_names[dtype]);
         scalar_store(dtype, to, i, value);
+    }
+    return true;
+}
+
+bool tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, DType dtype, void *to,
+                 Error *error) {
+    if (tensor->kind == STORED_UNSUPPORTED)
+        return FAIL(error, "%s: '%s' has the type %s, which tpcc does not read", tensor->file, tensor->name,
+                    tensor->type_name);
+    if (!count) return true;
+    if (tensor->data) return read_from_memory(tensor, 0, first, count, dtype, to, error);
+    char buffer[1 << 16];
+    StoredTensor piece = *tensor;
+    piece.data = buffer;
+    for (int64_t done = 0, size; done < count; done += size) {
+        size = min64(count - done, (int64_t)sizeof buffer / tensor->width);
+        if (!read_file_part(tensor->file, tensor->stamp, tensor->offset + (first + done) * tensor->width,
+                            size * tensor->width, buffer, error) ||
+            !read_from_memory(&piece, first + done, 0, size, dtype, (char *)to + done * dtype_bytes(dtype),
+                              error))
+            return false;
     }
     return true;
 }

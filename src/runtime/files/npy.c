@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/bounds.h"
 #include "runtime/files/tensor_file.h"
 
 // What follows 'key': in the header, or NULL.
@@ -16,8 +17,9 @@ static void parse_type(TensorFile *file, const char *text, StoredTensor *tensor)
     bool quoted = *text == '\'' || *text == '"';
     const char *name = tensor->type_name =
         quoted ? arena_substring(&file->arena, text + 1, strcspn(text + 1, "'\"")) : "record";
-    if (strlen(name) != 3 || !strchr("1248", name[2])) return;
-    tensor->width = name[2] - '0';
+    bool extended = sizeof(long double) == 16 && !strcmp(name, "<f16"); // as wide as C's, like NumPy's own
+    if (!extended && (strlen(name) != 3 || !strchr("1248", name[2]))) return;
+    tensor->width = extended ? 16 : name[2] - '0';
     tensor->big_endian = name[0] == '>';
     if (name[1] == 'b' && tensor->width == 1) tensor->kind = STORED_BOOL;
     if (name[1] == 'f' && tensor->width > 1) tensor->kind = STORED_FLOAT;
@@ -45,7 +47,7 @@ bool read_npy(TensorFile *file, const char *name, Bytes contents, bool mapped, E
         return FAIL(error, "%s has .npy version %d; tpcc reads 1 to 3", file->path, version);
     size_t start = PREAMBLE + (size_t)length_bytes,
            length = little_endian(contents.data + PREAMBLE, length_bytes);
-    if (length > contents.length - start)
+    if (length > contents.length - start || length > LARGEST_TEXT)
         return FAIL(error, "%s is cut short inside the header of '%s'", file->path, name);
 
     const char *header = arena_substring(&file->arena, contents.data + start, length);

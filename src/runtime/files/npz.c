@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "runtime/files/tensor_file.h"
+#include "runtime/pages.h"
 
 enum {
     END_RECORD = 22,
@@ -68,11 +69,22 @@ static bool read_directory_entry(Bytes zip, uint64_t *at, Member *member, Arena 
     return true;
 }
 
+static bool is_plausible(const Member *member) {
+    return member->size / BEST_DEFLATE_RATIO <= member->stored.length;
+}
+
+// A large member is streamed, and may never be read whole.
+static bool seems_intact(const Member *member) {
+    enum { LARGEST_CHECKED = 64 << 20 };
+    if (member->stored.length > LARGEST_CHECKED) return true;
+    bool intact = checksum(0, member->stored.data, member->stored.length) == member->crc;
+    release_mapped(member->stored);
+    return intact;
+}
+
 static bool inflate_member(const Member *member, Arena *arena, Bytes *contents) {
     z_stream stream = {.next_in = (const Bytef *)member->stored.data};
-    if (member->size / BEST_DEFLATE_RATIO > member->stored.length ||
-        inflateInit2(&stream, -MAX_WBITS) != Z_OK)
-        return false;
+    if (!is_plausible(member) || inflateInit2(&stream, -MAX_WBITS) != Z_OK) return false;
     stream.next_out = arena_alloc(arena, member->size);
     *contents = (Bytes){(const char *)stream.next_out, member->size};
     int result = Z_OK;
@@ -93,13 +105,17 @@ bool read_npz(TensorFile *file, Bytes contents, Error *error) {
         Member member;
         if (!read_directory_entry(contents, &at, &member, &file->arena))
             return FAIL(error, "%s is a damaged zip archive", file->path);
-        if (ends_with(member.name, "data.pkl"))
-            return FAIL(error, "%s is a PyTorch pickle, which tpcc does not load; save it as safetensors",
-                        file->path);
-        if (!ends_with(member.name, ".npy")) continue;
+        if (ends_with(member.name, "data.pkl")) return refuse_pickle(file->path, error);
+        if (!ends_with(member.name, ".npy") || starts_with(member.name, "__MACOSX/")) continue;
+        if (member.method == METHOD_DEFLATED && member.size > (uint64_t)machine_memory() / 2 &&
+            is_plausible(&member))
+            return FAIL_ENVIRONMENT(
+                error, "%s: '%s' is too large to unpack in memory; save it uncompressed, so that it streams",
+                file->path, member.name);
         Bytes array = member.stored;
-        if (member.method != METHOD_STORED &&
-            (member.method != METHOD_DEFLATED || !inflate_member(&member, &file->arena, &array)))
+        if (member.method == METHOD_STORED
+                ? !seems_intact(&member)
+                : member.method != METHOD_DEFLATED || !inflate_member(&member, &file->arena, &array))
             return FAIL(error, "%s: '%s' is damaged, or compressed by something other than deflate",
                         file->path, member.name);
         const char *name = arena_substring(&file->arena, member.name, strlen(member.name) - strlen(".npy"));

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "runtime/files/tensor_file.h"
 
 enum { LENGTH_BYTES = 8 };
@@ -47,10 +48,11 @@ bool read_safetensors(TensorFile *file, const char *path, Bytes contents, Error 
     uint64_t length = little_endian(contents.data, LENGTH_BYTES);
     if (length > contents.length - LENGTH_BYTES)
         return FAIL(error, "%s is cut short inside its header", path);
+    file->header = (Bytes){contents.data + LENGTH_BYTES, length};
     Error cause = {0};
-    const Json *header =
-        json_parse(&file->arena, "header", (Bytes){contents.data + LENGTH_BYTES, length}, &cause);
-    if (!header) return FAIL(error, "%s is damaged: %s", path, cause.message);
+    const Json *header = json_parse(&file->arena, "header", file->header, &cause);
+    if (!header || !json_expect(header, JSON_OBJECT, "it", &cause))
+        return FAIL(error, "%s is damaged: %s", path, cause.message);
     Bytes data = {contents.data + LENGTH_BYTES + length, contents.length - LENGTH_BYTES - length};
     for (int i = 0; i < header->count; i++) {
         if (!strcmp(header->items[i].key, "__metadata__"))
@@ -60,6 +62,39 @@ bool read_safetensors(TensorFile *file, const char *path, Bytes contents, Error 
     }
     return true;
 }
+
+// A sealed header holds its own checksum, of all but those eight digits.
+#define SEAL_KEY "header_crc32"
+enum { SEAL_DIGITS = 8 };
+
+static char *find_seal(Bytes header, Phrase *expected) {
+    static const char marker[] = "\"" SEAL_KEY "\":\"";
+    char *digits = memmem(header.data, header.length, marker, strlen(marker));
+    if (!digits) return NULL;
+    digits += strlen(marker);
+    size_t before = (size_t)(digits - header.data);
+    if (header.length - before < SEAL_DIGITS) return NULL;
+    uint32_t sum = checksum(checksum(0, header.data, before), digits + SEAL_DIGITS,
+                            header.length - before - SEAL_DIGITS);
+    snprintf(expected->text, sizeof expected->text, "%08" PRIx32, sum);
+    return digits;
+}
+
+Seal check_seal(Bytes header) {
+    Phrase expected;
+    const char *digits = header.length ? find_seal(header, &expected) : NULL;
+    return !digits                                           ? SEAL_ABSENT
+           : memcmp(digits, expected.text, SEAL_DIGITS) != 0 ? SEAL_BROKEN
+                                                             : SEAL_INTACT;
+}
+
+void seal_header(char *header, size_t length) {
+    Phrase sum;
+    char *digits = find_seal((Bytes){header, length}, &sum);
+    if (digits) memcpy(digits, sum.text, SEAL_DIGITS);
+}
+
+void writer_seal(TensorWriter *writer) { writer_note(writer, SEAL_KEY, "%0*d", SEAL_DIGITS, 0); }
 
 int writer_declare(TensorWriter *writer, TensorSpec tensor) {
     tensor.name = arena_string(&writer->arena, tensor.name);
@@ -103,6 +138,7 @@ static void write_header(TensorWriter *writer, Text *header) {
     text_printf(header, "}%*s", (int)(-(header->length + 1) % LENGTH_BYTES), "");
     uint64_t length = header->length - LENGTH_BYTES;
     memcpy(header->data, &length, LENGTH_BYTES);
+    seal_header(header->data + LENGTH_BYTES, length);
 }
 
 bool writer_begin(TensorWriter *writer, const char *path, Error *error) {

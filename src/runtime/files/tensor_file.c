@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/files.h"
+#include "base/bounds.h"
 
 bool tensor_file_add(TensorFile *file, StoredTensor tensor, size_t available, Error *error) {
     if (!shape_is_valid(tensor.shape) || (uint64_t)(shape_size(tensor.shape) * tensor.width) > available)
@@ -26,44 +26,96 @@ static bool read_text(TensorFile *file, Bytes contents, Error *error) {
             error,
             "%s is not safetensors, .npy, .npz or UTF-8 text; save token ids as a one-dimensional .npy",
             file->path);
-    file->unnamed = file->text = true;
+    file->unnamed = file->tokens = true;
     return tensor_file_add(file,
                            (StoredTensor){"text", file->path, SHAPE((int64_t)contents.length), "bytes",
                                           STORED_UINT, 1, .mapped = true, .data = contents.data},
                            contents.length, error);
 }
 
-// Contents decide the format, except that a name which promises tensors is never read as text.
-static bool open_one(TensorFile *file, const char *path, bool allow_text, Error *error) {
-    Bytes contents;
-    if (!map_file(path, &contents, error)) return false;
-    VEC_PUSH(&file->arena, file->mappings, contents);
-    if (contents.length > 8 && contents.data[8] == '{' && !contents.data[7])
-        return read_safetensors(file, path, contents, error);
-    if (has_prefix(contents, "PK\3\4") || has_prefix(contents, "PK\5\6"))
-        return read_npz(file, contents, error);
+static bool is_zip(Bytes contents) {
+    return has_prefix(contents, "PK\3\4") || has_prefix(contents, "PK\5\6");
+}
+
+bool refuse_pickle(const char *path, Error *error) {
+    return FAIL(error,
+                "%s is a Python pickle, such as torch.save writes, which tpcc does not load; convert it to "
+                "safetensors with python/convert_checkpoint.py",
+                path);
+}
+
+// Contents decide the format, except that a name which promises tensors is never read as text, and that bare
+// tokens could begin with anything.
+static bool read_format(TensorFile *file, const char *path, Bytes contents, Opening as, Error *error) {
+    if (is_zip(contents)) return read_npz(file, contents, error);
     if (has_prefix(contents, "\x93NUMPY")) {
         file->unnamed = true;
         return read_npy(file, path_name(path), contents, true, error);
     }
     if (has_prefix(contents, "version https://git-lfs"))
         return FAIL(error, "%s is a Git LFS pointer, not the data; run `git lfs pull`", path);
-    if (has_prefix(contents, "\x80"))
-        return FAIL(error,
-                    "%s is a Python pickle, which tpcc does not load; convert it to safetensors with "
-                    "python/convert_checkpoint.py",
-                    path);
-    if (allow_text && !ends_with(path, ".safetensors") && !ends_with(path, ".npy") &&
+    if (as != AS_TENSORS && ends_with(path, ".bin") && !has_prefix(contents, "\x80\x02\x8a\x0a\x6c\xfc"))
+        return read_token_bin(file, contents, error);
+    if (contents.length > 8 && contents.data[8] == '{' && !contents.data[7])
+        return read_safetensors(file, path, contents, error);
+    if (has_prefix(contents, "\x80")) return refuse_pickle(path, error);
+    if (has_prefix(contents, "\x89HDF") || has_prefix(contents, "GGUF"))
+        return FAIL(error, "%s is %s, which tpcc does not read; convert it to safetensors", path,
+                    *contents.data == 'G' ? "GGUF" : "HDF5");
+    if (as != AS_TENSORS && !ends_with(path, ".safetensors") && !ends_with(path, ".npy") &&
         !ends_with(path, ".npz"))
         return read_text(file, contents, error);
-    return FAIL(error, "%s is %s", path, contents.length ? "not a safetensors, .npy or .npz file" : "empty");
+    return FAIL(error, "%s is %s", path,
+                contents.length ? "damaged, or not a safetensors, .npy or .npz file" : "empty");
+}
+
+static bool map_whole(TensorFile *file, const char *path, Bytes *contents, Error *error) {
+    if (!map_file(path, contents, error)) return false;
+    VEC_PUSH(&file->arena, file->mappings, *contents);
+    return true;
+}
+
+// Only a row of a Fortran-order array is too scattered to read from the file.
+static bool leave_in_file(TensorFile *file, const char *base, FileStamp stamp, Error *error) {
+    Bytes whole = {0};
+    for (int i = 0; i < file->tensors.count; i++) {
+        StoredTensor *t = file->tensors.items[i];
+        if (!t->mapped) continue;
+        if (t->column_major && !whole.data && !map_whole(file, file->path, &whole, error)) return false;
+        t->offset = t->data - base;
+        t->stamp = stamp;
+        t->mapped = t->column_major;
+        t->data = t->mapped ? whole.data + t->offset : NULL;
+    }
+    return true;
+}
+
+// The readers look at nothing past a header, except in a zip archive, so only that much need be mapped.
+static bool open_streamed(TensorFile *file, Bytes start, FileStamp stamp, Opening as, Error *error) {
+    Bytes contents = {start.data, (size_t)stamp.bytes};
+    if (is_zip(start) && !map_whole(file, file->path, &contents, error)) return false;
+    return read_format(file, file->path, contents, as, error) &&
+           leave_in_file(file, contents.data, stamp, error);
+}
+
+static bool open_one(TensorFile *file, const char *path, Opening as, Error *error) {
+    enum { STREAMED_ABOVE = 4 << 20, PREAMBLE = 64 };
+    Bytes start = {0}, contents;
+    FileStamp stamp = {0};
+    if (as != AS_TENSORS && !map_file_start(path, LARGEST_TEXT + PREAMBLE, &start, &stamp, error))
+        return false;
+    bool ok = as == AS_SHARD || stamp.bytes > STREAMED_ABOVE
+                  ? open_streamed(file, start, stamp, as, error)
+                  : map_whole(file, path, &contents, error) && read_format(file, path, contents, as, error);
+    unmap_file(start);
+    return ok;
 }
 
 static bool open_folder(TensorFile *file, Error *error) {
     Arena *arena = &file->arena;
     const char *whole = path_join(arena, file->path, "model.safetensors"),
                *index_path = arena_format(arena, "%s.index.json", whole);
-    if (path_exists(whole)) return open_one(file, whole, false, error);
+    if (path_exists(whole)) return open_one(file, whole, AS_TENSORS, error);
     if (!path_exists(index_path))
         return FAIL(
             error, "the folder %s has no model.safetensors or model.safetensors.index.json%s", file->path,
@@ -78,16 +130,16 @@ static bool open_folder(TensorFile *file, Error *error) {
         if (!json_expect(&shards->items[i], JSON_STRING, "a shard's name", error)) return false;
         if (strings_find(&opened, shards->items[i].string) >= 0) continue;
         VEC_PUSH(arena, opened, shards->items[i].string);
-        if (!open_one(file, path_join(arena, file->path, shards->items[i].string), false, error))
+        if (!open_one(file, path_join(arena, file->path, shards->items[i].string), AS_TENSORS, error))
             return false;
     }
     return true;
 }
 
-bool tensor_file_open(TensorFile *file, const char *path, bool allow_text, Error *error) {
+bool tensor_file_open(TensorFile *file, const char *path, Opening as, Error *error) {
     *file = (TensorFile){0};
     file->path = arena_string(&file->arena, path);
-    return path_is_folder(path) ? open_folder(file, error) : open_one(file, file->path, allow_text, error);
+    return path_is_folder(path) ? open_folder(file, error) : open_one(file, file->path, as, error);
 }
 
 void tensor_file_close(TensorFile *file) {

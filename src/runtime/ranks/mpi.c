@@ -161,3 +161,16 @@ bool ranks_largest(Ranks *r, int64_t *value, Error *error) {
     }
     return ranks_broadcast(r, value, sizeof *value, error);
 }
+
+bool ranks_pool(Ranks *r, Peers over, char *data, int64_t bytes, int64_t each, Error *error) {
+    int place = peers_place(r->mesh, over);
+    Span own = share_of(bytes, each, place);
+    for (int other = 0; other < peers_count(r->mesh, over); other++) {
+        Span theirs = share_of(bytes, each, other);
+        int peer = peer_rank(r->mesh, over, other);
+        if (other != place && (!ranks_post(r, peer, false, data + theirs.first, theirs.count, error) ||
+                               !ranks_post(r, peer, true, data + own.first, own.count, error)))
+            return false;
+    }
+    return ranks_test(r, true, &(bool){false}, "sharing a batch", error);
+}

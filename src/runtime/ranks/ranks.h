@@ -26,6 +26,8 @@ MUST_USE bool ranks_receive(Ranks *ranks, int from, void *data, int64_t bytes, E
 // on its own.
 MUST_USE bool ranks_broadcast(Ranks *ranks, void *data, int64_t bytes, Error *error);
 MUST_USE bool ranks_largest(Ranks *ranks, int64_t *value, Error *error);
+// Each peer has filled its share_of(bytes, each, place) of the data, and gets the rest.
+MUST_USE bool ranks_pool(Ranks *ranks, Peers over, char *data, int64_t bytes, int64_t each, Error *error);
 
 // A collective on the host's memory.
 typedef struct {
