@@ -83,7 +83,12 @@ add_executable(tpcc)
 target_link_libraries(tpcc PRIVATE tpcc_cli)
 
 include(cmake/library.cmake)
-include(cmake/install.cmake)
+if(SKBUILD) # a wheel
+  install(TARGETS tpcc DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  install(PROGRAMS $<TARGET_FILE:tpcc_shared> DESTINATION tpcc RENAME libtpcc.so)
+else()
+  include(cmake/install.cmake)
+endif()
 
 if(TPCC_TESTS)
   enable_testing()

@@ -18,7 +18,7 @@ typedef struct tpcc_context tpcc_context;
 typedef struct tpcc_plan tpcc_plan;
 
 // The command's exit statuses. TPCC_DIVERGED means that a result was not finite, and no weight changed.
-typedef enum { TPCC_OK, TPCC_DIVERGED, TPCC_BAD_INPUT, TPCC_ENVIRONMENT } tpcc_status;
+typedef enum { TPCC_OK, TPCC_DIVERGED, TPCC_BAD_INPUT, TPCC_ENVIRONMENT, TPCC_STOPPED = 75 } tpcc_status;
 
 typedef enum { TPCC_F32, TPCC_BF16, TPCC_F16, TPCC_I32, TPCC_I64, TPCC_BOOL } tpcc_dtype;
 
@@ -44,10 +44,12 @@ void tpcc_destroy(tpcc_context *context);
 const char *tpcc_message(const tpcc_context *context);
 // Without a handler, warnings are dropped.
 void tpcc_on_warning(tpcc_context *context, void (*handler)(void *user, const char *text), void *user);
+// Generation asks the handler between steps, and ends with TPCC_STOPPED if it says yes on any rank.
+void tpcc_on_poll(tpcc_context *context, int (*should_stop)(void *user), void *user);
 // This process's rank, once a plan has been compiled.
 int tpcc_rank(const tpcc_context *context);
 
-// Writes the model file for a Hugging Face folder. The flag is --loss.
+// Writes the model file for a Hugging Face folder, or for the JSON of a Keras model. The flag is --loss.
 tpcc_status tpcc_import(tpcc_context *context, const char *folder, const char *const *flags,
                         const char *model_path);
 // Opens a model or a plan file, with the flags of `tpcc compile`, and --lr, --warmup, --schedule,
@@ -71,6 +73,16 @@ const char *tpcc_param_name(const tpcc_context *context, int index);
 tpcc_status tpcc_read(tpcc_context *context, const tpcc_tensor *to);
 tpcc_status tpcc_write(tpcc_context *context, const tpcc_tensor *from);
 
+typedef enum {
+    TPCC_INPUTS,
+    TPCC_BATCHED_INPUTS,
+    TPCC_OUTPUTS,
+    TPCC_LOSS,
+    TPCC_METRICS,
+    TPCC_TRAINABLE
+} tpcc_list;
+// The model's names of that kind. Counts from 0, and gives NULL after the last.
+const char *tpcc_name(const tpcc_plan *plan, tpcc_list list, int index);
 // Every later run and step reads that input from the tensor's data. Its shape sets the dims that the input
 // names. NULL data unbinds it.
 tpcc_status tpcc_bind(tpcc_plan *plan, const tpcc_tensor *input);
@@ -83,6 +95,8 @@ tpcc_status tpcc_run(tpcc_plan *plan, const tpcc_tensor *results, size_t count);
 tpcc_status tpcc_step(tpcc_plan *plan, const tpcc_tensor *results, size_t count);
 // Replaces the peak learning rate.
 tpcc_status tpcc_set_lr(tpcc_plan *plan, double lr);
+// Replaces --steps: a decaying schedule then ends after this many more.
+tpcc_status tpcc_set_steps_left(tpcc_plan *plan, int64_t steps);
 
 typedef struct {
     const int32_t *tokens;

@@ -9,6 +9,9 @@ have() {
     libc6-dev) has_header stdio.h ;;
     dpkg-dev) command -v dpkg-shlibdeps ;;
     openmpi-bin) command -v mpirun ;;
+    gcc-aarch64-linux-gnu) command -v aarch64-linux-gnu-gcc ;;
+    libc6-dev-arm64-cross) test -e /usr/aarch64-linux-gnu/include/stdio.h ;;
+    qemu-user) command -v qemu-aarch64 ;;
     libclang-rt-dev) compgen -G "$(clang -print-runtime-dir)/libclang_rt.fuzzer*" ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     *) command -v "$1" ;;

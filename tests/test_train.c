@@ -71,6 +71,15 @@ static void a_parameter_that_the_loss_ignores_is_left_alone(void **state) {
     expect_near(trained("w"), 0.9, 1e-6);
 }
 
+static void eps_may_come_before_the_bias_correction(void **state) {
+    for (int first = 0; first < 2; first++) {
+        write_line_model(
+            FORMAT("'optimizer': 'adam', 'lr': 1, 'betas': [0.5, 0.75], 'eps': 1, 'eps_first': %d", first));
+        shell(0, "tpcc train line.json --data ones.safetensors --steps 1 --overwrite -o run");
+        expect_near(trained("w"), first ? 1 - 0.5 / 1.5 : 0.5, 1e-6);
+    }
+}
+
 static void shuffling_is_a_permutation(void **state) {
     for (int64_t count = 1; count < 1200; count += 1 + count / 8) {
         bool *seen = NEW_ARRAY(&test_arena, bool, count);
@@ -188,6 +197,7 @@ int main(void) {
         cmocka_unit_test(a_short_last_batch_counts_by_its_examples),
         cmocka_unit_test(rates_change_without_a_compiler),
         cmocka_unit_test(a_parameter_that_the_loss_ignores_is_left_alone),
+        cmocka_unit_test(eps_may_come_before_the_bias_correction),
         cmocka_unit_test(shuffling_is_a_permutation),
         cmocka_unit_test(each_epoch_and_each_seed_has_its_own_order),
         cmocka_unit_test(a_resumed_run_equals_an_unbroken_one),

@@ -135,7 +135,16 @@ static void choose_streams(Generator *g) {
     }
 }
 
+static bool may_go_on(const Generator *g) {
+    Poll poll = g->options->poll;
+    int64_t stops = poll.should_stop && poll.should_stop(poll.context);
+    if (poll.should_stop && !ranks_largest(g->engine->device->ranks, &stops, g->error)) return false;
+    if (stops) error_set(g->error, STATUS_STOPPED, "generation was interrupted");
+    return !stops;
+}
+
 static bool run_step(Generator *g, Executable *executable) {
+    if (!may_go_on(g)) return false;
     for (int port = 0; port < executable->program->inputs.count; port++) {
         const TensorSpec *input = &executable->program->inputs.items[port].tensor;
         const int32_t *from = strcmp(input->name, TOKENS_INPUT) ? g->positions : g->tokens;

@@ -12,11 +12,17 @@ typedef struct {
 typedef VEC(Prompt) Prompts;
 
 typedef struct {
+    int (*should_stop)(void *context);
+    void *context;
+} Poll;
+
+typedef struct {
     Prompts prompts;
     Sampling sampling;
     uint64_t seed;
     const Tokens *stop; // NULL for the model's
     bool may_cut;       // so a completion may also end where the model's positions do
+    Poll poll;          // optional
 } GenerateOptions;
 
 // Each array is [prompts, max_tokens], and the last two are optional.

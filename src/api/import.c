@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/files.h"
+#include "frontend/keras/keras.h"
 #include "runtime/files/tensor_file.h"
 
 static bool same_values(const StoredTensor *a, const StoredTensor *b, Error *error) {
@@ -48,6 +49,9 @@ static bool import_in(Arena *arena, const char *source, ImportedLoss loss, Text 
     if (!path_exists(source))
         return FAIL(error, "%s does not exist; download the model first, and name its folder", source);
     const Json *config = json_read(arena, path, error);
+    if (is_keras_model(config))
+        return (!loss || FAIL(error, "--loss is for Hugging Face models")) &&
+               import_keras(config, model, warnings, error);
     const Family *family = config ? find_family(config, error) : NULL;
     CheckpointFacts facts;
     return family && study_checkpoint(path_folder(arena, path), family, &facts, arena, error) &&

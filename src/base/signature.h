@@ -48,6 +48,7 @@ typedef struct {
     double momentum, betas[2], eps;
     double clip_norm; // infinite for no clipping
     Rates rates;
+    bool eps_first; // before Adam's bias correction, as in Keras
 } TrainSpec;
 
 // The flags that choose types. Each may be NO_DTYPE.

@@ -211,10 +211,10 @@ const Command commands[COMMAND_COUNT] = {
                "precision, compares\ntheir gradients, and says which flags to use. Exits 1 when gradients do "
                "not flow.\n" PLAN_OR_MODEL,
                check_command},
-    [IMPORT] = {"import", "HF_MODEL_DIR -o model.json",
-                "write the model file for a Hugging Face GPT-2, Llama, Qwen2 or OPT",
+    [IMPORT] = {"import", "(HF_MODEL_DIR | keras.json) -o model.json",
+                "write the model file for a Hugging Face GPT-2, Llama, Qwen2 or OPT, or a Keras model",
                 "Reads config.json, and writes a model whose parameters have the checkpoint's names, so "
-                "that\n--weights HF_MODEL_DIR works.",
+                "that\n--weights HF_MODEL_DIR works. Or reads what a Keras 3 model's to_json() gave.",
                 import_command},
     [MERGE] = {"merge", "RUN_DIR -o DIR", "fold a run's low-rank adapters into its weights",
                "Takes what `train --lora` saved, and writes weights that need no --lora.", merge_command},

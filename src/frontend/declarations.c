@@ -152,13 +152,14 @@ static bool read_below(Lowering *l, const Json *json, const char *what, double l
 
 static bool read_optimizer(Lowering *l, const Json *train, TrainSpec *spec) {
     const Json *optimizer = json_get(train, "optimizer"), *betas = json_get(train, "betas");
-    const Json *momentum = json_get(train, "momentum"), *eps = json_get(train, "eps");
+    const Json *momentum = json_get(train, "momentum"), *eps = json_get(train, "eps"),
+               *eps_first = json_get(train, "eps_first");
     int index = OPTIMIZER_ADAMW;
     if (optimizer && !json_expect_word(optimizer, optimizer_names, "'optimizer'", &index, l->error))
         return false;
     spec->optimizer = (Optimizer)index;
     spec->rates.weight_decay = index == OPTIMIZER_ADAMW ? 0.01 : 0;
-    const Json *foreign = index != OPTIMIZER_SGD ? momentum : betas ? betas : eps;
+    const Json *foreign = index != OPTIMIZER_SGD ? momentum : betas ? betas : eps ? eps : eps_first;
     if (foreign)
         return FAIL_AT(l->error, foreign->key_pos, "%s does not take '%s'", optimizer_names[index],
                        foreign->key);
@@ -166,7 +167,8 @@ static bool read_optimizer(Lowering *l, const Json *train, TrainSpec *spec) {
         return FAIL_AT(l->error, betas->pos, "'betas' must be a list of two numbers");
     for (int i = 0; betas && i < 2; i++)
         if (!read_below(l, &betas->items[i], "a beta", 1, &spec->betas[i])) return false;
-    return read_below(l, momentum, "'momentum'", INFINITY, &spec->momentum) &&
+    return (!eps_first || eval_flag(&l->model->dims, eps_first, "'eps_first'", &spec->eps_first)) &&
+           read_below(l, momentum, "'momentum'", INFINITY, &spec->momentum) &&
            read_below(l, eps, "'eps'", INFINITY, &spec->eps) &&
            read_below(l, json_get(train, "clip_norm"), "'clip_norm'", INFINITY, &spec->clip_norm);
 }
@@ -201,8 +203,9 @@ static bool exempt_from_decay(Lowering *l, const Json *patterns) {
 }
 
 bool declare_training(Lowering *l, const Json *train) {
-    static const char *const keys[] = {"optimizer", "lr",     "momentum", "betas",    "eps", "weight_decay",
-                                       "clip_norm", "warmup", "schedule", "no_decay", NULL};
+    static const char *const keys[] = {"optimizer", "lr",           "momentum",  "betas",
+                                       "eps",       "weight_decay", "clip_norm", "warmup",
+                                       "schedule",  "no_decay",     "eps_first", NULL};
     if (train && !json_expect_keys(train, keys, "'train'", l->error)) return false;
     TrainSpec *spec = &l->model->signature.train;
     *spec = (TrainSpec){.betas = {0.9, 0.999}, .eps = 1e-8, .clip_norm = INFINITY, .rates.lr = 1e-3};

@@ -9,6 +9,8 @@ bool check_format_version(const Json *file, Error *error) {
     if (!version && json_get(file, "model_type"))
         return FAIL_AT(error, file->pos,
                        "this is a Hugging Face config; `tpcc import` turns its folder into a model file");
+    if (!version && json_get(file, "class_name"))
+        return FAIL_AT(error, file->pos, "this is a Keras model; `tpcc import` turns it into a model file");
     if (!version)
         return FAIL_AT(error, file->pos, "a model file needs the key \"tpcc\": %d, its format version",
                        MODEL_FORMAT_VERSION);

@@ -74,6 +74,7 @@ static inline Node *ir_mt(Builder *b, Node *x) {
     return ir_transpose(b, x, x->shape.rank - 2, x->shape.rank - 1);
 }
 Node *ir_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end);
+Node *ir_strided_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end, int64_t step);
 Node *ir_flip(Builder *b, Node *x, int axis);
 Node *ir_cat(Builder *b, Node *const *parts, int count, int axis);
 // Zeros before and after x along `axis`.

@@ -34,6 +34,27 @@ void tpcc_on_warning(tpcc_context *context, void (*handler)(void *user, const ch
     if (context) context->warnings = (Sink){handler, user};
 }
 
+void tpcc_on_poll(tpcc_context *context, int (*should_stop)(void *user), void *user) {
+    if (context) context->poll = (Poll){should_stop, user};
+}
+
+const char *tpcc_name(const tpcc_plan *plan, tpcc_list list, int index) {
+    if (!plan || index < 0) return NULL;
+    const Model *model = plan->engine.resident;
+    const Signature *s = &model->signature;
+    for (int i = 0; (list == TPCC_INPUTS || list == TPCC_BATCHED_INPUTS) && i < s->inputs.count; i++)
+        if ((list == TPCC_INPUTS || s->inputs.items[i].batched) && !index--)
+            return s->inputs.items[i].tensor.name;
+    for (int i = 0; list == TPCC_TRAINABLE && i < s->params.count; i++)
+        if (s->params.items[i].trainable && !index--) return s->params.items[i].tensor.name;
+    const Strings *names = list == TPCC_OUTPUTS   ? &model->outputs
+                           : list == TPCC_METRICS ? &model->metrics
+                                                  : NULL;
+    return names && index < names->count ? names->items[index]
+           : list == TPCC_LOSS && !index ? model->loss
+                                         : NULL;
+}
+
 int tpcc_rank(const tpcc_context *context) {
     return context && context->plans.count ? context->plans.items[0]->engine.device->mesh.rank : 0;
 }

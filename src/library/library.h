@@ -5,6 +5,7 @@
 #include <setjmp.h>
 
 #include "api/flags.h"
+#include "api/generate.h"
 #include "tpcc.h"
 
 struct tpcc_plan {
@@ -19,6 +20,7 @@ struct tpcc_context {
     Arena arena;
     Error error;
     Sink warnings;
+    Poll poll;
     VEC(tpcc_plan *) plans; // the first owns the device
     Strings sources;        // that the weights were loaded from
     bool has_weights, has_state;

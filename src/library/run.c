@@ -217,6 +217,18 @@ static bool set_lr(tpcc_plan *plan, double lr) {
 
 tpcc_status tpcc_set_lr(tpcc_plan *plan, double lr) { RETURN_STATUS(context_of(plan), set_lr(plan, lr)); }
 
+static bool set_steps_left(tpcc_plan *plan, int64_t steps) {
+    int64_t done = plan->context->has_state ? plan->context->steps : 0;
+    if (steps < 0 || steps > INT32_MAX - done)
+        return FAIL(&plan->context->error, "a run has from 0 to 2^31 steps");
+    plan->settings.total_steps = done + steps;
+    return true;
+}
+
+tpcc_status tpcc_set_steps_left(tpcc_plan *plan, int64_t steps) {
+    RETURN_STATUS(context_of(plan), set_steps_left(plan, steps));
+}
+
 static bool complete(tpcc_plan *plan, const tpcc_prompt *prompts, size_t count, const tpcc_sampling *sampling,
                      const tpcc_completions *completions) {
     tpcc_context *context = plan->context;
@@ -237,7 +249,8 @@ static bool complete(tpcc_plan *plan, const tpcc_prompt *prompts, size_t count, 
         own,
         {sampling->temperature, sampling->top_k, sampling->top_p == 0 ? 1 : sampling->top_p},
         sampling->seed,
-        sampling->stop ? &stop : NULL};
+        sampling->stop ? &stop : NULL,
+        .poll = context->poll};
     return generate(&plan->engine, &options,
                     &(Completions){(int64_t)completions->max_tokens, completions->tokens,
                                    completions->logprobs, completions->mask},

@@ -27,6 +27,7 @@ enum {
     EPS,
     CLIP_NORM,
     STATE,
+    EPS_FIRST,
     FIELD_COUNT
 };
 
@@ -63,6 +64,7 @@ static const struct {
     {"eps", .fallback = 1e-8},
     {"clip_norm", .fallback = INFINITY},
     {"state", halves},
+    {"eps_first", truths},
 };
 
 static double float_number(DType dtype) { return dtype ? dtype - F16 + 1 : 0; }
@@ -91,7 +93,8 @@ static void print_heading(const PassContext *c, const char *pass, const Graph *g
                                         s->train.betas[1],
                                         s->train.eps,
                                         s->train.clip_norm,
-                                        float_number(s->precision.state)};
+                                        float_number(s->precision.state),
+                                        s->train.eps_first};
     text_printf(out, "; ---- after %s ----\nstep", pass);
     for (int i = 0; i < FIELD_COUNT; i++) {
         if (i != AFTER && values[i] == fields[i].fallback) continue;
@@ -159,10 +162,15 @@ bool dump_parse(Dump *dump, const char *file, const char *text, Error *error) {
     double v[FIELD_COUNT];
     parse_heading(&s, v);
     dump->after = (int)v[AFTER];
-    dump->signature = (Signature){
-        file, .train = {(Optimizer)v[OPTIMIZER], v[MOMENTUM], {v[BETA1], v[BETA2]}, v[EPS], v[CLIP_NORM]},
-        .precision.state = numbered_float(v[STATE]),
-        .mesh = {(int)v[TP], (int)v[FSDP], (int)v[DP], (int)v[RANK]}};
+    dump->signature = (Signature){file,
+                                  .train = {(Optimizer)v[OPTIMIZER],
+                                            v[MOMENTUM],
+                                            {v[BETA1], v[BETA2]},
+                                            v[EPS],
+                                            v[CLIP_NORM],
+                                            .eps_first = v[EPS_FIRST] != 0},
+                                  .precision.state = numbered_float(v[STATE]),
+                                  .mesh = {(int)v[TP], (int)v[FSDP], (int)v[DP], (int)v[RANK]}};
     dump->context = (PassContext){&dump->signature,
                                   (Goal)v[GOAL],
                                   (int)v[LOSS],

@@ -77,6 +77,9 @@ static Step shared_scalars(Builder *b, const TrainSpec *train, Node *loss, Node 
     if (train->optimizer == OPTIMIZER_SGD) return step;
     step.step_size = ir_div(b, step.lr, bias_correction(b, train->betas[0]));
     step.spread_correction = ir_from(b, 1, &op_div, ir_sqrt(b, bias_correction(b, train->betas[1])));
+    if (!train->eps_first) return step;
+    step.step_size = ir_div(b, step.step_size, step.spread_correction);
+    step.spread_correction = ir_like(b, norm, 1);
     return step;
 }
 

@@ -10,6 +10,7 @@
 #include "base/hash.h"
 #include "codegen/emit.h"
 #include "frontend/import/importer.h"
+#include "frontend/keras/keras.h"
 #include "runtime/checkpoint.h"
 #include "runtime/files/safetensors.h"
 #include "runtime/files/tensor_file.h"
@@ -123,10 +124,12 @@ static bool fuzz_checkpoint(Input *in) {
 
 static bool fuzz_config(Input *in) {
     const Json *config = json_parse(&in->arena, "config.json", (Bytes){in->data, in->size}, &in->error);
-    const Family *family = config ? find_family(config, &in->error) : NULL;
+    bool is_keras = is_keras_model(config);
+    const Family *family = config && !is_keras ? find_family(config, &in->error) : NULL;
     Text model = {0};
-    bool ok = family && import_config(config, family, &(CheckpointFacts){family->prefix},
-                                      (ImportedLoss)(in->size % 2), &model, (Sink){0}, &in->error);
+    bool ok = is_keras ? import_keras(config, &model, (Sink){0}, &in->error)
+                       : family && import_config(config, family, &(CheckpointFacts){family->prefix},
+                                                 (ImportedLoss)(in->size % 2), &model, (Sink){0}, &in->error);
     INVARIANT(!ok || json_parse(&in->arena, "model.json", text_bytes(&model), &in->error));
     text_free(&model);
     return ok;

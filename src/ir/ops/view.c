@@ -214,16 +214,18 @@ static const Op op_transpose = {"transpose",
 
 // slice
 
-static Node *slice_by(Builder *b, Node *x, int axis, int64_t start, int64_t end, int64_t step) {
+Node *ir_strided_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end, int64_t step) {
     if (!start && end == x->shape.dims[axis] && step == 1) return x;
     return emit(b, (Call){&op_slice, OPERANDS(x),
                           .attrs = {int_attr(axis), int_attr(start), int_attr(end), int_attr(step)}});
 }
 
 Node *ir_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end) {
-    return slice_by(b, x, axis, start, end, 1);
+    return ir_strided_slice(b, x, axis, start, end, 1);
 }
-Node *ir_flip(Builder *b, Node *x, int axis) { return slice_by(b, x, axis, x->shape.dims[axis] - 1, -1, -1); }
+Node *ir_flip(Builder *b, Node *x, int axis) {
+    return ir_strided_slice(b, x, axis, x->shape.dims[axis] - 1, -1, -1);
+}
 
 // As Python reads a slice's bound.
 static int64_t clamp_bound(int64_t bound, int64_t size) {
@@ -240,7 +242,7 @@ static Node *lower_slice(Builder *b, const Call *call) {
         return reject(b, "step must be at least 1, not %" PRId64, attrs[SLICE_STEP].i);
     int64_t size = x->shape.dims[axis], start = clamp_bound(attrs[SLICE_START].i, size);
     int64_t end = attrs[SLICE_END].given ? max64(clamp_bound(attrs[SLICE_END].i, size), start) : size;
-    return slice_by(b, x, axis, start, end, min64(attrs[SLICE_STEP].i, max64(end - start, 1)));
+    return ir_strided_slice(b, x, axis, start, end, min64(attrs[SLICE_STEP].i, max64(end - start, 1)));
 }
 
 static bool infer_slice(Builder *b, Node *y) {

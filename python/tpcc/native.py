@@ -1,0 +1,93 @@
+"""tpcc.h, as ctypes sees it."""
+
+import ctypes
+import os
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+
+from tpcc.errors import BadInputError, DivergedError, MachineError
+
+MAX_RANK = 8
+FAILURES = {1: DivergedError, 2: BadInputError, 3: MachineError, 75: KeyboardInterrupt}
+DTYPES = ("float32", "bfloat16", "float16", "int32", "int64", "bool")
+LISTS = ("inputs", "batched_inputs", "outputs", "loss", "metrics", "trainable")
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("data", c_void_p),
+        ("dtype", c_int),
+        ("rank", c_int),
+        ("shape", c_int64 * MAX_RANK),
+    )
+
+
+class Prompt(ctypes.Structure):
+    _fields_ = (("tokens", c_void_p), ("length", c_size_t))
+
+
+class Sampling(ctypes.Structure):
+    _fields_ = (
+        ("temperature", c_double),
+        ("top_k", c_int64),
+        ("top_p", c_double),
+        ("seed", c_uint64),
+        ("stop", c_void_p),
+        ("stop_count", c_size_t),
+    )
+
+
+class Completions(ctypes.Structure):
+    _fields_ = (("max_tokens", c_size_t), ("tokens", c_void_p), ("logprobs", c_void_p), ("mask", c_void_p))
+
+
+WarningHandler = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
+Poll = ctypes.CFUNCTYPE(c_int, c_void_p)
+_FLAGS, _TENSOR = POINTER(c_char_p), POINTER(Tensor)
+
+# Each one's result, and its arguments after the context or the plan.
+_FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
+    "destroy": (None, []),
+    "message": (c_char_p, []),
+    "on_warning": (None, [WarningHandler, c_void_p]),
+    "on_poll": (None, [Poll, c_void_p]),
+    "rank": (c_int, []),
+    "import": (c_int, [c_char_p, _FLAGS, c_char_p]),
+    "compile": (c_int, [c_char_p, _FLAGS, POINTER(c_void_p)]),
+    "load": (c_int, [_FLAGS]),
+    "save": (c_int, [c_char_p]),
+    "save_checkpoint": (c_int, [c_char_p]),
+    "load_checkpoint": (c_int, [c_char_p]),
+    "param_name": (c_char_p, [c_int]),
+    "name": (c_char_p, [c_int, c_int]),
+    "read": (c_int, [_TENSOR]),
+    "write": (c_int, [_TENSOR]),
+    "bind": (c_int, [_TENSOR]),
+    "describe": (c_int, [_TENSOR]),
+    "run": (c_int, [_TENSOR, c_size_t]),
+    "step": (c_int, [_TENSOR, c_size_t]),
+    "set_lr": (c_int, [c_double]),
+    "set_steps_left": (c_int, [c_int64]),
+    "generate": (c_int, [POINTER(Prompt), c_size_t, POINTER(Sampling), POINTER(Completions)]),
+}
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """The one that TPCC_LIBRARY names, or the package's own, or in a checkout the one that was built there."""
+    here = Path(__file__).resolve().parent
+    own = here / "libtpcc.so"
+    path = os.environ.get("TPCC_LIBRARY") or (
+        own if own.exists() else here.parent.parent / "build" / own.name
+    )
+    try:
+        loaded = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise MachineError(f"cannot load libtpcc: {error}") from None
+    for name, (result, arguments) in _FUNCTIONS.items():
+        function = getattr(loaded, f"tpcc_{name}")
+        function.restype, function.argtypes = result, [c_void_p, *arguments]
+    loaded.tpcc_create.restype = c_void_p
+    return loaded

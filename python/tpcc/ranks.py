@@ -1,0 +1,123 @@
+"""A Session on several local ranks, for a script that no launcher started.
+
+mpirun starts a Python for each, so the script itself runs once. Every call goes to all of them,
+over sockets in a private folder, and the first rank answers.
+"""
+
+import os
+import pickle
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from tpcc.errors import Error, MachineError
+from tpcc.session import Session
+
+MPIRUN = ["--quiet", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
+LOCAL_ONLY = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+
+
+def is_launched() -> bool:
+    return any(int(os.environ.get(name, 1)) > 1 for name in ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+
+
+def _stop(launcher: subprocess.Popen[bytes], connections: list[Connection]) -> None:
+    for connection in connections:
+        connection.close()
+    try:
+        launcher.wait(3)
+    except subprocess.TimeoutExpired:
+        launcher.terminate()
+        launcher.wait()
+
+
+class Ranks:
+    """Has Session's methods."""
+
+    def __init__(self, count: int) -> None:
+        if not shutil.which("mpirun"):
+            raise MachineError(f"{count} ranks need Open MPI's mpirun; on Debian, install openmpi-bin")
+        self._connections: list[Connection] = []
+        # Ctrl-C reaches only the main thread, so it never leaves a message half sent or an answer unread.
+        self._courier = ThreadPoolExecutor(1)
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
+            server.bind(f"{folder}/ranks")
+            server.listen(count)
+            worker = [sys.executable, "-c", "from tpcc.ranks import serve; serve()", f"{folder}/ranks"]
+            paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+            launcher = subprocess.Popen(
+                ["mpirun", *MPIRUN, *LOCAL_ONLY, "--host", f"localhost:{count}", "-n", str(count), *worker],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"},
+                start_new_session=True,
+            )
+            self.close = weakref.finalize(self, _stop, launcher, self._connections)
+            while len(self._connections) < count:
+                if select.select([server], [], [], 0.1)[0]:
+                    self._connections.append(Connection(server.accept()[0].detach()))
+                elif launcher.poll() is not None:
+                    raise MachineError(
+                        f"the ranks did not start: mpirun exited with status {launcher.returncode}"
+                    )
+
+    def _ask(self, message: bytes) -> list[Any]:
+        answers, waiting = [], list(self._connections)
+        try:
+            for connection in waiting:
+                connection.send_bytes(message)
+            while waiting:
+                # A failure that strikes one rank alone leaves the others waiting for it.
+                ready = wait(waiting, 30 if any(isinstance(result, Error) for result, _ in answers) else None)
+                if not ready:
+                    self.close()
+                    break
+                answers += [connection.recv() for connection in waiting if connection in ready]
+                waiting = [connection for connection in waiting if connection not in ready]
+        except (EOFError, OSError):
+            self.close()
+            raise MachineError("a rank was lost, or the model has been closed") from None
+        return answers
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*arguments: object) -> Any:
+            answers = self._courier.submit(self._ask, pickle.dumps((os.getcwd(), method, arguments))).result()
+            for text in dict.fromkeys(text for _, said in answers for text in said):
+                warnings.warn(text, stacklevel=3)
+            results = [result for result, _ in answers if result is not None]
+            for result in results:
+                if isinstance(result, Exception):
+                    raise result
+            return results[0] if results else None
+
+        return call
+
+
+def serve() -> None:
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect(sys.argv[1])
+        connection = Connection(link.detach())
+    session = Session()
+    while True:
+        try:
+            folder, method, arguments = connection.recv()
+        except (EOFError, OSError):
+            break
+        os.chdir(folder)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            try:
+                result = getattr(session, method)(*arguments)
+                result = None if session.rank() else result
+            except Exception as error:  # the script's to handle
+                result = error
+        connection.send((result, [str(warning.message) for warning in said]))
+    session.close()

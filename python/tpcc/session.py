@@ -1,0 +1,204 @@
+"""One libtpcc context in this process. Its methods take and give only what can be pickled, for ranks.py."""
+
+import ctypes
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpcc import native
+from tpcc.errors import BadInputError, MachineError
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Spec = tuple[str, tuple[int, ...]]  # a type and a shape
+
+
+def as_array(name: str, value: Any) -> Array:
+    """Shares the value's memory if it is dense and of one of tpcc's types."""
+    if hasattr(value, "detach"):  # PyTorch's
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" or array.ndim > native.MAX_RANK:
+        raise BadInputError(f"'{name}' must be numbers on up to {native.MAX_RANK} axes, not {array.dtype}")
+    if array.dtype == np.uint64 and (array >= 2**63).any():
+        raise BadInputError(f"'{name}' holds a number that does not fit int64")
+    dtype = array.dtype.name
+    if dtype not in native.DTYPES:
+        dtype = "float32" if array.dtype.kind == "f" else "int64"
+    return np.require(array, dtype, "CA")
+
+
+def _tensor(name: str, array: Array) -> native.Tensor:
+    shape = (ctypes.c_int64 * native.MAX_RANK)(*array.shape)
+    return native.Tensor(
+        name.encode(), array.ctypes.data, native.DTYPES.index(array.dtype.name), array.ndim, shape
+    )
+
+
+def _words(flags: Sequence[str]) -> Any:
+    return (ctypes.c_char_p * (len(flags) + 1))(*map(os.fsencode, flags), None)
+
+
+def _listed(name_at: Callable[[int], bytes | None]) -> list[str]:
+    return [
+        name.decode()
+        for name in takewhile(lambda name: name is not None, map(name_at, count()))
+        if name is not None
+    ]
+
+
+class Session:
+    def __init__(self) -> None:
+        self._library, self._lock = native.library(), threading.RLock()
+        self._context = self._library.tpcc_create()
+        if not self._context:
+            raise MachineError("out of memory")
+        self._plans: list[ctypes.c_void_p] = []
+        self._inputs: list[list[str]] = []
+        self._specs: dict[object, Spec] = {}
+        said: list[bytes] = []
+        pressed: list[bool] = []
+        self._said, self._pressed = said, pressed
+        self._handlers = (
+            native.WarningHandler(lambda _, text: said.append(text)),
+            native.Poll(lambda _: len(pressed)),
+        )
+        self._library.tpcc_on_warning(self._context, self._handlers[0], None)
+        self._library.tpcc_on_poll(self._context, self._handlers[1], None)
+
+    def close(self) -> None:
+        with self._lock:
+            self._library.tpcc_destroy(self._context)
+            self._context = None
+
+    def __del__(self) -> None:
+        if getattr(self, "_context", None):
+            self.close()
+
+    def _call(self, function: str, plan: int | None, *arguments: object) -> None:
+        with self._lock:
+            if not self._context:
+                raise BadInputError("the model has been closed")
+            status = getattr(self._library, f"tpcc_{function}")(
+                self._context if plan is None else self._plans[plan], *arguments
+            )
+            message = self._library.tpcc_message(self._context).decode(errors="replace") if status else ""
+            while self._said:
+                warnings.warn(self._said.pop(0).decode(errors="replace"), stacklevel=2)
+        if status:
+            raise native.FAILURES[status](message)
+
+    @contextmanager
+    def _noting_interrupts(self) -> Iterator[None]:
+        """Python would raise KeyboardInterrupt inside the library's callback, where it would be lost."""
+        ours = threading.current_thread() is threading.main_thread()
+        if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        signal.signal(signal.SIGINT, lambda *_: self._pressed.append(True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            pressed = bool(self._pressed)
+            self._pressed.clear()
+        if pressed:
+            raise KeyboardInterrupt
+
+    def import_model(self, source: str, flags: Sequence[str], path: str) -> None:
+        self._call("import", None, os.fsencode(source), _words(flags), os.fsencode(path))
+
+    def compile(self, path: str, flags: Sequence[str]) -> tuple[int, dict[str, list[str]]]:
+        """The plan's number, and the names of each kind that it has."""
+        plan = ctypes.c_void_p()
+        self._call("compile", None, os.fsencode(path), _words(flags), plan)
+        names = {
+            kind: _listed(lambda i, at=at: self._library.tpcc_name(plan, at, i))
+            for at, kind in enumerate(native.LISTS)
+        }  # type: ignore[misc]
+        names["parameters"] = _listed(lambda i: self._library.tpcc_param_name(self._context, i))
+        self._plans.append(plan)
+        self._inputs.append(names["inputs"])
+        return len(self._plans) - 1, names
+
+    def load(self, flags: Sequence[str]) -> None:
+        self._call("load", None, _words(flags))
+
+    def use_file(self, function: str, path: str) -> None:
+        self._call(function, None, os.fsencode(path))
+
+    def set(self, setting: str, plan: int, value: float) -> None:
+        self._call(f"set_{setting}", plan, value)
+
+    def rank(self) -> int:
+        return int(self._library.tpcc_rank(self._context))
+
+    def _bind(self, plan: int, inputs: Arrays) -> None:
+        """Whatever was bound before may have been freed."""
+        for name in self._inputs[plan]:
+            self._call("bind", plan, native.Tensor(name.encode()))
+        for name, array in inputs.items():
+            self._call("bind", plan, _tensor(name, array))
+
+    def describe(self, plan: int, name: str, inputs: Arrays) -> Spec:
+        key = (plan, name, *((input_name, array.shape) for input_name, array in inputs.items()))
+        with self._lock:
+            if key not in self._specs:
+                tensor = native.Tensor(name.encode())
+                self._bind(plan, inputs)
+                self._call("describe", plan, tensor)
+                dtype = native.DTYPES[tensor.dtype].replace("bfloat16", "float32")
+                self._specs[key] = dtype, tuple(tensor.shape[: tensor.rank])
+        return self._specs[key]
+
+    def _execute(self, function: str, plan: int, inputs: Arrays, results: Arrays) -> Arrays:
+        tensors = (native.Tensor * len(results))(*(_tensor(*result) for result in results.items()))
+        with self._lock:
+            self._bind(plan, inputs)
+            self._call(function, plan, tensors, len(results))
+        return results
+
+    def run(self, plan: int, inputs: Arrays, names: Sequence[str]) -> Arrays:
+        specs = {name: self.describe(plan, name, inputs) for name in names}
+        return self._execute(
+            "run", plan, inputs, {name: np.empty(shape, dtype) for name, (dtype, shape) in specs.items()}
+        )
+
+    def step(self, plan: int, inputs: Arrays, names: Sequence[str]) -> Arrays:
+        return self._execute("step", plan, inputs, {name: np.empty((), np.float32) for name in names})
+
+    def read(self, name: str) -> Array:
+        array = np.empty(self.describe(0, f"grad.{name}", {})[1], np.float32)
+        self._call("read", None, _tensor(name, array))
+        return array
+
+    def write(self, name: str, array: Array) -> None:
+        self._call("write", None, _tensor(name, array))
+
+    def generate(
+        self,
+        plan: int,
+        prompts: Sequence[Array],
+        max_tokens: int,
+        stop: Array | None,
+        settings: dict[str, float],
+    ) -> list[Array]:
+        """Tokens, log-probabilities and the mask."""
+        given = (native.Prompt * len(prompts))(*(native.Prompt(p.ctypes.data, len(p)) for p in prompts))
+        sampling = native.Sampling(**settings)
+        if stop is not None:
+            sampling.stop, sampling.stop_count = stop.ctypes.data, len(stop)
+        results = [np.zeros((len(prompts), max_tokens), dtype) for dtype in (np.int32, np.float32, np.bool_)]
+        completions = native.Completions(max_tokens, *(result.ctypes.data for result in results))
+        with self._noting_interrupts():
+            self._call("generate", plan, given, len(prompts), sampling, completions)
+        return results

@@ -1,0 +1,145 @@
+"""A model file under construction."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+
+from tpcc.session import Arrays
+
+DTYPES = {
+    torch.bool: "bool",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    **dict.fromkeys([torch.float32, torch.float64], "f32"),
+    **dict.fromkeys([torch.int32, torch.int16, torch.int8, torch.uint8], "i32"),
+}
+
+
+class Unsupported(Exception):
+    """Says what about an op cannot be expressed."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    if dtype not in DTYPES:
+        raise Unsupported(f"the type {dtype}")
+    return DTYPES[dtype]
+
+
+@dataclass(eq=False)
+class Value:
+    """An input or parameter, which has a name, or a node, which gets one when the file is written."""
+
+    op: str = ""
+    operands: list[Any] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+    module: str = ""
+    example: Any = None  # a fake tensor, if PyTorch's graph had this value
+
+    @property
+    def shape(self) -> list[Any]:
+        return list(self.example.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def entry(self) -> dict[str, Any]:
+        """Of topk's two results, it stands for the indices."""
+        out = [f"{self.name}.values", self.name] if self.op == "topk" else self.name
+        return {"out": out, "op": self.op, "in": self.operands} | self.attributes
+
+
+@dataclass
+class Graph:
+    header: dict[str, Any] = field(default_factory=dict)
+    footer: dict[str, Any] = field(default_factory=dict)
+    symbols: dict[sympy.Symbol, str] = field(default_factory=dict)  # the dims' names
+    inputs: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+    weights: Arrays = field(default_factory=dict)
+    nodes: list[Value] = field(default_factory=list)
+    results: dict[str, Value] = field(default_factory=dict)
+    module: str = ""  # of the nodes to come
+
+    def add(self, op: str, *operands: Any, **attributes: Any) -> Value:
+        """Operands and attributes that are None are left out."""
+        given = [x if isinstance(x, Value) else self.number(x) for x in operands if x is not None]
+        settings = {key: self.setting(value) for key, value in attributes.items() if value is not None}
+        self.nodes.append(Value(op, given, settings, module=self.module))
+        return self.nodes[-1]
+
+    def number(self, x: Any) -> Any:
+        x = self.setting(int(x) if isinstance(x, bool) else x)
+        return {"expr": x} if isinstance(x, str) else x
+
+    def setting(self, x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [self.setting(item) for item in x]
+        if isinstance(x, torch.SymInt | torch.SymFloat):
+            return self.expression(x.node.expr)
+        if isinstance(x, float) and math.isnan(x):
+            raise Unsupported("a NaN constant")
+        if isinstance(x, float) and math.isinf(x):
+            return "1e999" if x > 0 else "-1e999"
+        return x
+
+    def expression(self, e: Any) -> Any:
+        """A division that PyTorch would round stays exact, so tpcc refuses sizes that need the rounding."""
+        if e.is_number:
+            return int(e) if e.is_integer else self.setting(float(e))
+        if e.is_Symbol and e in self.symbols:
+            return self.symbols[e]
+        kind = type(e).__name__
+        parts = [str(self.expression(a)) if a.is_Atom else f"({self.expression(a)})" for a in e.args]
+        if kind in ("ToFloat", "Identity"):
+            return self.expression(e.args[0])
+        if kind.endswith("sqrt"):
+            return f"sqrt({self.expression(e.args[0])})"
+        if "Pow" in kind and e.args[1].is_number and (halves := 2 * float(e.args[1])).is_integer():
+            factors = [parts[0]] * int(abs(halves) // 2) + [f"sqrt({parts[0]})"] * int(halves % 2)
+            return ("*" if halves > 0 else "/").join(["1", *factors]).removeprefix("1*")
+        if e.is_Add or e.is_Mul or kind.endswith("Div"):
+            return ("+" if e.is_Add else "*" if e.is_Mul else "/").join(parts)
+        raise Unsupported(f"the size {e}, which depends on the data or on rounding")
+
+    def live_nodes(self) -> list[Value]:
+        live = set(self.results.values())
+        for node in reversed(self.nodes):
+            if node in live:
+                live.update(x for x in node.operands if isinstance(x, Value))
+        return [node for node in self.nodes if node in live]
+
+    def name_nodes(self, nodes: list[Value]) -> None:
+        """After their module and op."""
+        taken = {*self.inputs, *self.params, *self.results}
+        for name, value in self.results.items():
+            value.name = name
+        for node in nodes:
+            stem = f"{node.module}.{node.op}".lstrip(".")
+            candidates = (stem if i == 1 else f"{stem}_{i}" for i in range(1, len(taken) + 2))
+            node.name = node.name or next(name for name in candidates if name not in taken)
+            taken.add(node.name)
+
+    def text(self) -> str:
+        """One line for each input, parameter and node."""
+        nodes = self.live_nodes()
+        self.name_nodes(nodes)
+
+        def dump(value: Any) -> str:
+            return json.dumps(value, ensure_ascii=False, default=lambda value: value.name)
+
+        def block(brackets: str, lines: list[str]) -> str:
+            return brackets[0] + ",".join(f"\n    {line}" for line in lines) + f"\n  {brackets[1]}"
+
+        parts = {key: dump(value) for key, value in self.header.items()}
+        for key, entries in (("inputs", self.inputs), ("params", self.params)):
+            parts[key] = block("{}", [f"{dump(name)}: {dump(entry)}" for name, entry in entries.items()])
+        parts["nodes"] = block("[]", [dump(node.entry()) for node in nodes])
+        parts |= {key: dump(value) for key, value in self.footer.items()}
+        return "{\n" + ",\n".join(f'  "{key}": {part}' for key, part in parts.items()) + "\n}\n"

@@ -1,0 +1,78 @@
+"""Finds attention and RMS norms that a model spells out in small ops, so that they get the fast kernels too."""
+
+from typing import Any
+
+from tpcc.torch_export.graph import Graph, Value
+
+
+def is_op(x: Any, op: str, **attributes: Any) -> bool:
+    return (
+        isinstance(x, Value) and x.op == op and all(x.attributes.get(k) == v for k, v in attributes.items())
+    )
+
+
+def is_number(x: Any) -> bool:
+    return isinstance(x, int | float)
+
+
+def over_last_axis(x: Value) -> bool:
+    return x.example is not None and x.attributes.get("dim") in (-1, [-1], x.rank - 1, [x.rank - 1])
+
+
+def become(node: Value, other: Value) -> None:
+    node.op, node.operands, node.attributes = other.op, other.operands, other.attributes
+
+
+def match_rms_norm(g: Graph, y: Value) -> None:
+    """x * rsqrt(mean(x ** 2, -1, keepdim=True) + eps)"""
+    x, scale = y.operands
+    if not is_op(scale, "rsqrt") or not is_op(scale.operands[0], "add"):
+        return
+    mean, eps = scale.operands[0].operands
+    if is_number(eps) and is_op(mean, "mean", keepdim=True) and over_last_axis(mean):
+        square = mean.operands[0]
+        if (square.op, square.operands) in (("pow", [x, 2]), ("mul", [x, x])):
+            become(y, g.add("rms_norm", x, eps=eps))
+
+
+def match_attention(g: Graph, y: Value) -> None:
+    """dropout(softmax(q @ keys * scale + biases..., -1)) @ v, where all but the products are optional."""
+    weights, v = y.operands
+    dropout, scale, biases = None, 1.0, []
+    if is_op(weights, "dropout"):
+        dropout, weights = weights.attributes["p"], weights.operands[0]
+    if not is_op(weights, "softmax") or not over_last_axis(weights) or weights.rank != 4:
+        return
+    scores = weights.operands[0]
+    while is_op(scores, "add") and all(isinstance(x, Value) for x in scores.operands):
+        biases.append(scores.operands[1])
+        scores = scores.operands[0]
+    if (
+        (is_op(scores, "mul") or is_op(scores, "div"))
+        and is_number(scores.operands[1])
+        and scores.operands[1]
+    ):
+        scale = scores.operands[1] ** (1 if scores.op == "mul" else -1)
+        scores = scores.operands[0]
+    if not is_op(scores, "matmul"):
+        return
+    q, keys = scores.operands
+    if any(x.example is None or str(x.shape[:-2]) != str(weights.shape[:-2]) for x in (q, keys, v)):
+        return
+    bias = biases.pop() if biases else None
+    while biases:
+        bias = g.add("add", bias, biases.pop())
+    k = g.add("transpose", keys, dim0=2, dim1=3)
+    become(y, g.add("attention", q, k, v, bias, scale=scale, dropout=dropout))
+
+
+def use_own_ops(g: Graph) -> None:
+    """What a match adds comes before the node that it replaces. What it leaves unread is dropped later."""
+    nodes, g.nodes = g.nodes, []
+    for node in nodes:
+        g.module = node.module
+        if node.op == "mul":
+            match_rms_norm(g, node)
+        elif node.op == "matmul":
+            match_attention(g, node)
+        g.nodes.append(node)
