@@ -70,9 +70,9 @@ static void gpt2_keeps_to_its_launches_and_traffic(void **state) {
 static void inspect_lists_each_launch(void **state) {
     const char *list = inspect_gpt2("--launches");
     expect_contains(list, "MB      GFLOP  registers  modelled us");
-    expect_contains(list, "1265.9416   cuBLASLt       1282.0  matmul [16384, 50304, 768] NT bf16");
-    // Two reads and one write, of 2 bytes each.
-    expect_contains(list, "4940.7");
+    expect_contains(list, "316.4854   cuBLASLt        322.0  matmul [4096, 50304, 768] NT bf16");
+    // Two reads and one write, of 2 bytes each, for a quarter of the logits.
+    expect_contains(list, "1235.1");
     expect_contains(inspect_gpt2("--launches --json"), "\"modelled_h100_us\"");
     expect_contains(inspect_gpt2("--dump-ir epilogues"), "activation=gelu_slope");
 }

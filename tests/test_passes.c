@@ -117,9 +117,9 @@ static void models_have_their_sizes(void **state) {
 }
 
 static void the_logits_gradient_overwrites_the_logits(void **state) {
-    double logits = 4.0 * 1024 * 20000,
-           arena = json_figure(inspect("$SOURCE/models/gpt-mini.json", "-D V=20000 -D L=1 -D D=32"),
-                               "arena_bytes");
+    double logits = 4.0 * 1024 * 16000, // too few to be made in chunks
+        arena =
+            json_figure(inspect("$SOURCE/models/gpt-mini.json", "-D V=16000 -D L=1 -D D=32"), "arena_bytes");
     assert_true(arena > logits && arena < 1.15 * logits);
 }
 

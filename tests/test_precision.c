@@ -156,7 +156,7 @@ static void an_overflowing_step_is_redone_and_the_scale_recovers(void **state) {
     expect_near(read_tensor("scaled/model.safetensors", "w").values[0], 1 - 0.0064, 1e-7);
     expect_near(log_column("scaled/log", "loss_scale", 1)[0], 512, 0);
     write_product_model(1, "", "'lr': 0.0001");
-    shell(0, "%s --steps 2001", train);
+    shell(0, "%s --steps 2001 --allow-changes", train);
     expect_near(log_column("scaled/log", "loss_scale", 2001)[1999], 512, 0);
     expect_near(log_column("scaled/log", "loss_scale", 2001)[2000], 1024, 0);
 }

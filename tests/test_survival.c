@@ -55,11 +55,18 @@ static int finish_like_unbroken(const char *flags, const char *folder) {
     return steps;
 }
 
+// It waits for one, since the log may have grown through the last words of a killed run's ranks.
 static pid_t newest_rank(pid_t launcher) {
-    return (pid_t)strtol(
-        shell(0, "cat /proc/$(tr -d ' ' </proc/%d/task/%d/children)/task/*/children | awk '{print $NF}'",
-              launcher, launcher),
-        NULL, 10);
+    for (double start_time = seconds_now(); seconds_now() - start_time < 120; usleep(2000)) {
+        const char *found = shell(0,
+                                  "below() { cat /proc/$1/task/*/children; }; for p in $(below $(below %d)); "
+                                  "do grep -qx tpcc /proc/$p/comm && echo $p; done 2>/dev/null | tail -n 1",
+                                  launcher);
+        pid_t rank = (pid_t)strtol(found, NULL, 10);
+        if (rank > 0) return rank;
+    }
+    fail_test(read_text("said"));
+    return launcher;
 }
 
 static void stop_by(int number, const char *flags, bool to_a_rank) {
@@ -171,13 +178,13 @@ static void a_failing_machine_leaves_the_checkpoint(void **state) {
         {"ulimit -f 400; tpcc " TRAIN, "File too large"},
         {"tpcc " TRAIN " --log /dev/full", "No space left on device"},
         {"TPCC_CC=absent tpcc " TRAIN, "install one, or name it in TPCC_CC"},
-        {"tpcc " TRAIN " -D D=1048576", "out of memory"},
+        {"tpcc " TRAIN " -D D=262144", "out of memory"},
     };
     for (int i = 0; i < COUNT_OF(failures); i++) {
         expect_contains(shell(3, "%s --steps 2 --resume -o safe", failures[i][0]), failures[i][1]);
         shell(0, "diff -r before safe");
     }
-    expect_contains(shell(3, "tpcc " TRAIN " --steps 1 -o /proc/self"), "cannot write to the folder");
+    expect_contains(shell(3, "tpcc " TRAIN " --steps 1 -o /sys/kernel"), "cannot write to the folder");
 }
 
 static void no_bit_of_a_checkpoint_goes_unchecked(void **state) {

@@ -262,7 +262,7 @@ bool parse_arguments(CommandId command, const char *name, const char *const *wor
                                       .eval_every = -1,
                                       .lr = -1,
                                       .weight_decay = -1,
-                                      .save_minutes = -1,
+
                                       .warmup = -1,
                                       .schedule = -1};
     for (; *words; words++) {

@@ -313,7 +313,7 @@ enum { GO_ON, SAVE, STOP };
 static bool agree_what_next(Trainer *t, int64_t *next) {
     const TrainOptions *options = t->options;
     bool due = (options->save_every > 0 && t->progress.step % options->save_every == 0) ||
-               (options->save_minutes >= 0 && seconds_now() - t->saved_at >= 60 * options->save_minutes);
+               (options->save_minutes > 0 && seconds_now() - t->saved_at >= 60 * options->save_minutes);
     *next = options->wants_stop && options->wants_stop() ? STOP : due ? SAVE : GO_ON;
     return ranks_largest(t->engine->device->ranks, next, t->error);
 }

@@ -62,7 +62,9 @@ def shared_and_nested():
     x = layers.Concatenate()([twice(twice(tower(left))), tower(layers.Flatten()(right)) * 0.5])
     x = layers.Reshape((-1, 2))(x)
     x = layers.MultiHeadAttention(2, 3)(query=x, value=right, key=layers.Activation("swish")(right))
-    model = keras.Model([left, right], layers.Dense(1, "sigmoid")(layers.GlobalAveragePooling1D()(x)))
+    last = keras.Input((4, 2))
+    head = keras.Model(last, layers.Dense(1, "sigmoid")(layers.GlobalAveragePooling1D()(last)))
+    model = keras.Model([left, right], head(x))
     model.compile(
         keras.optimizers.Adam(0.01, global_clipnorm=0.1), "binary_crossentropy", metrics=["accuracy"]
     )

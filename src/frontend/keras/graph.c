@@ -157,11 +157,18 @@ static bool try_call(Keras *k, Frame *frame, const Json *entry, const Json *call
     layer.key = named[1].items;
     layer.mask = named[2].items;
     Tensors out = call_layer(k, frame, layer);
-    // A nested model's own construction counts as its first call.
-    int first = is_of_class(entry, "Functional");
+
     for (int i = 0; i < out.count; i++)
-        keep_tensor(k, frame, tensor_key(k, name_of(k, entry), first + number, i), out.items[i]);
+        keep_tensor(k, frame, tensor_key(k, name_of(k, entry), number, i), out.items[i]);
     return true;
+}
+
+// Where Keras lists outputs, and only there, it counts a nested Functional's calls from 1.
+static void count_from_one(Keras *k, Frame *frame, const char *layer, int calls) {
+    const Tensor *tensor;
+    for (int call = calls - 1; call >= 0; call--)
+        for (int i = 0; (tensor = map_get(&frame->tensors, tensor_key(k, layer, call, i))); i++)
+            keep_tensor(k, frame, tensor_key(k, layer, call + 1, i), *tensor);
 }
 
 // A layer lists all its calls, and a later one may need a later layer.
@@ -180,6 +187,9 @@ static Tensors call_functional(Keras *k, Frame *frame, const Json *entry, const 
                 moved = true;
         }
     }
+    for (int i = 0; i < layers->count; i++)
+        if (is_of_class(&layers->items[i], "Functional"))
+            count_from_one(k, frame, name_of(k, &layers->items[i]), done[i]);
     Tensors out = {0};
     if (!collect(k, frame, outputs, false, &out))
         refuse(k, entry, "the model's outputs do not follow from its inputs; is it from Keras 3?");
