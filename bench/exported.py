@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Export real PyTorch models, hold them to PyTorch's results, and time a step beside eager. Prints Markdown."""
+"""Export real PyTorch models, check their results, and time a step beside eager. Prints Markdown."""
 
 import argparse
 import copy
@@ -13,12 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import tpcc
 import transformers
 from compare import TUNABLES, spread
 from peers.serve import time_steps
 from torch import Tensor, nn
-
-import tpcc
 
 Batch = dict[str, Tensor]
 LR, STEPS = 1e-5, 4
@@ -149,10 +148,8 @@ def measure(name: str, folder: str, rounds: int) -> None:
         times = [[time_steps(step, 3) for step in steps] for _ in range(rounds)]
     ours, theirs = (statistics.median(column) for column in zip(*times, strict=True))
     speed_up = spread([eager / own for own, eager in times])
-    print(
-        f"| {name} | {outputs:.1e} | {gradients:.1e} | {losses:.1e} | {ours:.0f} | {theirs:.0f} | {speed_up} |",
-        flush=True,
-    )
+    errors = f"{outputs:.1e} | {gradients:.1e} | {losses:.1e}"
+    print(f"| {name} | {errors} | {ours:.0f} | {theirs:.0f} | {speed_up} |", flush=True)
 
 
 def main() -> None:

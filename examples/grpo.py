@@ -1,14 +1,13 @@
 """GRPO with a reward written in Python: python grpo.py [STEPS] [MODEL]
 
-It teaches a model to finish "The largest of 3, 8, 5 is" with exactly " 8.". One plan trains and another samples,
-on the same weights.
+It teaches a model to finish "The largest of 3, 8, 5 is" with exactly " 8.". One plan trains and another
+samples, on the same weights.
 """
 
 import random
 import sys
 
 import numpy as np
-
 import tpcc
 
 PROMPTS, GROUP, ANSWER_TOKENS, IGNORED = 4, 8, 3, -100
@@ -25,7 +24,7 @@ def sample(sampler: tpcc.Model, questions: list[str]) -> tuple[list[tpcc.Complet
 
 
 def learn(trainer: tpcc.Model, completions: list[tpcc.Completion], rewards: list[float]) -> None:
-    """A row is its prompt and then its completion, and a position's target is the next token if that was sampled."""
+    """A row is a prompt and its completion. A position's target is the next token, if that was sampled."""
     shape = len(completions), max(len(c.prompt) for c in completions) + ANSWER_TOKENS - 1
     ids, targets, logprobs = np.zeros(shape, np.int32), np.full(shape, IGNORED), np.zeros(shape, np.float32)
     for row, c in enumerate(completions):
@@ -52,9 +51,8 @@ def main(steps: str = "60", name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -
         )
         learn(trainer, completions, rewards)
         print(f"step {step + 1}/{steps}  reward {np.mean(rewards):.2f}", file=sys.stderr)
-    print(
-        f"mean reward on unseen questions: {before:.3f} before, {np.mean(sample(sampler, held_out)[1]):.3f} after"
-    )
+    after = np.mean(sample(sampler, held_out)[1])
+    print(f"mean reward on unseen questions: {before:.3f} before, {after:.3f} after")
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ def from_torch(
 ) -> Path:
     """Exports the module in its present mode, so with dropout only if it is training.
 
-    The example is a tensor, a tuple of arguments or a dict of keyword arguments. A result named `loss`, or else a
-    scalar that comes first, is the loss. Otherwise `loss` may be cross_entropy, mse_loss or l1_loss, of the first
-    result and a new input `targets`. `train` is the model file's block of that name.
+    The example is a tensor, a tuple of arguments or a dict of keyword arguments. A result named `loss`, or
+    else a scalar that comes first, is the loss. Otherwise `loss` may be cross_entropy, mse_loss or l1_loss,
+    of the first result and a new input `targets`. `train` is the model file's block of that name.
     """
     from tpcc.torch_export.export import export
 
@@ -50,7 +50,7 @@ def _keras_weights(model: Any, prefix: str = "") -> Iterator[tuple[str, Array]]:
 
 
 def from_keras(model: Any, folder: PathLike) -> Path:
-    """A Sequential or Functional model of Keras 3, with the loss, metrics and optimizer that it was compiled with.
+    """A Sequential or Functional model of Keras 3, with its compiled loss, metrics and optimizer.
 
     Its result is named `output`, and the loss takes the input `targets`.
     """

@@ -71,9 +71,9 @@ def compile(
     """Opens a model or plan file, a folder that from_torch, from_keras or Model.save wrote, or a Hugging Face
     folder or name.
 
-    A folder's weights and tokenizer come with it. With `share`, it uses that model's weights, by name and without
-    copying. `loss="grpo"` is for a Hugging Face model. Other keywords are the flags of `tpcc compile`, and lr,
-    warmup, schedule, weight_decay and steps.
+    A folder's weights and tokenizer come with it. With `share`, it uses that model's weights, by name and
+    without copying. `loss="grpo"` is for a Hugging Face model. Other keywords are the flags of
+    `tpcc compile`, and lr, warmup, schedule, weight_decay and steps.
     """
     path = locate(model)
     folder = path if path.is_dir() else None

@@ -173,8 +173,8 @@ class Model:
     ) -> History:
         """Trains on arrays or a text file, for one epoch unless told otherwise.
 
-        The history has a mean for each epoch of `loss` and each metric, and of `val_loss` and so on if there is
-        `validation` data. `step_loss` has each step's.
+        The history has a mean for each epoch of `loss` and each metric, and of `val_loss` and so on if
+        there is `validation` data. `step_loss` has each step's.
         """
         if (epochs is not None and steps is not None) or min(epochs or 0, steps or 0) < 0:
             raise BadInputError("give either epochs or steps, and not fewer than none")

@@ -76,7 +76,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
 
 @cache
 def library() -> ctypes.CDLL:
-    """The one that TPCC_LIBRARY names, or the package's own, or in a checkout the one that was built there."""
+    """The one that TPCC_LIBRARY names, or the package's own, or the one built in this checkout."""
     here = Path(__file__).resolve().parent
     own = here / "libtpcc.so"
     path = os.environ.get("TPCC_LIBRARY") or (

@@ -70,7 +70,8 @@ class Ranks:
                     )
 
     def _ask(self, message: bytes) -> list[Any]:
-        answers, waiting = [], list(self._connections)
+        answers: list[Any] = []
+        waiting = list(self._connections)
         try:
             for connection in waiting:
                 connection.send_bytes(message)

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import count, takewhile
 from typing import Any
 
@@ -34,7 +35,7 @@ def as_array(name: str, value: Any) -> Array:
     dtype = array.dtype.name
     if dtype not in native.DTYPES:
         dtype = "float32" if array.dtype.kind == "f" else "int64"
-    return np.require(array, dtype, "CA")
+    return np.require(array, dtype, ["C", "A"])
 
 
 def _tensor(name: str, array: Array) -> native.Tensor:
@@ -122,9 +123,8 @@ class Session:
         plan = ctypes.c_void_p()
         self._call("compile", None, os.fsencode(path), _words(flags), plan)
         names = {
-            kind: _listed(lambda i, at=at: self._library.tpcc_name(plan, at, i))
-            for at, kind in enumerate(native.LISTS)
-        }  # type: ignore[misc]
+            kind: _listed(partial(self._library.tpcc_name, plan, at)) for at, kind in enumerate(native.LISTS)
+        }
         names["parameters"] = _listed(lambda i: self._library.tpcc_param_name(self._context, i))
         self._plans.append(plan)
         self._inputs.append(names["inputs"])

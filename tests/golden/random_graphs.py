@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Hold tpcc against its f64 interpreter and PyTorch on seeded random graphs: results, gradients and an update.
+"""Hold tpcc against its f64 interpreter and PyTorch on random graphs: results, gradients and an update.
 
     random_graphs.py TPCC [--first SEED] [--count N] [--keep DIR] [--divide] [--jobs N]
 

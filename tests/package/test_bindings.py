@@ -9,9 +9,8 @@ import unittest
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer, models, pre_tokenizers
-
 import tpcc
+from tokenizers import Tokenizer, models, pre_tokenizers
 from tpcc.session import as_array
 
 GPT = Path(__file__).parent.parent.parent / "models" / "gpt-mini.json"

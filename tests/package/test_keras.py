@@ -7,7 +7,6 @@ import unittest
 from pathlib import Path
 
 import numpy as np
-
 import tpcc
 
 os.environ["KERAS_BACKEND"] = "torch"

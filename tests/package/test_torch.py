@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import tpcc
 import transformers
 from exported import HuggingFace, compare_results, compare_training
 from torch import nn
 from torch.nn import functional as F
-
-import tpcc
 
 
 class Assorted(nn.Module):

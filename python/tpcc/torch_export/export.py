@@ -42,7 +42,7 @@ class Exporter:
         self.params = {name: (first[id(p)], p) for name, p in module.named_parameters(remove_duplicate=False)}
 
     def name_dims(self, shape: Any) -> None:
-        """A length that equals an earlier one in the example follows it, unless the data or -D says otherwise."""
+        """A length that equals an earlier one in the example follows it, unless the data or -D sets it."""
         for axis, size in enumerate(shape):
             if (
                 not isinstance(size, torch.SymInt)

@@ -1,6 +1,6 @@
 """Each ATen op in tpcc's ops. PyTorch decomposes those that are not here.
 
-A rule takes the graph, a fake tensor like its result, and the op's arguments in order, with defaults filled in.
+A rule takes the graph, a fake tensor like its result, and the op's arguments, defaults included.
 """
 
 import math
@@ -50,12 +50,13 @@ def plain(op: str) -> Rule:
     return lambda g, y, *operands: g.add(op, *operands)
 
 
-for (
-    _op
-) in "neg abs exp log log1p sqrt rsqrt sin cos tanh sigmoid erf relu silu mul pow maximum minimum".split():
-    RULES[_op] = arithmetic(_op)
-for _op in "eq ne lt le gt ge logical_and logical_or logical_not detach matmul linear".split():
-    RULES[_op] = plain(_op)
+def same_names(make: Callable[[str], Rule], names: str) -> None:
+    RULES.update({name: make(name) for name in names.split()})
+
+
+same_names(arithmetic, "neg abs exp log log1p sqrt rsqrt sin cos tanh sigmoid erf relu silu")
+same_names(arithmetic, "mul pow maximum minimum")
+same_names(plain, "eq ne lt le gt ge logical_and logical_or logical_not detach matmul linear")
 rule("mm bmm")(plain("matmul"))
 rule("alias clone contiguous lift_fresh_copy")(lambda g, y, x, *_: x)
 rule("reciprocal")(lambda g, y, x: g.add("div", 1, x))
@@ -256,7 +257,7 @@ def embedding(g: Graph, y: Any, table: Value, ids: Value, padding: int, by_frequ
 
 
 def look_up(g: Graph, x: Value, indices: dict[int, Value], in_place: bool) -> Value:
-    """The indexed axes become the rows of a table. The result's own axes are left for the caller to restore."""
+    """The indexed axes become the rows of a table. The caller restores the result's own axes."""
     rest = [axis for axis in range(x.rank) if axis not in indices]
     table = reshaped(
         g, g.add("permute", x, dims=[*indices, *rest]), [-1, math.prod(x.shape[a] for a in rest)]

@@ -1,4 +1,4 @@
-"""Finds attention and RMS norms that a model spells out in small ops, so that they get the fast kernels too."""
+"""Finds attention and RMS norms that a model spells out in small ops, so that they get fast kernels."""
 
 from typing import Any
 

@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tpcc.errors import UnsupportedError
 
 # Only these of PyTorch's composites are kept whole. Rules for the rest meet what they decompose into.
-KEPT_WHOLE = """linear matmul layer_norm rms_norm group_norm dropout scaled_dot_product_attention softmax log_softmax
-    cross_entropy_loss mse_loss l1_loss gelu silu softplus elu leaky_relu masked_fill logsumexp baddbmm"""
+KEPT_WHOLE = """linear matmul layer_norm rms_norm group_norm dropout scaled_dot_product_attention softmax
+    log_softmax cross_entropy_loss mse_loss l1_loss gelu silu softplus elu leaky_relu masked_fill logsumexp
+    baddbmm"""
 
 
 @contextmanager
@@ -61,7 +62,7 @@ def trace(module: torch.nn.Module, example: Any) -> ExportedProgram:
         )
 
     args, kwargs = tree_map(own_copy, (args, kwargs))
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for x in tree_leaves((args, kwargs)):
         if isinstance(x, torch.Tensor):
             shapes[x] = {axis: Dim.AUTO for axis in range(min(x.ndim, 2 if x.ndim < 4 else 1))}
@@ -72,6 +73,7 @@ def trace(module: torch.nn.Module, example: Any) -> ExportedProgram:
     try:
         with plainly(module):
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
-        return program.run_decompositions(table)
+        program = program.run_decompositions(table)
+        return program
     except Exception as error:  # its kinds are PyTorch's own business
         raise UnsupportedError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
