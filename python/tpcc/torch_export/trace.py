@@ -73,7 +73,7 @@ def trace(module: torch.nn.Module, example: Any) -> ExportedProgram:
     try:
         with plainly(module):
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
-        program = program.run_decompositions(table)
-        return program
+        decomposed: ExportedProgram = program.run_decompositions(table)
+        return decomposed
     except Exception as error:  # its kinds are PyTorch's own business
         raise UnsupportedError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
