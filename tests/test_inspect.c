@@ -37,7 +37,7 @@ static void the_memory_map_has_no_overlap(void **state) {
     const Json *plan = parse(shell(0, "tpcc inspect " MLP " --memory --json")),
                *buffers = json_get(plan, "buffers");
     double peak = json_get(plan, "peak_launch")->number, alive = 0;
-    for (const Json *a = buffers->items; a < buffers->items + buffers->count; a++) {
+    for (const Json *a = buffers->items; a < END_OF(*buffers); a++) {
         if (json_get(a, "first")->number > peak || json_get(a, "last")->number < peak) continue;
         assert_true(json_get(a, "offset")->number >= alive);
         alive += json_get(a, "bytes")->number;

@@ -141,8 +141,7 @@ static bool explain_faults(Trial *t) {
     Strings broken = {0};
     bool first = t->setup == SETUP_F32, bad_loss = !isfinite(report->setups[t->setup].loss);
     if (!first && !isfinite(report->setups[SETUP_F32].loss)) return true;
-    for (const ParamReport *param = report->params.items; param < report->params.items + report->params.count;
-         param++)
+    for (const ParamReport *param = report->params.items; param < END_OF(report->params); param++)
         if (is_broken(param, t->setup) && (first || !is_broken(param, SETUP_F32)))
             VEC_PUSH(&report->arena, broken, param->name);
     if (!broken.count && !bad_loss) return true;

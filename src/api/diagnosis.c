@@ -60,8 +60,7 @@ static void judge(CheckReport *report, const ParamReport *param, int setup) {
 }
 
 static bool has_finding(const CheckReport *report, int setup, FindingKind first, FindingKind last) {
-    for (const Finding *finding = report->findings.items;
-         finding < report->findings.items + report->findings.count; finding++)
+    for (const Finding *finding = report->findings.items; finding < END_OF(report->findings); finding++)
         if (finding->setups & 1U << setup && finding->kind >= first && finding->kind <= last) return true;
     return false;
 }

@@ -107,8 +107,7 @@ static bool split_params(Engine *engine, Model *model, const Request *request, E
 }
 
 static bool borrow_params(Signature *signature, const Signature *lender, Goal goal, Error *error) {
-    for (ParamSpec *param = signature->params.items;
-         param < signature->params.items + signature->params.count; param++) {
+    for (ParamSpec *param = signature->params.items; param < END_OF(signature->params); param++) {
         const TensorSpec *own = &param->tensor;
         int index = signature_find_param(lender, own->name);
         if (index < 0)
@@ -158,8 +157,7 @@ bool engine_settle(Engine *engine, Error *error) {
 // Where they lie, which of them train, and their adapters.
 static Digest digest_params(const Signature *signature) {
     Digest digest = {0};
-    for (const ParamSpec *param = signature->params.items;
-         param < signature->params.items + signature->params.count; param++) {
+    for (const ParamSpec *param = signature->params.items; param < END_OF(signature->params); param++) {
         const double facts[] = {(double)param->offset, (double)shape_size(param->tensor.shape),
                                 param->trainable, param->lora.scale};
         digest_add(&digest, (Bytes){(const char *)facts, sizeof facts});
@@ -202,8 +200,7 @@ static const char *program_key(const Engine *engine, Model *model, const Request
 // A plan for "cpu" keeps any program that this processor can run.
 static Program **find_program(const Engine *engine, const char *key) {
     const Plan *plan = &engine->plan;
-    for (Program **program = plan->programs.items; program < plan->programs.items + plan->programs.count;
-         program++) {
+    for (Program **program = plan->programs.items; program < END_OF(plan->programs); program++) {
         bool suits = strcmp(plan->target, "cpu")
                          ? !strcmp((*program)->target, target_name(engine->target).text)
                          : cpu_runs((*program)->target);

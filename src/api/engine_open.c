@@ -56,7 +56,7 @@ static int64_t count_flag(Plan *plan, const char *name, int64_t given) {
 static Strings patterns_flag(Plan *plan, const char *name, const Strings *given) {
     Strings all = {0};
     for (int i = 0; i < given->count; i++) set_flag(plan, name, given->items[i]);
-    for (const PlanEntry *flag = plan->flags.items; flag < plan->flags.items + plan->flags.count; flag++)
+    for (const PlanEntry *flag = plan->flags.items; flag < END_OF(plan->flags); flag++)
         if (!strcmp(flag->name, name)) VEC_PUSH(&plan->arena, all, flag->contents.data);
     return all;
 }
@@ -84,8 +84,7 @@ static void inherit_flags(Plan *plan, const Plan *owners) {
     static const char *const names[] = {"--param-dtype", "--state-dtype", "--fsdp",     "--tp",
                                         "--dp",          "--freeze",      "--unfreeze", "--lora",
                                         "--lora-rank",   "--lora-alpha",  NULL};
-    for (const PlanEntry *flag = owners->flags.items; flag < owners->flags.items + owners->flags.count;
-         flag++)
+    for (const PlanEntry *flag = owners->flags.items; flag < END_OF(owners->flags); flag++)
         if (word_index(names, flag->name) >= 0) set_flag(plan, flag->name, flag->contents.data);
     plan->target = owners->target;
 }

@@ -93,7 +93,7 @@ Request feeder_request(Feeder *feeder, int64_t count) {
 }
 
 static const Variant *find_variant(const Feeder *feeder, int64_t count) {
-    for (const Variant *v = feeder->variants.items; v < feeder->variants.items + feeder->variants.count; v++)
+    for (const Variant *v = feeder->variants.items; v < END_OF(feeder->variants); v++)
         if (v->count == count && v->length == feeder->length) return v;
     return NULL;
 }

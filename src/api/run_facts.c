@@ -9,7 +9,7 @@
 static uint64_t hash_json(const Json *json) {
     uint64_t hash = json->string ? hash_string(json->string) : 0;
     if (json->kind == JSON_NUMBER || json->kind == JSON_BOOL) memcpy(&hash, &json->number, sizeof hash);
-    for (const Json *item = json->items; item < json->items + json->count; item++) {
+    for (const Json *item = json->items; item < END_OF(*json); item++) {
         if (!item->key)
             hash = hash_combine(hash, hash_json(item));
         else if (strcmp(item->key, "comment") != 0)
@@ -28,8 +28,7 @@ static void add_source(const Sources *sources, Arena *arena, Facts *facts) {
         add_hash(arena, facts, "model/nodes", hash_json(json_get(main, "nodes")),
                  "the model's nodes have changed");
     VEC_PUSH(arena, *facts, (Fact){"model/loss", json_get_string(main, "loss")});
-    for (const SourceFile *file = sources->files.items; file < sources->files.items + sources->files.count;
-         file++) {
+    for (const SourceFile *file = sources->files.items; file < END_OF(sources->files); file++) {
         const Json *modules =
             starts_with(file->name, LIBRARY_PREFIX) ? NULL : json_get(file->json, "modules");
         for (int i = 0; modules && i < modules->count; i++)

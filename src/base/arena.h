@@ -33,6 +33,9 @@ void arena_free(Arena *arena);
     ((vec).items = vec_reserve(arena, (vec).items, (vec).count, &(vec).capacity, sizeof *(vec).items),       \
      (vec).items[(vec).count] = (__VA_ARGS__), (void)(vec).count++)
 
+// One past the last item. C forbids adding even 0 to the null of an empty one.
+#define END_OF(vec) ((vec).items ? (vec).items + (vec).count : (vec).items)
+
 __attribute__((returns_nonnull)) void *vec_reserve(Arena *arena, void *items, int count, int *capacity,
                                                    size_t item_bytes);
 

@@ -70,8 +70,7 @@ static void print_setup(const CheckReport *report, int s, Text *out) {
     text_printf(out, "%s: loss %.6g, gradient norm %.4g", setup->name, setup->loss, setup->grad_norm);
     if (setup->loss_scale > 0) text_printf(out, ", loss scale %g", setup->loss_scale);
     text_printf(out, "\n  %-*s  grad norm   zeros  non-finite  off f32  update lost\n", width, "parameter");
-    for (const ParamReport *param = report->params.items; param < report->params.items + report->params.count;
-         param++) {
+    for (const ParamReport *param = report->params.items; param < END_OF(report->params); param++) {
         const GradientFacts *facts = &param->in[s];
         text_printf(out, "  %-*s  %9.3e  %5.1f%%  %10" PRId64 "  %6.2f%%  %10.1f%%\n", width, param->name,
                     facts->norm, 100 * facts->zero_share, facts->non_finite,

@@ -153,7 +153,7 @@ static void choose_domain(Kernel *k, const Group *group) {
 }
 
 static void assign_stages(Kernel *k) {
-    for (Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++) {
+    for (Instr *instr = k->body.items; instr < END_OF(k->body); instr++) {
         Digit inner = layout_innermost(&instr->layout);
         if (instr->kind != INSTR_STORE)
             instr->varies = instr->kind == INSTR_PRODUCT || instr_is_effect(instr) ||

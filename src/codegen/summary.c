@@ -47,7 +47,7 @@ const char *kernel_summary(const Kernel *k, Arena *arena) {
     Text text = {0};
     describe_work(&text, k);
     Strings ops = {0};
-    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++) {
+    for (const Instr *instr = k->body.items; instr < END_OF(k->body); instr++) {
         if (!instr->op || instr->kind == INSTR_PRODUCT || strings_find(&ops, instr->op->name) >= 0) continue;
         text_printf(&text, "%s%s", ops.count ? " " : ": ", instr->op->name);
         VEC_PUSH(arena, ops, instr->op->name);

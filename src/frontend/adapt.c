@@ -72,8 +72,7 @@ static bool mark_matches(Lowering *l, const Strings *patterns, Mark mark) {
     for (int i = 0; i < patterns->count; i++) {
         bool matched = l->options->adaptation.inherited;
         Suggestion near = {.wanted = patterns->items[i]};
-        for (ParamSpec *param = signature->params.items;
-             param < signature->params.items + signature->params.count; param++) {
+        for (ParamSpec *param = signature->params.items; param < END_OF(signature->params); param++) {
             if (!matched) suggest(&near, param->tensor.name);
             if (!matches(l->arena, patterns->items[i], param->tensor.name, mark == ADAPTED)) continue;
             matched |= mark != ADAPTED || param->lora.scale != 0;

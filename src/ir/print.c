@@ -138,7 +138,7 @@ void graph_print(const Graph *graph, const Signature *signature, Text *out) {
         print_line(node, signature, names, out);
     }
     text_put(out, "results:\n");
-    for (const Root *root = graph->roots.items; root < graph->roots.items + graph->roots.count; root++) {
+    for (const Root *root = graph->roots.items; root < END_OF(graph->roots); root++) {
         text_printf(out, "  %s ", root_names[root->kind]);
         text_name(out, root->name);
         if (root->target) text_printf(out, " of %s", names[root->target->id]);

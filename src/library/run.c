@@ -50,8 +50,7 @@ static Request request_for(const tpcc_plan *plan, Goal goal) {
     Arena *arena = &plan->context->scratch;
     const Signature *signature = signature_of(plan);
     Request request = {goal};
-    for (const tpcc_tensor *tensor = plan->inputs.items; tensor < plan->inputs.items + plan->inputs.count;
-         tensor++) {
+    for (const tpcc_tensor *tensor = plan->inputs.items; tensor < END_OF(plan->inputs); tensor++) {
         const InputSpec *input = &signature->inputs.items[signature_find_input(signature, tensor->name)];
         for (int axis = 0; axis < tensor->rank; axis++)
             if (input->axis_dims[axis])

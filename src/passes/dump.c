@@ -141,8 +141,7 @@ static void parse_heading(Scanner *s, double *values) {
 
 // State that the text has is known by its name, as in exp_avg/w.
 static bool complete_signature(Signature *signature, Arena *arena, Error *error) {
-    for (StateSpec *state = signature->states.items;
-         state < signature->states.items + signature->states.count; state++) {
+    for (StateSpec *state = signature->states.items; state < END_OF(signature->states); state++) {
         const char *slash = strchr(state->tensor.name, '/');
         state->param = slash ? signature_find_param(signature, slash + 1)
                        : *state->tensor.name || !signature->params.count ? -1

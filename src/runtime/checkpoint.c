@@ -68,8 +68,7 @@ bool checkpoint_save(const char *path, const Signature *signature, Device *devic
     curve_encode(&progress->curve, &curve);
     writer_long_note(&writer, "curve", text_finish(&curve, &writer.arena).data);
     writer_note(&writer, "best", "%" PRId64 " %.17g", progress->best_step, progress->best_loss);
-    for (const Fact *fact = progress->facts.items; fact < progress->facts.items + progress->facts.count;
-         fact++)
+    for (const Fact *fact = progress->facts.items; fact < END_OF(progress->facts); fact++)
         writer_long_note(&writer, fact->key, fact->value);
     for (int i = 0; i < progress->sum_names.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "sum/%s", progress->sum_names.items[i]), "%.17g",
@@ -109,7 +108,7 @@ static bool check_header(const TensorFile *file, const Progress *progress, Error
 }
 
 static void list_changes(const TensorFile *file, const Facts *facts, Text *changes) {
-    for (const Fact *fact = facts->items; fact < facts->items + facts->count; fact++) {
+    for (const Fact *fact = facts->items; fact < END_OF(*facts); fact++) {
         const char *saved = json_get_string(file->metadata, fact->key);
         if (!saved || !strcmp(saved, fact->value)) continue;
         if (fact->what)

@@ -121,7 +121,7 @@ bool dataset_fit(Dataset *data, const Signature *signature, Error *error) {
     }
     data->batched = batched;
     data->rows = !batched;
-    for (Shard *shard = data->shards.items; shard < data->shards.items + data->shards.count; shard++) {
+    for (Shard *shard = data->shards.items; shard < END_OF(data->shards); shard++) {
         if (!count_rows(data, shard, signature, error)) return false;
         shard->first_row = batched ? data->rows : 0;
         data->rows += shard->rows;

@@ -116,7 +116,7 @@ static bool mount(Loader *l, const char *given, Error *error) {
     Mount m = {arena_substring(&l->arena, given, equals ? (size_t)(equals - given) : 0),
                NEW(&l->arena, TensorFile), NEW(&l->arena, Map)};
     if (*m.prefix && !ends_with(m.prefix, ".")) m.prefix = arena_format(&l->arena, "%s.", m.prefix);
-    for (const Mount *other = l->mounts.items; other < l->mounts.items + l->mounts.count; other++)
+    for (const Mount *other = l->mounts.items; other < END_OF(l->mounts); other++)
         if (!strcmp(other->file->path, path)) m = (Mount){m.prefix, other->file, other->used, true};
     VEC_PUSH(&l->arena, l->mounts, m);
     return m.repeats || tensor_file_open(m.file, path, AS_TENSORS, error);
@@ -191,7 +191,7 @@ bool weights_load(const Signature *signature, const WeightSource *source, Device
                         tensors[i] ? (PieceHandler){read_piece, (void *)tensors[i]}
                                    : (PieceHandler){initialize, (void *)&source->seed},
                         error);
-    for (const Mount *m = l.mounts.items; m < l.mounts.items + l.mounts.count; m++) {
+    for (const Mount *m = l.mounts.items; m < END_OF(l.mounts); m++) {
         if (ok && !m->repeats) warn_of_unused(m->file, m->used, warnings);
         if (!m->repeats) tensor_file_close(m->file);
     }

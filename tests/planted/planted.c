@@ -21,7 +21,7 @@ static bool is_planted(const char *where) {
 // A maximum becomes a minimum, or in an update a square root becomes nothing.
 Graph *__wrap_simplify(const Graph *graph, const PassContext *context) {
     Graph *simpler = __real_simplify(graph, context);
-    for (Node **node = simpler->nodes.items; node < simpler->nodes.items + simpler->nodes.count; node++) {
+    for (Node **node = simpler->nodes.items; node < END_OF(simpler->nodes); node++) {
         if (is_planted("simplify") && (*node)->op == &op_maximum && (*node)->dtype == F32)
             (*node)->op = &op_minimum;
         if (is_planted("update") && (*node)->op == &op_sqrt && (*node)->phase == PHASE_UPDATE)

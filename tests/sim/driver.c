@@ -132,7 +132,7 @@ CUresult cuMemHostAlloc(void **host, size_t bytes, unsigned flags) {
 }
 
 static Pinned *find_pinned(const char *host, size_t bytes) {
-    for (Pinned *p = pinned.items; p < pinned.items + pinned.count; p++) {
+    for (Pinned *p = pinned.items; p < END_OF(pinned); p++) {
         if (host < p->start || host >= p->start + p->bytes) continue;
         REQUIRE(host + bytes <= p->start + p->bytes, "a copy runs past its pinned memory");
         return p;

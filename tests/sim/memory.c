@@ -45,7 +45,7 @@ CUdeviceptr memory_allocate(size_t bytes) {
 }
 
 void memory_free(CUdeviceptr address) {
-    for (Allocation *a = allocations.items; a < allocations.items + allocations.count; a++) {
+    for (Allocation *a = allocations.items; a < END_OF(allocations); a++) {
         if (a->start != address) continue;
         munmap(a->data, a->end - a->start);
         munmap(a->shadow, (a->end - a->start) * sizeof(Shadow));
@@ -100,7 +100,7 @@ void begin_work(const Tensors *tensors) {
 }
 
 void end_work(void) {
-    for (const Region *r = regions.items; r < regions.items + regions.count; r++)
+    for (const Region *r = regions.items; r < END_OF(regions); r++)
         for (int writes = 0; writes < 2; writes++)
             if (r->highest[writes]) note_use(r->lowest[writes], r->highest[writes], writes);
 }
@@ -148,7 +148,7 @@ void check_shadow(Shadow *shadow, int64_t bytes, Access access, int thread, uint
 
 // Where tensors are declared, any other memory, such as a table of arguments, may only be read.
 static Region *undeclared_region(CUdeviceptr start, CUdeviceptr end) {
-    for (Region *r = regions.items + declared; r < regions.items + regions.count; r++)
+    for (Region *r = regions.items + declared; r < END_OF(regions); r++)
         if (r->tensor.start <= start && end <= r->tensor.end) return r;
     Allocation allocation = allocation_of(start, end);
     return add_region((Tensor){allocation.start, allocation.end, .writable = !declared}, allocation);

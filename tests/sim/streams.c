@@ -279,7 +279,7 @@ CUresult cuGraphExecDestroy(CUgraphExec replay) { return cuGraphDestroy((CUgraph
 CUresult cuGraphLaunch(CUgraphExec replay, CUstream stream) {
     enter_call_outside_capture(__func__);
     CUgraph graph = (CUgraph)replay;
-    for (const Command *c = graph->commands.items; c < graph->commands.items + graph->commands.count; c++)
+    for (const Command *c = graph->commands.items; c < END_OF(graph->commands); c++)
         execute(c, c->stream == graph->origin ? resolve(stream) : c->stream);
     return CUDA_SUCCESS;
 }

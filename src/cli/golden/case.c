@@ -74,8 +74,7 @@ static const StoredTensor *counterpart(Case *c, const TensorFile *file, const St
 
 static void compare_results(Case *c, const TensorFile *got, const TensorFile *expected) {
     double squares = 0, count = 0;
-    for (StoredTensor **want = expected->tensors.items;
-         want < expected->tensors.items + expected->tensors.count; want++) {
+    for (StoredTensor **want = expected->tensors.items; want < END_OF(expected->tensors); want++) {
         if (!starts_with((*want)->name, "grad.")) continue;
         squares += sum_of_squares((Elements){*want}, NULL, shape_size((*want)->shape));
         count += (double)shape_size((*want)->shape);

@@ -12,15 +12,14 @@ static RankShare share_of_rank(const Signature *signature, int rank, bool trains
     Mesh mesh = signature->mesh;
     RankShare share = {0};
     mesh.rank = rank;
-    for (const ParamSpec *param = signature->params.items;
-         param < signature->params.items + signature->params.count; param++) {
+    for (const ParamSpec *param = signature->params.items; param < END_OF(signature->params); param++) {
         int64_t size = shape_size(param_part(param, mesh));
         share.parameters += size;
         share.weights += size * dtype_bytes(param->tensor.dtype);
         if (trains && param->trainable) share.gradients += size * dtype_bytes(F32);
     }
-    for (const StateSpec *state = signature->states.items;
-         trains && state < signature->states.items + signature->states.count; state++)
+    for (const StateSpec *state = signature->states.items; trains && state < END_OF(signature->states);
+         state++)
         share.state += shape_size(param_part(&signature->params.items[state->param], mesh)) *
                        dtype_bytes(state->tensor.dtype);
     return share;

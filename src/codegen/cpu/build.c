@@ -90,7 +90,7 @@ static Digest divide_into_units(Build *build, const Strings *sources, Target tar
     digest_add_string(&setup, target.cpu->name);
     for (int i = 0; i < build->compiler.count; i++) digest_add_string(&setup, build->compiler.items[i]);
     Digest whole = setup;
-    for (Unit *unit = build->units.items; unit < build->units.items + build->units.count; unit++) {
+    for (Unit *unit = build->units.items; unit < END_OF(build->units); unit++) {
         unit->key = setup;
         digest_add(&unit->key, unit->source);
         digest_add_string(&whole, digest_hex(unit->key).text);
@@ -142,7 +142,7 @@ static bool compile_units(Build *build) {
     const Unit **compiled = NEW_ARRAY(&build->arena, const Unit *, build->units.count);
     int count = 0;
     Bytes code;
-    for (const Unit *unit = build->units.items; unit < build->units.items + build->units.count; unit++) {
+    for (const Unit *unit = build->units.items; unit < END_OF(build->units); unit++) {
         const char *source = work_path(build, unit->name, ""), *object = work_path(build, unit->name, ".o");
         bool cached = cache_get(build->cache, unit->key, &build->arena, &code);
         if (!write_file(cached ? object : source, cached ? code : unit->source, build->error)) return false;

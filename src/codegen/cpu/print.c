@@ -101,7 +101,7 @@ static int print_streams(Printer *p) {
     const Kernel *k = p->kernel;
     int count = 0;
     print_line(p, "static const Stream " SYMBOL_MARK "_streams[] = {");
-    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++) {
+    for (const Instr *instr = k->body.items; instr < END_OF(k->body); instr++) {
         int64_t strides[2], bytes = dtype_bytes(instr->dtype);
         if (instr->kind != INSTR_LOAD && instr->kind != INSTR_STORE) continue;
         if (!layout_strides(&instr->layout, SHAPE(k->rows, k->columns), strides) || !strides[0] ||

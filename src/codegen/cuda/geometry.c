@@ -38,7 +38,7 @@ bool is_aligned(const Kernel *k, const Instr *instr, int lanes) {
 // neighbours.
 static bool suits_lanes(const Kernel *k, int lanes) {
     int64_t balance = 0;
-    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++)
+    for (const Instr *instr = k->body.items; instr < END_OF(k->body); instr++)
         if (moves_packs(k, instr) && instr->layout.count)
             balance += (is_aligned(k, instr, lanes) ? 1 : -1) *
                        (instr->extent ? k->rows * k->columns * dtype_bytes(instr->dtype)
@@ -48,7 +48,7 @@ static bool suits_lanes(const Kernel *k, int lanes) {
 
 static int choose_lanes(const Kernel *k) {
     int lanes = WIDEST_ACCESS / sizeof(float);
-    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++)
+    for (const Instr *instr = k->body.items; instr < END_OF(k->body); instr++)
         if (moves_packs(k, instr) && dtype_is_half(instr->dtype)) lanes = WIDEST_ACCESS / 2;
     while (lanes > 1 && !suits_lanes(k, lanes)) lanes /= 2;
     return lanes;
@@ -63,7 +63,7 @@ static const Instr *find_instr(const Kernel *k, InstrKind kind) {
 // Whether what a thread keeps of a row, its loads and its column sums, fits in registers.
 static bool can_hold(const Kernel *k, int64_t elements) {
     int64_t bytes = 0;
-    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++)
+    for (const Instr *instr = k->body.items; instr < END_OF(k->body); instr++)
         if (reads_each_row(k, instr) || instr->kind == INSTR_REDUCE_COLUMNS)
             bytes += dtype_bytes(instr->dtype);
     return elements <= MOST_HELD_ELEMENTS && bytes * elements <= 4 * (int64_t)MOST_HELD_WORDS;
@@ -118,7 +118,7 @@ Geometry loop_geometry(const Kernel *k) {
         deal_destinations(k, &g);
     else
         deal_packs(k, &g);
-    for (const Instr *instr = k->body.items; instr < k->body.items + k->body.count; instr++)
+    for (const Instr *instr = k->body.items; instr < END_OF(k->body); instr++)
         if (instr->kind == INSTR_REDUCE_COLUMNS && g.down > 1)
             g.shared_bytes = max64(g.shared_bytes, dtype_bytes(instr->dtype) * g.lanes * g.across * g.down);
     return g;

@@ -76,7 +76,7 @@ static void review_unread_settings(Importer *im, Sink warnings) {
         "tokenizer_class do_sample early_stopping "
         "m??_length max_sequence_length num_beam* num_return_sequences top_? "
         "typical_p temperature *_penalty *ngram_size";
-    for (const Json *value = im->config->items; value < im->config->items + im->config->count; value++) {
+    for (const Json *value = im->config->items; value < END_OF(*im->config); value++) {
         bool whole_rotation = !strcmp(value->key, "partial_rotary_factor") && value->number == 1;
         if (!is_set(value) || whole_rotation || map_get(&im->read, value->key) ||
             is_among(harmless, value->key, &im->arena))

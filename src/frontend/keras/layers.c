@@ -336,7 +336,9 @@ Tensor apply_layer(Keras *k, const Layer *layer) {
                    (const char *const[]){"activity_regularizer", "lora_rank", "quantization_config", NULL});
     for (int i = 0; i < COUNT_OF(kinds); i++) {
         if (!kind || strcmp(kind, kinds[i].name) != 0 || (module && !starts_with(module, "keras"))) continue;
-        if (x.shape.rank >= MAX_USER_RANK || (!x.shape.rank && layer->in.count < 2))
+        bool merges = kinds[i].apply == add || kinds[i].apply == subtract || kinds[i].apply == multiply,
+             may_be_number = merges && layer->in.count > 1 && layer->in.items[1].shape.rank;
+        if (x.shape.rank >= MAX_USER_RANK || (!x.shape.rank && !may_be_number))
             refuse(k, layer->entry, "the input of '%s' has too many axes, or none", layer->path);
         return k->error->status ? x : kinds[i].apply(k, layer, x);
     }

@@ -172,6 +172,7 @@ static AxisSource permute_source(const Node *y, int axis) {
 static bool infer_permute(Builder *b, Node *y) {
     Shape shape = y->in[0]->shape;
     Axes axes;
+    if (y->attrs[0].count != shape.rank) return REJECT(b, "dims must list all %d axes", shape.rank);
     if (!resolve_axes(b, &y->attrs[0], shape.rank, &axes)) return false;
     for (int i = 0; i < shape.rank; i++) shape.dims[i] = y->in[0]->shape.dims[permute_source(y, i).from];
     return set_type(y, y->in[0]->dtype, shape);

@@ -118,8 +118,7 @@ bool choose_param_splits(const Graph *forward, Signature *signature, Error *erro
         arena_free(&scratch);
         graph_free(graph);
     }
-    for (ParamSpec *param = signature->params.items;
-         param < signature->params.items + signature->params.count; param++) {
+    for (ParamSpec *param = signature->params.items; param < END_OF(signature->params); param++) {
         if (mesh.tp > 1) settle_tp(param);
         if (mesh.fsdp > 1) param->splits[BY_DATA] = choose_shard(param, mesh.fsdp);
     }

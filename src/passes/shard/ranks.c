@@ -327,7 +327,7 @@ static void divide_graph(Sharder *s, const Seeds *seeds) {
         }
     if (peers_count(s->p.mesh, PEERS_DATA) > 1)
         follow_batch(a, seeds ? *seeds : batch_seeds(a, s->signature));
-    for (const Root *root = graph->roots.items; root < graph->roots.items + graph->roots.count; root++) {
+    for (const Root *root = graph->roots.items; root < END_OF(graph->roots); root++) {
         Split split = spreads_of_root(s, root).by[BY_DATA].split;
         if (split.over) flood(a, &by_fsdp, (Seed){root->value, split});
     }

@@ -125,8 +125,7 @@ static void write_header(TensorWriter *writer, Text *header) {
                 text_string(&writer->metadata));
     int64_t offset = 0;
     for (int64_t width = 8; width; width /= 2)
-        for (DeclaredTensor *t = writer->tensors.items; t < writer->tensors.items + writer->tensors.count;
-             t++) {
+        for (DeclaredTensor *t = writer->tensors.items; t < END_OF(writer->tensors); t++) {
             if (dtype_bytes(t->tensor.dtype) != width) continue;
             t->offset = offset;
             offset += tensor_bytes(&t->tensor);
