@@ -91,3 +91,16 @@ double tolerance_for(const Tolerances *tolerances, ToleranceKind kind, const cha
 double floor_for(ToleranceKind kind, int64_t size, double typical) {
     return kind == OF_GRADIENT ? 0.05 * typical : kind == OF_UPDATE ? 0.2 * typical : size == 1 ? 0.1 : 1e-3;
 }
+
+bool is_gradient(const StoredTensor *tensor) { return starts_with(tensor->name, "grad."); }
+
+double typical_gradient(const TensorFile *file) {
+    double squares = 0, count = 0;
+    for (int i = 0; i < file->tensors.count; i++) {
+        const StoredTensor *tensor = file->tensors.items[i];
+        if (!is_gradient(tensor) || !tensor_read(tensor, 0, 0, F32, &(float){0}, &(Error){0})) continue;
+        squares += sum_of_squares((Elements){tensor}, NULL, shape_size(tensor->shape));
+        count += (double)shape_size(tensor->shape);
+    }
+    return sqrt(squares / fmax(count, 1));
+}

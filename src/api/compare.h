@@ -38,3 +38,5 @@ MUST_USE bool read_tolerances(const char *folder, bool half_precision, Arena *ar
 double tolerance_for(const Tolerances *tolerances, ToleranceKind kind, const char *name);
 // The scale of a result that is about zero. `typical` is the RMS of all gradients, or of all updates.
 double floor_for(ToleranceKind kind, int64_t size, double typical);
+bool is_gradient(const StoredTensor *tensor);
+double typical_gradient(const TensorFile *file);

@@ -73,20 +73,15 @@ static const StoredTensor *counterpart(Case *c, const TensorFile *file, const St
 }
 
 static void compare_results(Case *c, const TensorFile *got, const TensorFile *expected) {
-    double squares = 0, count = 0;
-    for (StoredTensor **want = expected->tensors.items; want < END_OF(expected->tensors); want++) {
-        if (!starts_with((*want)->name, "grad.")) continue;
-        squares += sum_of_squares((Elements){*want}, NULL, shape_size((*want)->shape));
-        count += (double)shape_size((*want)->shape);
-    }
+    double typical = typical_gradient(expected);
     for (int i = 0; i < expected->tensors.count; i++) {
         const StoredTensor *want = expected->tensors.items[i], *found = counterpart(c, got, want);
-        ToleranceKind kind = starts_with(want->name, "grad.") ? OF_GRADIENT : OF_VALUE;
+        ToleranceKind kind = is_gradient(want) ? OF_GRADIENT : OF_VALUE;
         int64_t size = shape_size(want->shape);
         if (found)
             judge(c, want->name,
                   distance_between((Elements){found}, (Elements){want}, NULL, size,
-                                   floor_for(kind, size, sqrt(squares / fmax(count, 1))), false),
+                                   floor_for(kind, size, typical), false),
                   want->shape, tolerance_for(&c->tolerances, kind, want->name));
     }
 }

@@ -103,7 +103,8 @@ static bool is_same_bits(const StoredTensor *a, const StoredTensor *b) {
 }
 
 // Large integers can differ although their doubles do not.
-static bool report_pair(const StoredTensor *got, const StoredTensor *want, double tolerance, Error *error) {
+static bool report_pair(const StoredTensor *got, const StoredTensor *want, double tolerance, double floor,
+                        Error *error) {
     if (!tensor_read(got, 0, 0, F32, &(float){0}, error) || !tensor_read(want, 0, 0, F32, &(float){0}, error))
         return false;
     if (!shape_equal(got->shape, want->shape)) {
@@ -112,7 +113,8 @@ static bool report_pair(const StoredTensor *got, const StoredTensor *want, doubl
         return false;
     }
     if (is_same_bits(got, want)) return true;
-    Distance d = distance_between((Elements){got}, (Elements){want}, NULL, shape_size(got->shape), 0, true);
+    Distance d = distance_between((Elements){got}, (Elements){want}, NULL, shape_size(got->shape),
+                                  is_gradient(want) ? floor : 0, true);
     bool hidden = d.error == 0 && tolerance == 0 && got->kind == STORED_INT && want->kind == STORED_INT &&
                   got->width == want->width && got->big_endian == want->big_endian &&
                   got->column_major == want->column_major;
@@ -126,6 +128,7 @@ static bool report_pair(const StoredTensor *got, const StoredTensor *want, doubl
 static void compare_files(const TensorFile *files, double tolerance, Error *error) {
     bool unnamed =
         (files[0].unnamed || files[1].unnamed) && files[0].tensors.count == 1 && files[1].tensors.count == 1;
+    double floor = tolerance > 0 ? floor_for(OF_GRADIENT, 0, typical_gradient(&files[1])) : 0;
     int alike = 0, different = 0;
     for (int side = 0; side < 2; side++)
         for (int i = 0; i < files[side].tensors.count && !error->status; i++) {
@@ -134,7 +137,7 @@ static void compare_files(const TensorFile *files, double tolerance, Error *erro
                                                 : tensor_find(&files[!side], own->name);
             if (!other) printf("%s: only in %s\n", own->name, files[side].path);
             if (!other || !side)
-                ++*(other && report_pair(own, other, tolerance, error) ? &alike : &different);
+                ++*(other && report_pair(own, other, tolerance, floor, error) ? &alike : &different);
         }
     if (error->status) return;
     printf("%d tensor%s alike, %d different\n", alike, plural(alike), different);
