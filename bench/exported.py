@@ -103,12 +103,12 @@ def compare_results(model: tpcc.Model, module: nn.Module, batch: Batch) -> tuple
     results["loss"].backward()
     outputs = {name: results[name].detach().numpy() for name in [*model.outputs, "loss"]}
     gradients = {f"grad.{name}": p.grad.numpy() for name, p in exact.named_parameters() if p.grad is not None}
-    got, floor = model.run(batch, grads=True), 1e-3 * statistics.median(map(rms, gradients.values()))
+    got, typical = model.run(batch, grads=True), rms(np.concatenate([g.ravel() for g in gradients.values()]))
     return (
         max(rms(got[name] - value) / rms(value) for name, value in outputs.items()),
         # Some are truly zero, such as that of the keys' bias.
         max(
-            rms(got[name] - value) / (rms(value) if rms(value) > 1e-6 * floor else 1e3 * floor)
+            rms(got[name] - value) / (rms(value) if rms(value) > 1e-9 * typical else 0.05 * typical)
             for name, value in gradients.items()
         ),
     )
