@@ -11,6 +11,7 @@ the f32 gradients are shown too.
 import argparse
 import copy
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -113,11 +114,14 @@ def gradients(model: PreTrainedModel, batch: Tensors, loss_dtype: torch.dtype) -
 
 
 def worst_gradient(got: Tensors, want: Tensors) -> float:
-    """A key's bias has no true gradient, so it is measured against its weight's."""
-    floors = {
-        name: rms(want[name.replace("k_proj.bias", "k_proj.weight")]) for name in want if name != "logits"
-    }
-    return float(torch.tensor([error(got[name], want[name], floor) for name, floor in floors.items()]).max())
+    """A key's bias may have no true gradient, so it gets the floor of the conformance suite."""
+    names = [name for name in want if name != "logits"]
+    typical = math.sqrt(
+        sum(rms(want[name]) ** 2 * want[name].numel() for name in names)
+        / sum(want[name].numel() for name in names)
+    )
+    errors = [error(got[name], want[name], 0.05 * typical if "k_proj.bias" in name else 0) for name in names]
+    return float(torch.tensor(errors).max())
 
 
 def compare_gradients(setup: Setup, model: PreTrainedModel, with_f32: bool = True) -> list[bool]:
