@@ -34,7 +34,7 @@ static void batches_are_concatenated_or_stacked(void **state) {
 static void chosen_outputs_need_only_their_inputs(void **state) {
     write_scale_model();
     expect_contains(shell(2, "tpcc run scale.json --inputs x.safetensors -o out.safetensors"),
-                    "no tensor for the input 't'");
+                    "no tensor for the input 't'\n  it holds: x\n  with --outputs");
     shell(0, "tpcc run scale.json --inputs x.safetensors --outputs rows,w -o out.safetensors");
     assert_int_equal(tensor_names("out.safetensors").count, 2);
     expect_tensor("out.safetensors", (TestTensor){"rows", F32, SHAPE(1), VALUES(6)}, 0);

@@ -5,7 +5,7 @@
 #include "base/hash.h"
 
 bool dataset_open(Dataset *data, const char *path, DataUse use, Sink warnings, Error *error) {
-    *data = (Dataset){0};
+    *data = (Dataset){.use = use};
     data->path = arena_string(&data->arena, path);
     Strings paths = {0};
     bool folder = path_is_folder(path);
@@ -38,7 +38,7 @@ static bool takes_stream(const InputSpec *input, const char *path, Error *error)
                 input->tensor.name);
 }
 
-static bool report_missing(const TensorFile *file, const char *name, Error *error) {
+static bool report_missing(const TensorFile *file, const char *name, DataUse use, Error *error) {
     enum { SHOWN = 10 };
     if (file->unnamed)
         return FAIL(error,
@@ -51,6 +51,7 @@ static bool report_missing(const TensorFile *file, const char *name, Error *erro
               did_you_mean(&near).text);
     for (int i = 0; i < file->tensors.count && i <= SHOWN; i++)
         error_append(error, " %s", i < SHOWN ? file->tensors.items[i]->name : "...");
+    if (use == ALL_DATA) error_append(error, "\n  with --outputs, run takes only the inputs that those need");
     return false;
 }
 
@@ -70,7 +71,7 @@ static bool match_shard(Dataset *data, Shard *shard, const Signature *signature,
         shard->tensors[i] = !file->unnamed                      ? tensor_find(file, input->tensor.name)
                             : data->stream || needed_count == 1 ? file->tensors.items[0]
                                                                 : NULL;
-        if (!shard->tensors[i]) return report_missing(file, input->tensor.name, error);
+        if (!shard->tensors[i]) return report_missing(file, input->tensor.name, data->use, error);
         if (data->shards.count > 1 && !input->batched)
             return FAIL(error,
                         "%s has several shards, so the input '%s' must have the batch as its first axis",

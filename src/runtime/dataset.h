@@ -23,6 +23,7 @@ typedef struct {
 typedef struct {
     Arena arena;
     const char *path;
+    DataUse use;
     VEC(Shard) shards;
     bool stream;
     int64_t rows;    // 1 when no needed input is batched
