@@ -4,6 +4,7 @@ mpirun starts a Python for each, so the script itself runs once. Every call goes
 over sockets in a private folder, and the first rank answers.
 """
 
+import contextlib
 import os
 import pickle
 import select
@@ -34,11 +35,12 @@ def is_launched() -> bool:
 def _stop(launcher: subprocess.Popen[bytes], connections: list[Connection]) -> None:
     for connection in connections:
         connection.close()
-    try:
-        launcher.wait(3)
-    except subprocess.TimeoutExpired:
-        launcher.terminate()
-        launcher.wait()
+    # mpirun can deadlock while it cleans up after a killed rank, and then it ignores SIGTERM.
+    for stop in (launcher.terminate, launcher.kill):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            launcher.wait(3)
+        stop()
+    launcher.wait()
 
 
 class Ranks:
