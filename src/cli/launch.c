@@ -16,7 +16,7 @@
 // Statuses that tpcc itself never exits with.
 enum { NO_MPIRUN = 127 };
 
-static _Noreturn void become_mpirun(int ranks, const Arguments *arguments) {
+static _Noreturn void become_mpirun(pid_t launcher, int ranks, const Arguments *arguments) {
     Arena arena = {0};
     Strings command = {0};
     char self[4096] = "";
@@ -42,12 +42,13 @@ static _Noreturn void become_mpirun(int ranks, const Arguments *arguments) {
     for (int i = 0; i < COUNT_OF(start); i++) VEC_PUSH(&arena, command, start[i]);
     for (const char *const *word = arguments->words; *word; word++) VEC_PUSH(&arena, command, *word);
     VEC_PUSH(&arena, command, NULL);
-    setenv(LAUNCHER_VARIABLE, arena_format(&arena, "%ld", (long)getppid()), true);
+    setenv(LAUNCHER_VARIABLE, arena_format(&arena, "%ld", (long)launcher), true);
     // On SIGINT or SIGTERM mpirun would kill the ranks before they had saved, so it must not hear the
     // terminal.
     if (arguments->command == TRAIN) setsid();
     catch_stop_signals(false);
-    prctl(PR_SET_PDEATHSIG, SIGTERM); // mpirun then ends the ranks
+    prctl(PR_SET_PDEATHSIG, SIGTERM);          // mpirun then ends the ranks
+    if (getppid() != launcher) raise(SIGKILL); // it died before that took hold
     execvp(command.items[0], (char **)command.items);
     _exit(NO_MPIRUN);
 }
@@ -114,8 +115,8 @@ bool launch_ranks(int ranks, const Arguments *arguments, Error *error) {
     int status;
     bool hung = false;
     fflush(NULL);
-    pid_t child = fork();
-    if (!child) become_mpirun(ranks, arguments);
+    pid_t launcher = getpid(), child = fork();
+    if (!child) become_mpirun(launcher, ranks, arguments);
     if (child < 0 || !wait_for_mpirun(child, &status, &hung))
         return FAIL_ENVIRONMENT(error, "cannot start mpirun: %s", strerror(errno));
     if (hung)
