@@ -140,6 +140,22 @@ static const OpCase cases[] = {
     {"l1_loss", "x:3,19 z:3,19", "'in': ['x', 'z'], 'reduction': 'none'"},
     {"cross_entropy", "x:3,5,19 t:i64<4:3,5", "'in': ['x', 't'], 'ignore_index': 2, 'label_smoothing': 0.1"},
     {"cross_entropy", "x:5,19 pos:5,19", "'in': ['x', 'pos'], 'reduction': 'sum', 'label_smoothing': 0.1"},
+    // An empty batch, also broadcast against a batch of one.
+    {"attention", "q:0,2,7,5 k:1,2,9,5 v:0,2,9,3", "'in': ['q', 'k', 'v']"},
+    {"attention", "q:1,2,7,5 k:0,2,9,5", "'in': ['q', 'k', 'k'], 'causal': true"},
+    {"retention", "q:0,2,7,5 k:1,2,7,5", "'in': ['q', 'k', 'k']"},
+    {"retention", "q:1,2,0,5", "'in': ['q', 'q', 'q']"},
+    {"rope", "x:0,3,7,10 at:i32<50:0,7", "'in': ['x', 'at']"},
+    {"conv2d", "x:0,3,7,9 w:5,3,3,2 b:5", "'in': ['x', 'w', 'b'], 'padding': 1"},
+    {"matmul", "x:0,1,7,5 w:3,5,19", "'in': ['x', 'w']"},
+    {"linear", "x:0,7,13 w:19,13 b:19", "'in': ['x', 'w', 'b']"},
+    {"layer_norm", "x:0,19 w:19 b:19", "'in': ['x', 'w', 'b']"},
+    {"embedding", "ids:i64<5:0,7 table:5,19", "'in': ['ids', 'table']"},
+    {"gather", "x:4,19 index:i32<19:0,23", "'in': ['x', 'index'], 'dim': -1"},
+    {"topk", "x:0,70", "'in': ['x'], 'k': 19", .out = "['y', 'at']"},
+    {"cumsum", "x:0,19", "'in': ['x'], 'dim': 1"},
+    {"dropout", "x:0,19", "'in': ['x'], 'p': 0.3", {.training = true}},
+    {"cross_entropy", "x:0,19 t:i64<4:0", "'in': ['x', 't'], 'reduction': 'sum'"},
 };
 
 static void every_op_has_a_case(void **state) {

@@ -219,7 +219,7 @@ static Node *lower_attention(Builder *b, const Call *call) {
         if (call->in[i]->shape.rank != 4)
             return reject(b, "q, k and v must be [batch, heads, positions, size]");
         if (!require_float(b, call->in[i], "q, k and v")) return &b->placeholder;
-        batch = max64(batch, call->in[i]->shape.dims[0]);
+        if (batch == 1) batch = call->in[i]->shape.dims[0];
     }
     if (!require_probability(b, &call->attrs[FLASH_DROPOUT], "dropout")) return &b->placeholder;
     for (int i = FLASH_Q; i <= FLASH_V; i++) {

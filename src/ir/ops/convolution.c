@@ -70,7 +70,8 @@ static Node *lower_conv2d(Builder *b, const Call *call) {
     Node *x = call->in[0], *weight = call->in[1];
     int64_t groups = call->attrs[GROUPS].i, batch = x->shape.dims[0], outputs = weight->shape.dims[0];
     Geometry g;
-    if (x->shape.rank != 4 || weight->shape.rank != 4 || !node_size(x) || !node_size(weight))
+    if (x->shape.rank != 4 || weight->shape.rank != 4 || !shape_size(shape_remove(x->shape, 0)) ||
+        !node_size(weight))
         return reject(
             b,
             "conv2d takes [batch, channels, height, width] and [outputs, channels / groups, height, width]");

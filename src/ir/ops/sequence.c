@@ -154,7 +154,7 @@ static Node *lower_retention(Builder *b, const Call *call) {
     Shape leading = SCALAR_SHAPE;
     for (int i = 0; i < 3; i++) {
         Shape shape = call->in[i]->shape;
-        if (shape.rank != 4 || !shape_size(shape) || shape.dims[1] > MOST_HEADS)
+        if (shape.rank != 4 || shape.dims[1] > MOST_HEADS)
             return reject(b, "q, k and v must be [batch, heads, positions, size]");
         if (shape.dims[2] != call->in[0]->shape.dims[2] ||
             !shape_broadcast(leading, shape_remove(shape, 3), &leading))
@@ -162,15 +162,15 @@ static Node *lower_retention(Builder *b, const Call *call) {
     }
     int64_t size = shape_last(call->in[0]->shape), length = leading.dims[2];
     if (size != shape_last(call->in[1]->shape)) return reject(b, "q and k must have the same last size");
+    Shape result = shape_insert(leading, 3, shape_last(call->in[2]->shape));
+    if (!size || !shape_size(result)) return ir_full(b, result, call->in[0]->dtype, 0);
     if (b->generating) return whole_retention(b, call, leading);
     int64_t chunk = ceil_div(length, ceil_div(length, LONGEST_CHUNK));
     Node *in[3];
     for (int i = 0; i < 3; i++) in[i] = in_chunks(b, call->in[i], leading, chunk);
     Node *decay = retention_decay(b, &call->attrs[RETENTION_DECAY], leading.dims[1]);
     Node *y = retain(b, in[0], in[1], in[2], decay, retention_scale(&call->attrs[RETENTION_SCALE], in[0]));
-    Shape padded =
-        SHAPE(leading.dims[0], leading.dims[1], round_up(length, chunk), shape_last(call->in[2]->shape));
-    return ir_slice(b, ir_reshape(b, y, padded), 2, 0, length);
+    return ir_slice(b, ir_reshape(b, y, shape_with(result, 2, round_up(length, chunk))), 2, 0, length);
 }
 
 const Op op_retention = {"retention",
