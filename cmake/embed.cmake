@@ -1,4 +1,4 @@
-# Writes OUTPUT, a C file that holds each "name=path" of the |-separated FILES. See src/base/embedded.h.
+# Writes OUTPUT, a C file that holds each "name=path" of the |-separated FILES. See base/embedded.h.
 string(REPLACE "|" ";" files "${FILES}")
 set(arrays "")
 set(table "")

@@ -1,6 +1,6 @@
 # libtpcc.a and libtpcc.so, and the example that uses them. Both are made from one object, in which every symbol
 # but the public ones is local, so that none can clash with a caller's.
-file(GLOB library_sources CONFIGURE_DEPENDS src/library/*.c)
+file(GLOB library_sources CONFIGURE_DEPENDS api/*.c)
 add_library(tpcc_public STATIC ${library_sources})
 target_include_directories(tpcc_public PRIVATE include)
 target_link_libraries(tpcc_public PRIVATE tpcc_core)

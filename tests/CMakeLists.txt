@@ -41,7 +41,7 @@ function(register_on_sim name program)
   endif()
 endfunction()
 
-file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
+file(GLOB test_sources CONFIGURE_DEPENDS */test_*.c)
 foreach(source IN LISTS test_sources)
   get_filename_component(name "${source}" NAME_WE)
   if((TARGET sim OR NOT name MATCHES "^test_sim") AND (NCCL_INCLUDE_DIR OR NOT name MATCHES "nccl"))

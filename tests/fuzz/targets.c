@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "api/engine.h"
-#include "api/opt.h"
+#include "engine/engine.h"
+#include "diagnose/opt.h"
 #include "base/hash.h"
 #include "codegen/emit.h"
 #include "frontend/import/importer.h"

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/dtype.h"
+#include "model/dtype.h"
 #include "sim/ptx.h"
 
 static inline float as_float(uint64_t bits) {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/dtype.h"
+#include "model/dtype.h"
 #include "base/hash.h"
 #include "sim/sim.h"
 

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/dtype.h"
+#include "model/dtype.h"
 #include "base/files.h"
 #include "sim/sim.h"
 

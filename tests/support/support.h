@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-#include "api/engine.h"
+#include "engine/engine.h"
 #include "base/files.h"
 #include "runtime/files/tensor_file.h"
 

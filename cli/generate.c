@@ -1,0 +1,142 @@
+// The generate command: prompts from flags and files, and completions as text, ids, JSON or tensors.
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/generate.h"
+#include "cli/cli.h"
+
+enum { ASCII_VOCABULARY = 128, BYTE_VOCABULARY = 256, DEFAULT_TOKENS = 64, MOST_SAMPLED = 1 << 28 };
+
+typedef struct {
+    Arguments *arguments;
+    Error *error;
+    bool byte_level, prints_text;
+    Prompts prompts;
+} Reader;
+
+static bool parse_ids(const char *text, const char *where, Arena *arena, Tokens *tokens, Error *error) {
+    static const char separators[] = ", \t[]";
+    for (const char *at = text; *(at += strspn(at, separators));) {
+        char *end;
+        long long token = strtoll(at, &end, 10);
+        if (end == at || token < 0 || token > INT32_MAX || (*end && !strchr(separators, *end)))
+            return FAIL(error, "%s takes token ids such as 464,3290, not '%.60s'", where, text);
+        VEC_PUSH(arena, *tokens, (int32_t)token);
+        at = end;
+    }
+    return true;
+}
+
+static bool add_prompt(Reader *r, const char *text, bool as_text, const char *where) {
+    Arena *arena = &r->arguments->arena;
+    Tokens tokens = {0};
+    if (as_text && !r->byte_level)
+        return FAIL(r->error,
+                    "--prompt takes text only for a model of bytes; give this one ids, with --tokens");
+    for (const char *c = text; as_text && *c; c++) VEC_PUSH(arena, tokens, (unsigned char)*c);
+    if (!as_text && !parse_ids(text, where, arena, &tokens, r->error)) return false;
+    int64_t samples = max64(r->arguments->samples, 1);
+    if (samples > MOST_SAMPLED / max64(r->arguments->max_tokens, DEFAULT_TOKENS) - r->prompts.count)
+        return FAIL(r->error, "one command samples at most %d tokens", MOST_SAMPLED);
+    for (int64_t i = 0; i < samples; i++) VEC_PUSH(arena, r->prompts, (Prompt){tokens.items, tokens.count});
+    r->prints_text |= as_text;
+    return true;
+}
+
+static bool read_prompts(Reader *r) {
+    Arguments *arguments = r->arguments;
+    Bytes file = {""};
+    if (!!arguments->prompts.count + !!arguments->token_prompts.count + !!arguments->prompt_file != 1)
+        return FAIL(r->error, "generate needs one of --prompt TEXT, --tokens IDS and --prompts FILE");
+    bool ok =
+        !arguments->prompt_file || read_file(&arguments->arena, arguments->prompt_file, &file, r->error);
+    for (int i = 0; ok && i < arguments->prompts.count; i++)
+        ok = add_prompt(r, arguments->prompts.items[i], true, NULL);
+    for (int i = 0; ok && i < arguments->token_prompts.count; i++)
+        ok = add_prompt(r, arguments->token_prompts.items[i], false, "--tokens");
+    for (char *rest = (char *)file.data, *line;
+         ok && arguments->prompt_file && (line = strtok_r(rest, "\r\n", &rest));)
+        ok = add_prompt(r, line, r->byte_level, arguments->prompt_file);
+    return ok && (r->prompts.count || FAIL(r->error, "%s has no prompts", arguments->prompt_file));
+}
+
+static void print_completion(const Reader *r, const Completions *all, int index, Text *out) {
+    int64_t first = index * all->max_tokens, length = 0;
+    while (length < all->max_tokens && all->mask[first + length]) length++;
+    const Prompt *prompt = &r->prompts.items[index];
+    if (r->arguments->json) {
+        text_printf(out, "%s{\"tokens\": [", index ? ", " : "");
+        for (int64_t i = 0; i < length; i++) text_printf(out, "%s%d", i ? ", " : "", all->tokens[first + i]);
+        text_put(out, "], \"logprobs\": [");
+        for (int64_t i = 0; i < length; i++) {
+            text_put(out, i ? ", " : "");
+            text_json_float(out, all->logprobs[first + i]);
+        }
+        text_put(out, "]}");
+        return;
+    }
+    for (int64_t i = r->prints_text ? -prompt->length : 0; i < length; i++) {
+        int32_t token = i < 0 ? prompt->tokens[prompt->length + i] : all->tokens[first + i];
+        if (r->prints_text)
+            text_append(out, &(char){(char)token}, 1);
+        else
+            text_printf(out, "%s%d", i ? "," : "", token);
+    }
+    text_put(out, "\n");
+}
+
+static bool write_completions(const Completions *all, int64_t count, const char *path, Error *error) {
+    Shape shape = SHAPE(count, all->max_tokens);
+    const TensorSpec tensors[] = {{"tokens", I32, shape}, {"logprobs", F32, shape}, {"mask", BOOL, shape}};
+    const void *const data[] = {all->tokens, all->logprobs, all->mask};
+    TensorWriter writer = {0};
+    for (int i = 0; i < COUNT_OF(tensors); i++) writer_declare(&writer, tensors[i]);
+    bool ok = writer_begin(&writer, path, error);
+    for (int i = 0; ok && i < COUNT_OF(tensors); i++)
+        ok = writer_put(&writer, i, 0, data[i], tensor_bytes(&tensors[i]), error);
+    return writer_finish(&writer, ok, error);
+}
+
+static bool read_options(Reader *r, Tokens *stop, GenerateOptions *options) {
+    const Arguments *arguments = r->arguments;
+    bool truncates = arguments->top_k || arguments->top_p >= 0;
+    for (int i = 0; i < arguments->stop.count; i++)
+        if (strcmp(arguments->stop.items[i], "none") != 0 &&
+            !parse_ids(arguments->stop.items[i], "--stop", &r->arguments->arena, stop, r->error))
+            return false;
+    if (!read_prompts(r)) return false;
+    *options = (GenerateOptions){r->prompts,
+                                 {arguments->temperature >= 0 ? arguments->temperature : truncates,
+                                  arguments->top_k, arguments->top_p >= 0 ? arguments->top_p : 1},
+                                 (uint64_t)max64(arguments->train.seed, 0),
+                                 arguments->stop.count ? stop : NULL,
+                                 !arguments->max_tokens};
+    return true;
+}
+
+bool generate_completions(Engine *engine, Arguments *arguments, Text *out, Error *error) {
+    if (!engine_settle(engine, error)) return false;
+    const Node *logits = model_value(engine->resident, "logits");
+    int64_t vocabulary = logits ? shape_last(logits->shape) : BYTE_VOCABULARY;
+    Reader r = {arguments, error, vocabulary >= ASCII_VOCABULARY && vocabulary <= BYTE_VOCABULARY};
+    Tokens stop = {0};
+    GenerateOptions options;
+    WeightSource weights = weight_source(arguments);
+    if (!read_options(&r, &stop, &options) ||
+        !weights_load(&engine->resident->signature, &weights, engine->device, engine->warnings, error))
+        return false;
+    if (!weights.paths.count && engine->resident->params.count)
+        sink_printf(engine->warnings, "without --weights, the model is untrained");
+    int64_t length = arguments->max_tokens ? arguments->max_tokens : DEFAULT_TOKENS,
+            size = r.prompts.count * length;
+    Completions all = {length, NEW_ARRAY(&arguments->arena, int32_t, size),
+                       NEW_ARRAY(&arguments->arena, float, size),
+                       NEW_ARRAY(&arguments->arena, uint8_t, size)};
+    if (!generate(engine, &options, &all, error)) return false;
+    if (arguments->json) text_put(out, "{\"completions\": [");
+    for (int i = 0; i < r.prompts.count && (arguments->json || !arguments->output); i++)
+        print_completion(&r, &all, i, out);
+    if (arguments->json) text_printf(out, "], \"seconds\": %.6f}\n", all.seconds);
+    return !arguments->output || !engine_leads(engine) ||
+           write_completions(&all, r.prompts.count, arguments->output, error);
+}

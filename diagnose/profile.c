@@ -1,0 +1,105 @@
+#include "diagnose/profile.h"
+
+#include "codegen/backend.h"
+#include "codegen/cpu/templates/blocking.h"
+#include "codegen/emit.h"
+#include "ir/build.h"
+
+void start_profile(Executable *executable) {
+    if (!executable->seconds)
+        executable->seconds = NEW_ARRAY(&executable->arena, double, executable->program->launches.count);
+}
+
+// The best of a few runs, on a device of its own. It frees the program. Weights are cleared twice, so that
+// their pages exist.
+static double best_seconds(const Engine *engine, Program *program, Error *error) {
+    enum { RUNS = 8 };
+    Device device = {engine->device->kind, engine->device->threads};
+    double best = INFINITY;
+    Executable *executable = error->status ? NULL : device_load(&device, program, error);
+    bool ok = executable && device_clear(&device, SPACE_WEIGHTS, program->weight_bytes, error);
+    for (int run = 0; ok && run < RUNS; run++) {
+        double start = seconds_now();
+        ok = device_run(&device, executable, &(StepSettings){0}, false, error);
+        best = fmin(best, seconds_now() - start);
+    }
+    device_close(&device);
+    program_free(program);
+    return best;
+}
+
+typedef enum { READING, UPDATING, MULTIPLYING } Exercise;
+
+// Returns bytes or FLOPs a second, on a square parameter.
+static double exercise(const Engine *engine, Exercise kind, int64_t side, Error *error) {
+    Arena names = {0};
+    Builder b = builder_new(&names, error);
+    ParamSpec param = {{"w",
+                        kind == MULTIPLYING && engine->precision.autocast ? engine->precision.autocast : F32,
+                        SHAPE(side, side)}};
+    Signature signature = {.params = {&param, 1}, .weight_bytes = tensor_bytes(&param.tensor)};
+    Node *w = ir_stored(&b, &op_param, 0, param.tensor);
+    b.phase = kind == UPDATING ? PHASE_UPDATE : PHASE_FORWARD;
+    graph_add_root(b.graph, kind == UPDATING
+                                ? (Root){ROOT_UPDATE, "w", ir_shift(&b, w, 1), w}
+                                : (Root){ROOT_RESULT, "sums",
+                                         ir_sum(&b, kind == READING ? w : ir_matmul(&b, w, w), axis_bit(1))});
+    PassContext context = {&signature, .loss_root = -1, .error = error, .cuda = !engine->target.cpu,
+                           .tf32 = engine_has_flag(engine, "--tf32")};
+    Fusion *fusion = plan_step(b.graph, &context);
+    Program *program = program_new();
+    bool ok = fusion && emit_program(fusion, engine->target, &context, program);
+    fusion_free(fusion);
+    graph_free(b.graph);
+    arena_free(&names);
+    double work = kind == MULTIPLYING ? 2 * pow((double)side, 3)
+                                      : (double)(signature.weight_bytes * (kind == UPDATING ? 2 : 1));
+    return work / best_seconds(engine, program, error) * ok;
+}
+
+// It grows until it takes long enough to trust, or fills more than any cache holds.
+static double exercise_fully(const Engine *engine, Exercise kind, Error *error) {
+    enum { SMALLEST_SIDE = 128, LARGEST_SIDE = 8192 };
+    const double long_enough = 2e-3;
+    for (int64_t side = engine->target.cpu ? LARGEST_SIDE : SMALLEST_SIDE;; side *= 4) {
+        double rate = exercise(engine, kind, side, error),
+               least_work = (double)(side * side) * (kind == MULTIPLYING ? (double)side : 4);
+        if (error->status || side >= LARGEST_SIDE || least_work / rate > long_enough) return rate;
+    }
+}
+
+static double measure_fma_peak(const Engine *engine, Error *error) {
+    const char *source = "KERNEL peak(void *const *args, int part, int parts, float *scratch) { "
+                         "run_peak(args, part, parts, scratch); }\n";
+    int threads = engine->device->threads;
+    Program *program = program_new();
+    VEC_PUSH(&program->arena, program->kernels,
+             (KernelInfo){"peak", .pieces = threads, .parts_each = 1, .scratch_bytes = TENSOR_ALIGNMENT,
+                          .nanoseconds = INT32_MAX});
+    VEC_PUSH(&program->arena, program->launches, (Launch){0});
+    bool ok = cpu_backend.build(&(Strings){&source, 1}, engine->target, program, error);
+    return (double)PEAK_FLOPS * threads / best_seconds(engine, program, error) * ok;
+}
+
+bool finish_profile(Engine *engine, Profile *profile, Error *error) {
+    const Executable *longest = NULL;
+    double most = 0;
+    for (int e = 0; e < engine->device->loaded.count; e++) {
+        const Executable *executable = engine->device->loaded.items[e];
+        double total = 0;
+        for (int i = 0; executable->timed_runs && i < executable->program->launches.count; i++)
+            total += executable->seconds[i];
+        if (total > most) longest = executable;
+        most = fmax(most, total);
+    }
+    if (!longest) return true;
+    *profile =
+        (Profile){longest->program, NEW_ARRAY(&engine->plan.arena, double, longest->program->launches.count)};
+    for (int i = 0; i < longest->program->launches.count; i++)
+        profile->seconds[i] = longest->seconds[i] / (double)longest->timed_runs;
+    profile->ceilings.flops =
+        engine->target.cpu ? measure_fma_peak(engine, error) : exercise_fully(engine, MULTIPLYING, error);
+    for (Exercise kind = READING; kind <= UPDATING && !error->status; kind++)
+        profile->ceilings.bytes = fmax(profile->ceilings.bytes, exercise_fully(engine, kind, error));
+    return !error->status;
+}

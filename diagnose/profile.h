@@ -1,0 +1,20 @@
+// Where a step's time goes, and what the machine could do at best.
+#pragma once
+
+#include "engine/engine.h"
+
+// For this rank's threads, or its GPU.
+typedef struct {
+    double flops, bytes; // a second
+} Ceilings;
+
+typedef struct {
+    const Program *program; // NULL if nothing was timed
+    double *seconds;        // each launch's mean
+    Ceilings ceilings;
+} Profile;
+
+// From now on, each of its runs is timed launch by launch.
+void start_profile(Executable *executable);
+// Of the program that has taken the most time. It lives as long as the engine.
+MUST_USE bool finish_profile(Engine *engine, Profile *profile, Error *error);

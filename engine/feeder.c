@@ -1,0 +1,255 @@
+#include "engine/feeder.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static bool *find_needed_inputs(Model *model) {
+    const Graph *graph = model->builder.graph;
+    const int *uses = graph_count_uses(graph, &model->arena);
+    bool *needed = NEW_ARRAY(&model->arena, bool, model->signature.inputs.count);
+    for (int id = 0; id < graph->nodes.count; id++)
+        if (uses[id] && graph->nodes.items[id]->op == &op_input)
+            needed[graph->nodes.items[id]->attrs[SOURCE_VALUE].i] = true;
+    return needed;
+}
+
+// A second tensor that disagrees about a dim is caught when the shapes are checked.
+static bool bind_dim(Feeder *feeder, const InputSpec *input, int axis, int64_t size, Error *error) {
+    const char *dim = input->axis_dims[axis], *batch_dim = feeder->model->signature.batch_dim;
+    Arena *arena = &feeder->data.arena;
+    if (!dim || (batch_dim && !strcmp(dim, batch_dim))) return true;
+    if (engine_has_flag(feeder->engine, dim))
+        return size == input->tensor.shape.dims[axis] ||
+               FAIL(error, "%s: the shape of '%s' makes %s %" PRId64 ", which contradicts -D %s=%" PRId64,
+                    feeder->data.path, input->tensor.name, dim, size, dim, input->tensor.shape.dims[axis]);
+    for (int i = 0; i < feeder->request.bound.count; i++)
+        if (!strcmp(feeder->request.bound.items[i].name, dim)) return true;
+    VEC_PUSH(arena, feeder->request.bound, (DimSetting){dim, arena_format(arena, "%" PRId64, size)});
+    return true;
+}
+
+static bool bind_dims(Feeder *feeder, Error *error) {
+    const Signature *signature = &feeder->model->signature;
+    for (int i = 0; i < signature->inputs.count && !feeder->data.stream; i++) {
+        const StoredTensor *stored = feeder->data.columns[i].tensor;
+        const InputSpec *input = &signature->inputs.items[i];
+        for (int axis = 0;
+             stored && stored->shape.rank == input->tensor.shape.rank && axis < stored->shape.rank; axis++)
+            if (!bind_dim(feeder, input, axis, stored->shape.dims[axis], error)) return false;
+    }
+    if (!feeder->request.bound.count) return true;
+    model_free(feeder->model);
+    feeder->model = engine_lower(feeder->engine, &feeder->request, error);
+    if (!feeder->model)
+        error_append(error, "\nnote: with the dims that the shapes in %s give", feeder->data.path);
+    return feeder->model;
+}
+
+static bool open_buckets(Feeder *feeder, Error *error) {
+    if (!buckets_open(&feeder->buckets, &feeder->data, &feeder->model->signature, error)) return false;
+    if (!feeder->buckets.dim) return true;
+    feeder->length = bucket_for(&feeder->buckets, NULL, 0);
+    Request shortest = feeder_request(feeder, feeder->batch);
+    Model *model = engine_lower(feeder->engine, &shortest, &(Error){0});
+    if (!model || !has_same_params(&model->signature, &feeder->model->signature)) {
+        sink_printf(feeder->engine->warnings,
+                    "the model's shapes depend on %s, so short rows keep their padding", feeder->buckets.dim);
+        feeder->buckets.dim = NULL;
+    }
+    feeder->length = 0;
+    model_free(model);
+    return true;
+}
+
+bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request request, Error *error) {
+    *feeder = (Feeder){engine, request, engine_lower(engine, &request, error)};
+    DataUse use = request.goal == GOAL_TRAIN ? TRAINING_DATA : request.summary ? EVALUATION_DATA : ALL_DATA;
+    if (!feeder->model || !dataset_open(&feeder->data, path, use, engine->warnings, error) ||
+        !dataset_match(&feeder->data, &feeder->model->signature, find_needed_inputs(feeder->model), error) ||
+        !bind_dims(feeder, error) || !dataset_fit(&feeder->data, &feeder->model->signature, error))
+        return false;
+    feeder->batch = feeder->data.batched ? min64(feeder->model->signature.batch_size, feeder->data.rows) : 1;
+    feeder->rows = NEW_ARRAY(&feeder->data.arena, int64_t, max64(feeder->model->signature.batch_size, 1));
+    feeder->early_rows = NEW_ARRAY(&feeder->data.arena, int64_t, feeder->batch);
+    if ((request.summary || request.goal == GOAL_TRAIN) && !open_buckets(feeder, error)) return false;
+    feeder->full = feeder_program(feeder, feeder->batch, error);
+    return feeder->full;
+}
+
+void feeder_close(Feeder *feeder) {
+    dataset_close(&feeder->data);
+    model_free(feeder->model);
+}
+
+Request feeder_request(Feeder *feeder, int64_t count) {
+    Arena *arena = &feeder->data.arena;
+    Request request = feeder->request;
+    request.batch = feeder->data.batched ? count : 0;
+    request.bound.capacity = request.bound.count; // so that adding to it makes a copy
+    if (feeder->length)
+        VEC_PUSH(arena, request.bound,
+                 (DimSetting){feeder->buckets.dim, arena_format(arena, "%" PRId64, feeder->length)});
+    return request;
+}
+
+static const Variant *find_variant(const Feeder *feeder, int64_t count) {
+    for (const Variant *v = feeder->variants.items; v < END_OF(feeder->variants); v++)
+        if (v->count == count && v->length == feeder->length) return v;
+    return NULL;
+}
+
+// Where kernels cannot be compiled, a plan's own batch size may serve for a smaller one.
+static Executable *load_padded(Feeder *feeder, const Request *request) {
+    Error ignored = {0};
+    Model *smaller = request->goal == GOAL_FORWARD && !request->summary && request->batch &&
+                             request->batch < feeder->model->signature.batch_size
+                         ? engine_lower(feeder->engine, request, &ignored)
+                         : NULL;
+    bool may = smaller &&
+               may_pad_batch(smaller->builder.graph, feeder->model->builder.graph, &feeder->model->signature);
+    model_free(smaller);
+    return may ? engine_load(feeder->engine, &feeder->request, &ignored) : NULL;
+}
+
+Executable *feeder_program(Feeder *feeder, int64_t count, Error *error) {
+    if (find_variant(feeder, count)) return find_variant(feeder, count)->executable;
+    Request request = feeder_request(feeder, count);
+    Error cause = {0};
+    Variant variant = {count, feeder->length, count, engine_load(feeder->engine, &request, &cause)};
+    if (cause.status == STATUS_ENVIRONMENT)
+        variant = (Variant){count, 0, feeder->model->signature.batch_size, load_padded(feeder, &request)};
+    if (variant.executable) {
+        VEC_PUSH(&feeder->data.arena, feeder->variants, variant);
+        return variant.executable;
+    }
+    *error = cause;
+    if (request.batch && request.batch != feeder->model->signature.batch_size)
+        error_append(error,
+                     "\nnote: while compiling for the last batch of %s, which has %" PRId64
+                     " row%s; `tpcc compile --also-batch %" PRId64 "` does that ahead",
+                     feeder->data.path, count, plural(count), count);
+    return NULL;
+}
+
+Shape feeder_result_shape(const Feeder *feeder, int64_t count, int result) {
+    const Variant *variant = find_variant(feeder, count);
+    Shape shape = variant->executable->program->results.items[result].tensor.shape;
+    return variant->padded == count ? shape : shape_with(shape, 0, shape.dims[0] / variant->padded * count);
+}
+
+// Each rank reads its own rows and passes them on, since a mean's divisor or a check of indices needs them
+// all. If one cannot, they all read every row, and so fail alike. `to` is null on a rank whose program has no
+// use for the input, as when it gets none of the rows.
+static bool read_together(Feeder *feeder, int input, DType dtype, const int64_t *rows, int64_t count,
+                          int64_t size, char *to, Error *error) {
+    const Device *device = feeder->engine->device;
+    int peers = peers_count(device->mesh, PEERS_DATA);
+    int64_t alone = !device->ranks || peers == 1 || !feeder->data.columns[input].batched,
+            each = ceil_div(count, peers), bytes = size * dtype_bytes(dtype);
+    if (!alone) {
+        Span own = share_of(count, each, peers_place(device->mesh, PEERS_DATA));
+        alone = !to || !dataset_read(&feeder->data, input, dtype, rows + own.first, own.count, size,
+                                     to + own.first * bytes, &(Error){0});
+        if (!ranks_largest(device->ranks, &alone, error)) return false;
+    }
+    return alone ? !to || dataset_read(&feeder->data, input, dtype, rows, count, size, to, error)
+                 : ranks_pool(device->ranks, PEERS_DATA, to, count * bytes, each * bytes, error);
+}
+
+static bool read_input(Feeder *feeder, Executable *executable, int input, const int64_t *rows, int64_t count,
+                       Error *error) {
+    const InputSpec *spec = &feeder->model->signature.inputs.items[input];
+    const Column *column = &feeder->data.columns[input];
+    const char *dim = spec->axis_dims[1];
+    int64_t size = feeder->buckets.dim && feeder->length && dim && !strcmp(dim, feeder->buckets.dim)
+                       ? column->row_size / feeder->buckets.longest * feeder->length
+                       : column->row_size;
+    for (int i = 0; i < executable->program->inputs.count; i++) {
+        const TensorSpec *tensor = &executable->program->inputs.items[i].tensor;
+        if (strcmp(tensor->name, spec->tensor.name) != 0) continue;
+        if (shape_size(tensor->shape) != size * (column->batched ? count : 1))
+            return FAIL(error,
+                        "the input '%s' depends on the batch size beyond its first axis, so the rows must "
+                        "fill whole batches",
+                        tensor->name);
+        return read_together(feeder, input, tensor->dtype, rows, count, size, executable_input(executable, i),
+                             error);
+    }
+    return read_together(feeder, input, spec->tensor.dtype, rows, count, size, NULL, error);
+}
+
+static bool read_batch(Feeder *feeder, Executable *executable, const int64_t *rows, int64_t count,
+                       Error *error) {
+    for (int i = 0; i < feeder->model->signature.inputs.count; i++)
+        if (!read_input(feeder, executable, i, rows, count, error)) return false;
+    return true;
+}
+
+// A batch that cannot be read now is read again in its turn, and reported then.
+static void read_early(void *context) {
+    Feeder *feeder = context;
+    Error later = {0};
+    feeder->has_early = feeder->look_ahead(feeder->context, feeder->early_rows) &&
+                        read_batch(feeder, feeder->full, feeder->early_rows, feeder->batch, &later);
+}
+
+static bool row_holds(Feeder *feeder, int64_t row, int64_t wanted) {
+    const Signature *signature = &feeder->model->signature;
+    bool found = false;
+    for (int i = 0; i < signature->inputs.count && !found; i++) {
+        const Column *column = &feeder->data.columns[i];
+        if (!column->batched || !dtype_is_integer(signature->inputs.items[i].tensor.dtype)) continue;
+        int64_t *values = must_realloc(NULL, (size_t)column->row_size * sizeof *values);
+        bool read =
+            dataset_read(&feeder->data, i, I64, &row, 1, column->row_size, (char *)values, &(Error){0});
+        for (int64_t j = 0; read && j < column->row_size; j++) found |= values[j] == wanted;
+        free(values);
+    }
+    return found;
+}
+
+// By the index's position, if the indices still have the batch's rows, and otherwise by its value.
+static void name_the_row(Feeder *feeder, const IndexCheck *check, Fault fault, int64_t count, Error *error) {
+    bool has_rows = check->shape.rank && check->shape.dims[0] == count && fault.position >= 0;
+    int64_t place = has_rows ? fault.position / (shape_size(check->shape) / count) : 0;
+    while (!has_rows && place < count && !row_holds(feeder, feeder->rows[place], fault.value)) place++;
+    if (place == count || !feeder->data.batched) return;
+    const Shard *shard = shard_of_row(&feeder->data, feeder->rows[place]);
+    error_append(error, " (row %" PRId64 " of %s, counting from 0)", feeder->rows[place] - shard->first_row,
+                 shard->file.path);
+}
+
+const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error) {
+    if (feeder->buckets.dim) feeder->length = bucket_for(&feeder->buckets, feeder->rows, count);
+    Executable *executable = feeder_program(feeder, count, error);
+    if (!executable) return NULL;
+    int64_t padded = find_variant(feeder, count)->padded;
+    for (int64_t i = count; i < padded; i++) feeder->rows[i] = feeder->rows[count - 1];
+    bool full = count == feeder->batch && padded == count && !feeder->buckets.dim,
+         early = full && feeder->has_early &&
+                 !memcmp(feeder->rows, feeder->early_rows, (size_t)count * sizeof(int64_t));
+    feeder->has_early = false;
+    if (!early && !read_batch(feeder, executable, feeder->rows, padded, error)) return NULL;
+    if (full && feeder->look_ahead) feeder->engine->device->errand = (Errand){read_early, feeder};
+    if (engine_step(feeder->engine, executable, settings, error)) return executable;
+    int fault = executable_fault(executable);
+    if (fault >= 0)
+        name_the_row(feeder, &executable->program->checks.items[fault], executable->faults[fault], padded,
+                     error);
+    return NULL;
+}
+
+static bool following_rows(void *context, int64_t *rows) {
+    const Feeder *feeder = context;
+    for (int64_t i = 0; i < feeder->batch; i++) rows[i] = feeder->rows[i] + feeder->batch;
+    return rows[feeder->batch - 1] < feeder->data.rows;
+}
+
+const Executable *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error) {
+    int64_t first = index * feeder->batch;
+    *count = min64(feeder->batch, feeder->data.rows - first);
+    for (int64_t i = 0; i < *count; i++) feeder->rows[i] = first + i;
+    feeder->look_ahead = following_rows;
+    feeder->context = feeder;
+    return feeder_run(feeder, *count, &(StepSettings){0}, error);
+}

@@ -1,0 +1,69 @@
+#include "engine/import.h"
+
+#include <string.h>
+
+#include "base/files.h"
+#include "frontend/keras/keras.h"
+#include "runtime/files/tensor_file.h"
+
+static bool same_values(const StoredTensor *a, const StoredTensor *b, Error *error) {
+    enum { PIECE = 4096 };
+    float x[PIECE], y[PIECE];
+    if (!shape_equal(a->shape, b->shape)) return false;
+    for (int64_t first = 0, size = shape_size(a->shape); first < size; first += PIECE) {
+        int64_t count = min64(PIECE, size - first);
+        if (!tensor_read(a, first, count, F32, x, error) || !tensor_read(b, first, count, F32, y, error) ||
+            memcmp(x, y, (size_t)count * sizeof *x) != 0)
+            return false;
+    }
+    return true;
+}
+
+// Without weights, names are those that transformers would save.
+static bool study_checkpoint(const char *folder, const Family *family, CheckpointFacts *facts, Arena *arena,
+                             Error *error) {
+    const char *generation = path_join(arena, folder, "generation_config.json");
+    *facts = (CheckpointFacts){family->prefix, HEAD_UNKNOWN,
+                               path_exists(generation) ? json_read(arena, generation, error) : NULL};
+    if (!path_exists(path_join(arena, folder, "model.safetensors")) &&
+        !path_exists(path_join(arena, folder, "model.safetensors.index.json")))
+        return !error->status;
+    TensorFile file;
+    if (tensor_file_open(&file, folder, AS_TENSORS, error)) {
+        if (tensor_find(&file, arena_format(arena, "%s.weight", family->table))) facts->prefix = "";
+        const StoredTensor *head = tensor_find(&file, "lm_head.weight"),
+                           *table = tensor_find(
+                               &file, arena_format(arena, "%s%s.weight", facts->prefix, family->table));
+        facts->head = !head                             ? HEAD_ABSENT
+                      : !table                          ? HEAD_ALONE
+                      : same_values(head, table, error) ? HEAD_SAME
+                                                        : HEAD_DISTINCT;
+    }
+    tensor_file_close(&file);
+    return !error->status;
+}
+
+static bool import_in(Arena *arena, const char *source, ImportedLoss loss, Text *model, Sink warnings,
+                      Error *error) {
+    const char *path = path_is_folder(source) ? path_join(arena, source, "config.json") : source;
+    if (!path_exists(source))
+        return FAIL(error, "%s does not exist; download the model first, and name its folder", source);
+    const Json *config = json_read(arena, path, error);
+    if (is_keras_model(config))
+        return (!loss || FAIL(error, "--loss is for Hugging Face models")) &&
+               import_keras(config, model, warnings, error);
+    const Family *family = config ? find_family(config, error) : NULL;
+    CheckpointFacts facts;
+    return family && study_checkpoint(path_folder(arena, path), family, &facts, arena, error) &&
+           import_config(config, family, &facts, loss, model, warnings, error);
+}
+
+bool import_model(const char *source, ImportedLoss loss, const char *output, Sink warnings, Error *error) {
+    Arena arena = {0};
+    Text model = {0};
+    bool ok = import_in(&arena, source, loss, &model, warnings, error) &&
+              write_file(output, text_bytes(&model), error);
+    text_free(&model);
+    arena_free(&arena);
+    return ok;
+}

@@ -1,0 +1,91 @@
+#include "engine/merge.h"
+
+#include <string.h>
+
+#include "runtime/weights.h"
+
+// The weight gains scale * left * right, where `right` has the weight's columns.
+typedef struct {
+    float *left, *right, scale;
+    int64_t rank;
+} Change;
+
+static float *read_matrix(const StoredTensor *tensor, bool transposed, Arena *arena, Error *error) {
+    int64_t rows = tensor->shape.dims[0], columns = tensor->shape.dims[1];
+    float *stored = NEW_ARRAY(arena, float, rows *columns),
+          *turned = transposed ? NEW_ARRAY(arena, float, rows *columns) : stored;
+    if (!tensor_read(tensor, 0, rows * columns, F32, stored, error)) return NULL;
+    for (int64_t i = 0; transposed && i < rows * columns; i++)
+        turned[i % columns * rows + i / columns] = stored[i];
+    return turned;
+}
+
+static bool read_change(TensorFile *file, const StoredTensor *weight, Change *change, Arena *arena,
+                        Error *error) {
+    Lora lora = noted_lora(file, weight->name);
+    if (lora.scale == 0) return true;
+    const StoredTensor *down = tensor_find(file, adapter_name(arena, weight->name, 'A')),
+                       *up = tensor_find(file, adapter_name(arena, weight->name, 'B'));
+    int64_t rank = down ? down->shape.dims[0] : 0;
+    if (!down || !up || weight->shape.rank != 2 ||
+        !shape_equal(down->shape, SHAPE(rank, weight->shape.dims[!lora.transposed])) ||
+        !shape_equal(up->shape, SHAPE(weight->shape.dims[lora.transposed], rank)))
+        return FAIL(error, "%s: the adapter of '%s' is missing or does not fit", file->path, weight->name);
+    *change = (Change){read_matrix(lora.transposed ? down : up, lora.transposed, arena, error),
+                       read_matrix(lora.transposed ? up : down, lora.transposed, arena, error),
+                       (float)lora.scale, rank};
+    return change->left && change->right;
+}
+
+static bool write_merged(TensorFile *file, const StoredTensor *tensor, TensorWriter *writer, int number,
+                         Error *error) {
+    Arena arena = {0};
+    Change change = {0};
+    int64_t columns = shape_last(tensor->shape), bytes = columns * (int64_t)sizeof(float);
+    float *row = NEW_ARRAY(&arena, float, columns), *sums = NEW_ARRAY(&arena, float, columns);
+    bool ok = read_change(file, tensor, &change, &arena, error);
+    for (int64_t i = 0; ok && i * columns < shape_size(tensor->shape); i++) {
+        ok = tensor_read(tensor, i * columns, columns, F32, row, error);
+        memset(sums, 0, (size_t)bytes);
+        for (int64_t r = 0; r < change.rank; r++)
+            for (int64_t j = 0; j < columns; j++)
+                sums[j] += change.left[i * change.rank + r] * change.right[r * columns + j];
+        for (int64_t j = 0; change.rank && j < columns; j++) row[j] += change.scale * sums[j];
+        ok = ok && writer_put(writer, number, i * bytes, row, bytes, error);
+    }
+    tensor_release(tensor, 0, shape_size(tensor->shape));
+    arena_free(&arena);
+    return ok;
+}
+
+static bool merge_file(TensorFile *file, const char *folder, TensorWriter *writer, Error *error) {
+    Map adapters = {0};
+    const char *path = path_join(&file->arena, folder, "model.safetensors");
+    for (int i = 0; i < file->tensors.count; i++)
+        for (const char *letter = "AB"; *letter && noted_lora(file, file->tensors.items[i]->name).scale != 0;
+             letter++)
+            map_put(&file->arena, &adapters,
+                    adapter_name(&file->arena, file->tensors.items[i]->name, *letter), file);
+    if (!adapters.count)
+        return FAIL(error, "%s has no adapters; merge takes what `train --lora` saved", file->path);
+    if (path_exists(path)) return FAIL(error, "%s exists already; remove it, or name another folder", path);
+    for (int i = 0; i < file->tensors.count; i++)
+        if (!map_get(&adapters, file->tensors.items[i]->name))
+            writer_declare(writer,
+                           (TensorSpec){file->tensors.items[i]->name, F32, file->tensors.items[i]->shape});
+    bool ok = make_folders(folder, 0777, error) && writer_begin(writer, path, error);
+    for (int i = 0; ok && i < writer->tensors.count; i++)
+        ok = write_merged(file, tensor_find(file, writer->tensors.items[i].tensor.name), writer, i, error);
+    return ok && new_file_sync(&writer->file, error);
+}
+
+bool merge_adapters(const char *source, const char *folder, Error *error) {
+    TensorFile file;
+    TensorWriter writer = {0};
+    bool ok = writer_finish(&writer,
+                            tensor_file_open(&file, source, AS_TENSORS, error) &&
+                                merge_file(&file, folder, &writer, error),
+                            error);
+    tensor_file_close(&file);
+    return ok && copy_hugging_face_files(&(Strings){&source, 1}, folder, error);
+}

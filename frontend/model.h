@@ -1,0 +1,53 @@
+// The front end: from JSON to a forward graph.
+#pragma once
+
+#include "model/signature.h"
+#include "frontend/dims.h"
+#include "frontend/sources.h"
+#include "ir/builder.h"
+
+enum { MODEL_FORMAT_VERSION = 1 };
+
+// A dim's value from outside the file, as an expression.
+typedef struct {
+    const char *name, *value;
+} DimSetting;
+
+typedef VEC(DimSetting) DimSettings;
+
+// The flags that choose what trains. Each list is of patterns.
+typedef struct {
+    Strings freeze, unfreeze, lora;
+    int64_t rank;
+    double alpha;
+    bool inherited; // from another model, so a pattern may match nothing here
+} Adaptation;
+
+typedef struct {
+    DimSettings dims; // a later setting of a dim wins
+    Precision precision;
+    Adaptation adaptation;
+    bool training, generating;
+} LowerOptions;
+
+typedef VEC(int32_t) Tokens;
+
+typedef struct {
+    Arena arena;
+    Signature signature;
+    Builder builder; // its graph has no roots until results are chosen
+    DimScope dims;
+    Map values;   // every value that the model names
+    Nodes params; // in the signature's order
+    Strings outputs, metrics;
+    const char *loss; // may be NULL
+    Tokens stop;
+} Model;
+
+// `error` must outlive calls to model_add_result.
+Model *model_lower(Sources *sources, const LowerOptions *options, Error *error);
+void model_free(Model *model);
+// NULL if there is none of that name.
+const Node *model_value(const Model *model, const char *name);
+// Makes the named value a root of the graph, in its own type or as f32.
+MUST_USE bool model_add_result(Model *model, const char *name, bool as_f32);

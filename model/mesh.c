@@ -1,0 +1,46 @@
+#include "model/mesh.h"
+
+const char *const peers_names[] = {"none", "tp", "fsdp", "dp", "data", NULL};
+const char *const collective_names[] = {"all_gather", "reduce_scatter", "all_reduce", NULL};
+
+static int at_least_one(int size) { return size ? size : 1; }
+
+int peers_count(Mesh mesh, Peers peers) {
+    int fsdp = at_least_one(mesh.fsdp), dp = at_least_one(mesh.dp);
+    return (int[]){1, at_least_one(mesh.tp), fsdp, dp, fsdp * dp}[peers];
+}
+
+int mesh_size(Mesh mesh) { return peers_count(mesh, PEERS_TP) * peers_count(mesh, PEERS_DATA); }
+
+static int rank_stride(Mesh mesh, Peers peers) {
+    return (peers == PEERS_TP ? 1 : peers_count(mesh, PEERS_TP)) *
+           (peers == PEERS_DP ? peers_count(mesh, PEERS_FSDP) : 1);
+}
+
+int peers_place(Mesh mesh, Peers peers) {
+    return mesh.rank / rank_stride(mesh, peers) % peers_count(mesh, peers);
+}
+
+int peer_rank(Mesh mesh, Peers peers, int place) {
+    return mesh.rank + (place - peers_place(mesh, peers)) * rank_stride(mesh, peers);
+}
+
+Span share_of(int64_t total, int64_t each, int place) {
+    int64_t first = min64(place * each, total);
+    return (Span){first, min64(each, total - first)};
+}
+
+Span split_share(Split split, Mesh mesh) {
+    return share_of(split.units, ceil_div(split.units, peers_count(mesh, split.over)),
+                    peers_place(mesh, split.over));
+}
+
+bool split_equal(Split a, Split b) {
+    return a.over == b.over && (!a.over || (a.axis == b.axis && a.units == b.units && a.inner == b.inner));
+}
+
+Shape split_shape(Shape whole, Split split, Mesh mesh) {
+    if (split.over)
+        whole.dims[split.axis] = whole.dims[split.axis] / split.units * split_share(split, mesh).count;
+    return whole;
+}

@@ -1,0 +1,56 @@
+// Ranks, the groups that they form, and how a tensor is divided within a group.
+#pragma once
+
+#include "model/shape.h"
+
+// A rank's peers differ from it only in that coordinate. The batch is divided over both fsdp and dp.
+typedef enum { PEERS_NONE, PEERS_TP, PEERS_FSDP, PEERS_DP, PEERS_DATA, PEERS_COUNT } Peers;
+extern const char *const peers_names[];
+
+// Tensor-parallel peers are neighbours, so that they share a host. A size of 0 counts as 1.
+typedef struct {
+    int tp, fsdp, dp;
+    int rank;
+} Mesh;
+
+enum { MOST_RANKS = 1 << 16 };
+
+int mesh_size(Mesh mesh);
+int peers_count(Mesh mesh, Peers peers);
+// This rank's place among them.
+int peers_place(Mesh mesh, Peers peers);
+int peer_rank(Mesh mesh, Peers peers, int place);
+
+// One factor of an axis, whose size is some number of times `units` times `inner`. Peers get whole units, so
+// heads stay whole, and a fused QKV is divided segment by segment.
+typedef struct {
+    Peers over; // PEERS_NONE for a whole tensor
+    int axis;
+    int64_t units, inner;
+} Split;
+
+// A tensor is divided independently by tensor parallelism and by the data axes.
+enum { BY_TP, BY_DATA, MESH_AXES };
+
+typedef struct {
+    int64_t first, count;
+} Span;
+
+// Every peer but the last ones gets the same number, so a gather needs no padding. The last may get none.
+Span share_of(int64_t total, int64_t each, int place);
+Span split_share(Split split, Mesh mesh);
+bool split_equal(Split a, Split b);
+Shape split_shape(Shape whole, Split split, Mesh mesh);
+
+typedef enum { ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, COLLECTIVE_KINDS } CollectiveKind;
+typedef enum { JOIN_SUM, JOIN_MAX, JOIN_MIN } Join;
+extern const char *const collective_names[];
+
+// On flat tensors. The peer in place p has share_of(total, each, p) of the `total` elements.
+typedef struct {
+    CollectiveKind kind;
+    Peers over;
+    Join join;
+    DType dtype;
+    int64_t total, each;
+} Collective;

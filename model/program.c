@@ -1,0 +1,30 @@
+#include "model/program.h"
+
+#include <stdlib.h>
+
+#include "model/signature.h"
+
+int64_t program_scratch(const Program *program) {
+    enum { PAGE = 4096 };
+    int64_t bytes = 0;
+    for (int i = 0; i < program->kernels.count; i++)
+        bytes = max64(bytes, program->kernels.items[i].scratch_bytes);
+    return round_up(bytes, PAGE);
+}
+
+int64_t ports_bytes(const Port *ports, int count) {
+    int64_t bytes = 0;
+    for (int i = 0; i < count; i++) bytes += round_up(tensor_bytes(&ports[i].tensor), TENSOR_ALIGNMENT);
+    return bytes;
+}
+
+Program *program_new(void) {
+    Program *program = must_realloc(NULL, sizeof *program);
+    *program = (Program){0};
+    return program;
+}
+
+void program_free(Program *program) {
+    if (program) arena_free(&program->arena);
+    free(program);
+}

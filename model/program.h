@@ -1,0 +1,118 @@
+// A compiled step: machine code, a list of launches, and where everything lies. Running it is walking the
+// list.
+#pragma once
+
+#include "model/gemm.h"
+#include "model/mesh.h"
+
+// Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
+#define PROGRAM_ABI TPCC_VERSION "/6"
+
+typedef enum {
+    SPACE_NONE,  // a null pointer
+    SPACE_ARENA, // inputs, temporaries and results
+    SPACE_WEIGHTS,
+    SPACE_STATE,
+    SPACE_CACHE, // what generation keeps between steps
+    SPACE_CONSTANTS,
+    SPACE_SETTINGS,
+    SPACE_FAULTS,
+    SPACE_SCRATCH, // CUDA: one launch's, or shared with the next
+    SPACE_COUNT,
+} Space;
+
+// To fill a tensor is to write it when nothing in it matters yet.
+typedef enum { USE_READ, USE_WRITE, USE_FILL } Use;
+
+typedef struct {
+    Space space;
+    int64_t offset;
+    int64_t start, bytes; // of the tensor that it points into, for tools that check accesses
+    Use use;
+} Address;
+
+// What only CUDA kernels have.
+typedef struct {
+    int64_t block_threads, shared_bytes;
+    int64_t by_table; // it takes one pointer, to a table of its arguments
+    int64_t registers, spilled_bytes;
+    Gemm gemm; // for a call to cuBLASLt, which has no symbol
+} CudaKernel;
+
+typedef struct {
+    const char *symbol, *summary;
+    int64_t pieces;        // CPU: the most parts that it divides into. CUDA: blocks in its grid.
+    int64_t parts_each;    // CPU: the most that are worth having for each thread
+    int64_t scratch_bytes; // on a CPU, for each thread
+    int64_t flops, bytes;
+    int64_t nanoseconds; // modelled: on one CPU thread, for deciding how to divide it, or on an H100
+    CudaKernel cuda;
+    Collective collective; // in place of code; its arguments are what it sends and where it receives
+} KernelInfo;
+
+static inline bool is_collective(const KernelInfo *kernel) { return kernel->collective.total; }
+
+static inline bool is_gemm(const KernelInfo *kernel) { return kernel->cuda.gemm.batch; }
+
+typedef struct {
+    int64_t kernel;
+    const char *label;
+    VEC(Address) args;
+    int64_t checks_end; // index checks [0, checks_end) have run by the end of this launch
+    int64_t awaits;     // how many collectives must have finished before it starts
+    int64_t updates;    // it changes the weights or the state
+} Launch;
+
+typedef enum { ROLE_PLAIN, ROLE_LOSS, ROLE_GRADIENT } Role;
+
+// An input or a result, in the arena.
+typedef struct {
+    TensorSpec tensor;
+    int64_t offset;
+    int64_t bound; // of an input: unless it is 0, random data should be from 0 to just under this
+    Role role;     // of a result
+} Port;
+
+// What a kernel writes when an index is out of range. There is one for each IndexCheck.
+typedef struct {
+    int32_t raised, position;
+    int64_t value;
+} Fault;
+
+typedef struct {
+    const char *where;
+    int64_t bound;
+    Shape shape; // of the indices
+} IndexCheck;
+
+typedef struct {
+    Arena arena;
+    const char *key;    // which specialisation of the model this is
+    const char *target; // "cpu:avx2", "cuda:sm_90"
+    Bytes image;        // a shared object or a cubin
+    Bytes ptx;
+    int64_t toolkit; // the major version of CUDA that compiled it, or 0 for a CPU
+    Bytes constants;
+    VEC(KernelInfo) kernels;
+    VEC(Launch) launches;
+    VEC(Port) inputs; // only those that it reads
+    VEC(Port) results;
+    VEC(IndexCheck) checks;
+    Strings warnings;
+    int64_t arena_bytes, cache_bytes, random_keys;
+    int64_t micro_batches, recomputes;
+    int64_t exchange_bytes;            // where a CPU rank receives the terms of a reduction
+    int64_t scales_loss;               // so a gradient that is not finite may only have overflowed
+    int64_t weight_bytes, state_bytes; // the stores that it was compiled against
+} Program;
+
+static inline const KernelInfo *launch_kernel(const Program *program, int launch) {
+    return &program->kernels.items[program->launches.items[launch].kernel];
+}
+
+// The most scratch memory that a kernel needs.
+int64_t program_scratch(const Program *program);
+// With each of them aligned.
+int64_t ports_bytes(const Port *ports, int count);
+Program *program_new(void);
+void program_free(Program *program);

@@ -1,0 +1,110 @@
+// What a model shows the outside: the compiler derives it, and the runtime feeds and stores by it.
+#pragma once
+
+#include "model/mesh.h"
+
+typedef struct {
+    TensorSpec tensor;
+    bool batched;
+    const char *axis_dims[MAX_RANK]; // the dim that each axis names, if it is just a name
+} InputSpec;
+
+typedef enum { INIT_UNSPECIFIED, INIT_CONSTANT, INIT_NORMAL, INIT_UNIFORM } InitKind;
+
+// With an adapter, a weight W acts as W + scale B A, or if it is stored [in, out], as the transpose of that.
+typedef struct {
+    double scale; // 0 without one
+    bool transposed;
+} Lora;
+
+typedef struct {
+    TensorSpec tensor;
+    InitKind init;
+    double init_value; // the constant, the standard deviation or the bound
+    bool trainable, decays;
+    int64_t offset; // of this rank's part, in the store of weights
+    bool annotated; // with `tp_axis`, which is -1 to keep it whole
+    int tp_axis;
+    Split splits[MESH_AXES]; // its optimizer state has them too
+    const char *why_whole;   // under tensor parallelism
+    Lora lora;
+    bool adapter; // it is another's A or B
+} ParamSpec;
+
+typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAM, OPTIMIZER_ADAMW } Optimizer;
+typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } LrSchedule;
+
+extern const char *const optimizer_names[], *const schedule_names[];
+
+// These are data to a compiled step, so they change without recompiling.
+typedef struct {
+    double lr, weight_decay;
+    int64_t warmup;
+    LrSchedule schedule;
+} Rates;
+
+typedef struct {
+    Optimizer optimizer;
+    double momentum, betas[2], eps;
+    double clip_norm; // infinite for no clipping
+    Rates rates;
+    bool eps_first; // before Adam's bias correction, as in Keras
+} TrainSpec;
+
+// The flags that choose types. Each may be NO_DTYPE.
+typedef struct {
+    DType autocast;
+    DType params; // how they are stored, in place of their declared types
+    DType state;  // how optimizer state is stored, in place of f32
+} Precision;
+
+// Optimizer state: one of the tensors kept beside a parameter.
+typedef struct {
+    TensorSpec tensor;
+    int param;
+    int64_t offset; // in the store of state
+} StateSpec;
+
+typedef struct Signature {
+    const char *name;
+    const char *batch_dim; // NULL when the model has none
+    int64_t batch_size;
+    VEC(InputSpec) inputs;
+    VEC(ParamSpec) params;
+    VEC(StateSpec) states; // those of one parameter are adjacent
+    int64_t weight_bytes, state_bytes;
+    TrainSpec train;
+    Precision precision;
+    Mesh mesh;
+    const struct Signature *lender; // if not NULL, the parameters and the state lie where it has them
+} Signature;
+
+// The four-byte cells that the runtime fills before each step. The keys for random draws follow them.
+typedef enum {
+    SETTING_STEP, // from 1
+    SETTING_TOTAL_STEPS,
+    SETTING_WARMUP,
+    SETTING_SCHEDULE,
+    SETTING_LR,
+    SETTING_WEIGHT_DECAY,
+    SETTING_LOSS_SCALE,
+    SETTING_HALT, // 0, until a CUDA kernel finds an index out of range
+    SETTING_FIRST_RANDOM_KEY,
+} Setting;
+
+// The places of a training step's results. The model's metrics follow them.
+enum { STEP_LOSS, STEP_GRAD_NORM, STEP_LR, STEP_FIRST_METRIC };
+
+enum { TENSOR_ALIGNMENT = 256 };
+
+void signature_add_state(Signature *signature, Arena *arena);
+// Gives this rank's parts of the parameters and the state their places.
+void signature_lay_out(Signature *signature);
+Shape param_part(const ParamSpec *param, Mesh mesh);
+int64_t signature_parameter_count(const Signature *signature);
+// PEFT's name for a weight's matrix A or B.
+const char *adapter_name(Arena *arena, const char *weight, char letter);
+// Its place, or -1.
+int signature_find_param(const Signature *signature, const char *name);
+int signature_find_state(const Signature *signature, const char *name);
+int signature_find_input(const Signature *signature, const char *name);
