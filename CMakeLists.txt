@@ -67,7 +67,9 @@ add_custom_command(
   DEPENDS ${embedded_paths} cmake/embed.cmake
   VERBATIM)
 
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" base/*.c model/*.c ir/*.c frontend/*.c passes/*.c codegen/*.c runtime/*.c engine/*.c train/*.c diagnose/*.c)
+set(core_globs base model ir frontend passes codegen runtime engine train diagnose)
+list(TRANSFORM core_globs APPEND "/*.c")
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" ${core_globs})
 list(FILTER core_sources EXCLUDE REGEX "/templates/")
 add_library(tpcc_core STATIC ${core_sources} embedded_files.c)
 target_compile_definitions(tpcc_core PUBLIC _GNU_SOURCE)

@@ -1,8 +1,9 @@
 // Contexts and plans, and what surrounds every call.
 #include <stdlib.h>
+#include <string.h>
 
-#include "engine/import.h"
 #include "api/library.h"
+#include "engine/import.h"
 
 const char *tpcc_version(void) { return TPCC_VERSION; }
 
@@ -13,15 +14,24 @@ tpcc_context *tpcc_create(void) {
     return NULL;
 }
 
+static void close_plan(tpcc_plan *plan) {
+    tally_free(&plan->evaluation);
+    arena_free(&plan->scores);
+    engine_close(&plan->engine);
+}
+
 // After an abandoned call nothing can be trusted, so what the plans hold is left to the process.
 void tpcc_destroy(tpcc_context *context) {
     if (!context) return;
     if (context->plans.count && !context->broken) {
         Engine *owner = &context->plans.items[0]->engine;
         if (context->error.status != STATUS_ENVIRONMENT) engine_leave_ranks(owner);
-        for (int i = 0; i < context->plans.count; i++) engine_close(&context->plans.items[i]->engine);
+        for (int i = 0; i < context->plans.count; i++) close_plan(context->plans.items[i]);
     }
-    if (!context->broken) arena_free(&context->arena);
+    if (!context->broken) {
+        arena_free(&context->provenance.arena);
+        arena_free(&context->arena);
+    }
     freelocale(context->plain_locale);
     free(context);
 }
@@ -38,21 +48,50 @@ void tpcc_on_poll(tpcc_context *context, int (*should_stop)(void *user), void *u
     if (context) context->poll = (Poll){should_stop, user};
 }
 
+static const char *input_name(const Signature *signature, bool only_batched, int index) {
+    for (const InputSpec *input = signature->inputs.items; input < END_OF(signature->inputs); input++) {
+        if (only_batched && !input->batched) continue;
+        if (index-- == 0) return input->tensor.name;
+    }
+    return NULL;
+}
+
+static const char *trainable_name(const Signature *signature, int index) {
+    for (const Variable *param = signature->params.items; param < END_OF(signature->params); param++) {
+        if (!is_trained(param)) continue;
+        if (index-- == 0) return param->tensor.name;
+    }
+    return NULL;
+}
+
+static const char *name_at(const Strings *names, int index) {
+    return index < names->count ? names->items[index] : NULL;
+}
+
 const char *tpcc_name(const tpcc_plan *plan, tpcc_list list, int index) {
     if (!plan || index < 0) return NULL;
     const Model *model = plan->engine.resident;
-    const Signature *s = &model->signature;
-    for (int i = 0; (list == TPCC_INPUTS || list == TPCC_BATCHED_INPUTS) && i < s->inputs.count; i++)
-        if ((list == TPCC_INPUTS || s->inputs.items[i].batched) && !index--)
-            return s->inputs.items[i].tensor.name;
-    for (int i = 0; list == TPCC_TRAINABLE && i < s->params.count; i++)
-        if (s->params.items[i].trainable && !index--) return s->params.items[i].tensor.name;
-    const Strings *names = list == TPCC_OUTPUTS   ? &model->outputs
-                           : list == TPCC_METRICS ? &model->metrics
-                                                  : NULL;
-    return names && index < names->count ? names->items[index]
-           : list == TPCC_LOSS && !index ? model->loss
-                                         : NULL;
+    switch (list) {
+    case TPCC_INPUTS: return input_name(&model->signature, false, index);
+    case TPCC_BATCHED_INPUTS: return input_name(&model->signature, true, index);
+    case TPCC_OUTPUTS: return name_at(&model->outputs, index);
+    case TPCC_LOSS: return index == 0 ? model->loss : NULL;
+    case TPCC_METRICS: return name_at(&model->metrics, index);
+    case TPCC_TRAINABLE: return trainable_name(&model->signature, index);
+    }
+    return NULL;
+}
+
+tpcc_file tpcc_source(const tpcc_plan *plan, int index) {
+    if (!plan || index < 0 || index >= plan->engine.sources.files.count) return (tpcc_file){0};
+    const SourceFile *file = &plan->engine.sources.files.items[index];
+    return (tpcc_file){file->name, file->text.data, file->text.length};
+}
+
+tpcc_setting tpcc_flag(const tpcc_plan *plan, int index) {
+    if (!plan || index < 0 || index >= plan->engine.plan.flags.count) return (tpcc_setting){0};
+    const PlanEntry *flag = &plan->engine.plan.flags.items[index];
+    return (tpcc_setting){flag->name, flag->contents.data};
 }
 
 int tpcc_rank(const tpcc_context *context) {
@@ -64,23 +103,38 @@ static void abandon_call(void *abandoned, bool internal, const char *message) {
     context->broken = true;
     context->error.status = STATUS_OK;
     error_set(&context->error, STATUS_ENVIRONMENT, "%s; the context can only be destroyed", message);
-    longjmp(context->escape, 1);
+    longjmp(context->call.escape, 1);
 }
 
 // Numbers in models and in generated code have a decimal point, whatever locale the caller has chosen.
 bool enter_call(tpcc_context *context) {
     if (context->broken) return false;
     context->error = (Error){0};
-    context->callers_handler = on_fatal((FatalHandler){abandon_call, context});
-    context->callers_locale = uselocale(context->plain_locale);
+    context->call.callers_handler = on_fatal((FatalHandler){abandon_call, context});
+    context->call.callers_locale = uselocale(context->plain_locale);
     return true;
 }
 
 tpcc_status leave_call(tpcc_context *context, bool succeeded) {
     arena_free(&context->scratch);
-    uselocale(context->callers_locale);
-    on_fatal(context->callers_handler);
+    uselocale(context->call.callers_locale);
+    on_fatal(context->call.callers_handler);
     return (tpcc_status)context->error.status;
+}
+
+void suspend_call(tpcc_context *context, OpenCall *suspended) {
+    *suspended = context->call;
+    leave_call(context, true);
+}
+
+// If a call in between was abandoned, so is this one.
+void resume_call(tpcc_context *context, const OpenCall *suspended) {
+    context->call = *suspended;
+    if (!enter_call(context)) longjmp(context->call.escape, 1);
+}
+
+bool outside_training(tpcc_context *context, const char *function) {
+    return !context->training || FAIL(&context->error, "%s cannot be called during tpcc_train", function);
 }
 
 bool given(tpcc_context *context, const void *pointer, const char *what) {
@@ -100,12 +154,22 @@ static void pass_warning(void *context, const char *text) {
     sink_printf(((tpcc_context *)context)->warnings, "%s", text);
 }
 
+static bool spares_import(tpcc_context *context, const char *source, const char *output) {
+    FileUses uses = {0};
+    will_read_weights(&uses, source, "the source");
+    if (!strcmp(path_name(source), "config.json"))
+        will_read_weights(&uses, path_folder(&uses.arena, source), "the source");
+    will_write(&uses, output, "the model's path");
+    return check_file_uses(&uses, &context->error) && spares_inputs(context, output);
+}
+
 static bool import(tpcc_context *context, const char *folder, const char *const *flags,
                    const char *model_path) {
     Arguments arguments;
     bool ok =
         read_flags(context, IMPORT, "tpcc_import", flags, &arguments) &&
         given(context, folder, "the folder") && given(context, model_path, "the model's path") &&
+        spares_import(context, folder, model_path) &&
         import_model(folder, (ImportedLoss)arguments.loss, model_path, context->warnings, &context->error);
     arena_free(&arguments.arena);
     return ok;
@@ -130,14 +194,22 @@ static bool open_plan(tpcc_plan *plan, const char *path, Arguments *arguments) {
                FAIL(error, "the mesh has %d ranks, so start this program through mpirun or srun",
                     mesh_size(plan->engine.device->mesh))) &&
               engine_settle(&plan->engine, error);
+    plan->has_length = arguments->train.steps >= 0;
+    plan->has_seed = arguments->train.seed >= 0;
     if (ok)
-        plan->settings =
-            (StepSettings){.total_steps = arguments->train.steps,
-                           .seed = (uint64_t)max64(arguments->train.seed, 0),
-                           .rates = chosen_rates(&arguments->train, &plan->engine.resident->signature)};
+        plan->settings = (StepSettings){
+            .total_steps = arguments->train.steps,
+            .seed = (uint64_t)max64(arguments->train.seed, 0),
+            .rates = chosen_rates(&arguments->train, plan->engine.resident->signature.train.rates)};
     else
         engine_close(&plan->engine);
     return ok;
+}
+
+// A plan file is not among them: it holds its sources, so saving it again loses nothing.
+static void remember_model_files(tpcc_context *context, const Engine *engine) {
+    for (int i = 0; !engine->plan.files.count && i < engine->sources.files.count; i++)
+        remember_file(&context->arena, &context->model_files, engine->sources.files.items[i].name);
 }
 
 static bool compile(tpcc_context *context, const char *path, const char *const *flags, tpcc_plan **result) {
@@ -149,6 +221,7 @@ static bool compile(tpcc_context *context, const char *path, const char *const *
               open_plan(plan, path, &arguments);
     arena_free(&arguments.arena);
     if (ok) VEC_PUSH(&context->arena, context->plans, plan);
+    if (ok) remember_model_files(context, &plan->engine);
     if (result) *result = ok ? plan : NULL;
     return ok;
 }
@@ -160,7 +233,7 @@ tpcc_status tpcc_compile(tpcc_context *context, const char *path, const char *co
 
 static bool save_plan(tpcc_plan *plan, const char *path) {
     Error *error = &plan->context->error;
-    return given(plan->context, path, "the path") &&
+    return given(plan->context, path, "the path") && spares_inputs(plan->context, path) &&
            (!engine_leads(&plan->engine) || engine_write_plan(&plan->engine, &(Counts){0}, path, error)) &&
            ranks_largest(plan->engine.device->ranks, &(int64_t){0}, error);
 }

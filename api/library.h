@@ -4,17 +4,37 @@
 #include <locale.h>
 #include <setjmp.h>
 
-#include "engine/flags.h"
+#include "api/tpcc.h"
+#include "engine/arguments.h"
 #include "engine/generate.h"
-#include "tpcc.h"
+#include "engine/paths.h"
+#include "train/train.h"
 
 struct tpcc_plan {
     tpcc_context *context;
     Engine engine;
     StepSettings settings;
-    VEC(tpcc_tensor) inputs; // the latest bound last
-    Map executables;         // by what was asked for
+    bool has_length, has_seed; // so tpcc_train keeps those of the settings
+    VEC(tpcc_tensor) inputs;   // the latest bound last
+    Map executables;           // by what was asked for
+    Tally evaluation;
+    Arena scores; // of the last one
 };
+
+// Where the weights were loaded from.
+typedef struct {
+    Arena arena;
+    Strings sources; // as --weights gave them
+    Strings files;   // their real paths
+    HuggingFaceFiles companions;
+} Provenance;
+
+// What a public function sets up, and undoes as it returns.
+typedef struct {
+    jmp_buf escape;
+    FatalHandler callers_handler;
+    locale_t callers_locale;
+} OpenCall;
 
 struct tpcc_context {
     Arena arena;
@@ -22,16 +42,15 @@ struct tpcc_context {
     Sink warnings;
     Poll poll;
     VEC(tpcc_plan *) plans; // the first owns the device
-    Strings sources;        // that the weights were loaded from
+    Strings model_files;    // the real paths of those that were read
+    Provenance provenance;
     bool has_weights, has_state;
-    bool broken; // a call was abandoned halfway
-    int64_t steps;
-    LossScaler scaler;
-    // During a call.
-    Arena scratch;
-    jmp_buf escape;
-    FatalHandler callers_handler;
-    locale_t plain_locale, callers_locale;
+    bool broken;   // a call was abandoned halfway
+    bool training; // so any other call comes from a callback
+    Standing standing;
+    locale_t plain_locale;
+    OpenCall call;
+    Arena scratch; // until the call ends, or calls back
 };
 
 // The body of a public function. Running out of memory, or a fault in tpcc, comes back here as a status.
@@ -39,12 +58,15 @@ struct tpcc_context {
     do {                                                                                                     \
         if (!(context)) return TPCC_BAD_INPUT;                                                               \
         if (!enter_call(context)) return (tpcc_status)(context)->error.status;                               \
-        if (setjmp((context)->escape)) return leave_call(context, false);                                    \
+        if (setjmp((context)->call.escape)) return leave_call(context, false);                               \
         return leave_call(context, succeeded);                                                               \
     } while (0)
 
 bool enter_call(tpcc_context *context);
 tpcc_status leave_call(tpcc_context *context, bool succeeded);
+// Between these two the caller's own code may run, and make further calls.
+void suspend_call(tpcc_context *context, OpenCall *suspended);
+void resume_call(tpcc_context *context, const OpenCall *suspended);
 static inline tpcc_context *context_of(const tpcc_plan *plan) { return plan ? plan->context : NULL; }
 
 // The rest report to the context's error.
@@ -55,6 +77,28 @@ MUST_USE bool read_flags(tpcc_context *context, CommandId id, const char *functi
 // The engine that owns the device. With `loaded`, the weights must have values.
 Engine *owner_of(tpcc_context *context, bool loaded);
 MUST_USE bool allocate_state(tpcc_context *context);
+// Refuses a function that would disturb the run whose callback has called it.
+MUST_USE bool outside_training(tpcc_context *context, const char *function);
+
+// run.c
+// The input's place in the model, or -1.
+int find_input(tpcc_plan *plan, const char *name);
+// Adds the dims of the bound inputs to the request, loads that program, and copies them into it.
+Executable *load_bound_batch(tpcc_plan *plan, Request *request);
+typedef VEC(tpcc_score) ScoreList;
+ScoreList list_scores(const Scores *scores, Arena *arena);
+
+// weights.c
+MUST_USE bool check_files(tpcc_context *context, const tpcc_file *files, size_t count);
+MUST_USE bool save_folder(tpcc_context *context, const char *folder, const char *note, const tpcc_file *files,
+                          size_t count);
+
+// inputs.c
+// Adds the file's real path to the list, if it exists.
+void remember_file(Arena *arena, Strings *files, const char *path);
+MUST_USE bool spares_files(const Strings *inputs, const char *output, Error *error);
+// Refuses an output that is a model file of the context's, or a file that its weights came from.
+MUST_USE bool spares_inputs(tpcc_context *context, const char *output);
 
 // tensors.c
 MUST_USE bool read_spec(tpcc_context *context, const tpcc_tensor *tensor, TensorSpec *spec);

@@ -1,8 +1,9 @@
 // Running, training and sampling on the caller's buffers.
 #include <string.h>
 
-#include "engine/generate.h"
 #include "api/library.h"
+#include "base/json_writer.h"
+#include "engine/generate.h"
 
 #define GRADIENT_PREFIX "grad."
 
@@ -14,18 +15,24 @@ static const tpcc_tensor *find_binding(const tpcc_plan *plan, const char *name) 
     return NULL;
 }
 
+int find_input(tpcc_plan *plan, const char *name) {
+    const Signature *signature = signature_of(plan);
+    int index = signature_find_input(signature, name);
+    if (index >= 0) return index;
+    Suggestion near = {.wanted = name};
+    for (int i = 0; i < signature->inputs.count; i++) suggest(&near, signature->inputs.items[i].tensor.name);
+    error_set(&plan->context->error, STATUS_BAD_INPUT, "the model has no input '%s'%s", name,
+              did_you_mean(&near).text);
+    return -1;
+}
+
 static bool bind(tpcc_plan *plan, const tpcc_tensor *tensor) {
     tpcc_context *context = plan->context;
     const Signature *signature = signature_of(plan);
     TensorSpec spec;
     if (!read_spec(context, tensor, &spec)) return false;
-    int index = signature_find_input(signature, spec.name), kept = 0;
-    if (index < 0) {
-        Suggestion near = {.wanted = spec.name};
-        for (int i = 0; i < signature->inputs.count; i++)
-            suggest(&near, signature->inputs.items[i].tensor.name);
-        return FAIL(&context->error, "the model has no input '%s'%s", spec.name, did_you_mean(&near).text);
-    }
+    int index = find_input(plan, spec.name), kept = 0;
+    if (index < 0) return false;
     const TensorSpec *input = &signature->inputs.items[index].tensor;
     if (tensor->data && spec.shape.rank != input->shape.rank)
         return FAIL(&context->error, "the input '%s' has %d axes, not %d", spec.name, input->shape.rank,
@@ -98,10 +105,10 @@ tpcc_status tpcc_describe(tpcc_plan *plan, tpcc_tensor *tensor) {
 static Executable *executable_for(tpcc_plan *plan, const Request *request) {
     tpcc_context *context = plan->context;
     Text text = {0};
-    text_printf(&text, "%d", request->goal);
+    text_printf(&text, "%d %d", request->goal, request->pooled);
     for (int i = 0; i < request->bound.count; i++)
         text_printf(&text, " %s=%s", request->bound.items[i].name, request->bound.items[i].value);
-    for (int i = 0; i < request->outputs.count; i++) text_json_string(&text, request->outputs.items[i]);
+    for (int i = 0; i < request->outputs.count; i++) json_print_string(&text, request->outputs.items[i]);
     const char *key = text_finish(&text, &context->scratch).data;
     Executable *executable = map_get(&plan->executables, key);
     if (!executable && (executable = engine_load(&plan->engine, request, &context->error)))
@@ -123,6 +130,12 @@ static bool copy_inputs(tpcc_plan *plan, Executable *executable) {
             return false;
     }
     return true;
+}
+
+Executable *load_bound_batch(tpcc_plan *plan, Request *request) {
+    request->bound = request_for(plan, request->goal).bound;
+    Executable *executable = executable_for(plan, request);
+    return executable && copy_inputs(plan, executable) ? executable : NULL;
 }
 
 // Without `copying` it only checks them, so that a step is never taken and then refused.
@@ -184,12 +197,13 @@ tpcc_status tpcc_run(tpcc_plan *plan, const tpcc_tensor *results, size_t count) 
 
 static bool step(tpcc_plan *plan, const tpcc_tensor *results, size_t count) {
     tpcc_context *context = plan->context;
-    if (!owner_of(context, true) || !allocate_state(context)) return false;
+    if (!owner_of(context, true) || !outside_training(context, "tpcc_step") || !allocate_state(context))
+        return false;
     if (plan->settings.rates.schedule != SCHEDULE_CONSTANT && plan->settings.total_steps < 0)
         return FAIL(&context->error, "a decaying schedule needs the run's length; compile with --steps");
     Request request = request_for(plan, GOAL_TRAIN);
-    plan->settings.step = context->steps + 1;
-    plan->engine.scaler = context->scaler;
+    plan->settings.step = context->standing.steps + 1;
+    plan->engine.scaler = context->standing.scaler;
     const Executable *ran = execute(plan, &request, &plan->settings, results, count);
     if (!ran) return false;
     double loss = executable_scalar(ran, STEP_LOSS), norm = executable_scalar(ran, STEP_GRAD_NORM);
@@ -198,13 +212,62 @@ static bool step(tpcc_plan *plan, const tpcc_tensor *results, size_t count) {
                   "the loss is %g and the gradient norm %g, so the step changed nothing", loss, norm);
         return false;
     }
-    context->scaler = plan->engine.scaler;
-    context->steps++;
+    context->standing.scaler = plan->engine.scaler;
+    context->standing.steps++;
     return true;
 }
 
 tpcc_status tpcc_step(tpcc_plan *plan, const tpcc_tensor *results, size_t count) {
     RETURN_STATUS(context_of(plan), step(plan, results, count));
+}
+
+static int64_t bound_rows(const tpcc_plan *plan) {
+    const Signature *signature = signature_of(plan);
+    for (int i = plan->inputs.count - 1; i >= 0; i--) {
+        const tpcc_tensor *tensor = &plan->inputs.items[i];
+        if (signature->inputs.items[signature_find_input(signature, tensor->name)].batched)
+            return tensor->shape[0];
+    }
+    return 1;
+}
+
+static bool evaluate(tpcc_plan *plan) {
+    if (!owner_of(plan->context, true)) return false;
+    Request request = evaluation_request(true);
+    request.bound = request_for(plan, request.goal).bound;
+    const Executable *ran = execute(plan, &request, &(StepSettings){0}, NULL, 0);
+    if (ran) tally_add(&plan->evaluation, ran, bound_rows(plan));
+    return ran;
+}
+
+tpcc_status tpcc_evaluate(tpcc_plan *plan) { RETURN_STATUS(context_of(plan), evaluate(plan)); }
+
+ScoreList list_scores(const Scores *scores, Arena *arena) {
+    ScoreList list = {0};
+    for (int i = 0; i < scores->names.count; i++)
+        VEC_PUSH(arena, list, (tpcc_score){scores->names.items[i], scores->values[i]});
+    const tpcc_score of_tokens[] = {{"perplexity", scores->perplexity},
+                                    {"token_accuracy", scores->token_accuracy}};
+    for (int i = 0; scores->has_tokens && i < COUNT_OF(of_tokens); i++)
+        if (strings_find(&scores->names, of_tokens[i].name) < 0) VEC_PUSH(arena, list, of_tokens[i]);
+    return list;
+}
+
+static bool take_scores(tpcc_plan *plan, const tpcc_score **scores, size_t *count) {
+    if (!given(plan->context, scores, "the place for scores") || !given(plan->context, count, "their count"))
+        return false;
+    Arena *arena = &plan->scores;
+    arena_free(arena);
+    Scores found = plan->evaluation.batches ? tally_scores(&plan->evaluation, arena) : (Scores){0};
+    tally_free(&plan->evaluation);
+    ScoreList list = list_scores(&found, arena);
+    *scores = list.items;
+    *count = (size_t)list.count;
+    return true;
+}
+
+tpcc_status tpcc_take_scores(tpcc_plan *plan, const tpcc_score **scores, size_t *count) {
+    RETURN_STATUS(context_of(plan), take_scores(plan, scores, count));
 }
 
 static bool set_lr(tpcc_plan *plan, double lr) {
@@ -217,10 +280,11 @@ static bool set_lr(tpcc_plan *plan, double lr) {
 tpcc_status tpcc_set_lr(tpcc_plan *plan, double lr) { RETURN_STATUS(context_of(plan), set_lr(plan, lr)); }
 
 static bool set_steps_left(tpcc_plan *plan, int64_t steps) {
-    int64_t done = plan->context->has_state ? plan->context->steps : 0;
+    int64_t done = plan->context->has_state ? plan->context->standing.steps : 0;
     if (steps < 0 || steps > INT32_MAX - done)
         return FAIL(&plan->context->error, "a run has from 0 to 2^31 steps");
     plan->settings.total_steps = done + steps;
+    plan->has_length = true;
     return true;
 }
 

@@ -27,12 +27,18 @@ bool fit_tensor(tpcc_context *context, const tpcc_tensor *tensor, Shape shape, T
                 tensor->name, phrase_shape(shape).text, phrase_shape(spec->shape).text);
 }
 
+static StoredKind stored_kind(DType dtype) {
+    if (dtype == BOOL) return STORED_BOOL;
+    if (dtype == BF16) return STORED_BF16;
+    return dtype_is_float(dtype) ? STORED_FLOAT : STORED_INT;
+}
+
 StoredTensor as_stored(TensorSpec spec, const void *data) {
-    StoredKind kind = spec.dtype == BOOL           ? STORED_BOOL
-                      : spec.dtype == BF16         ? STORED_BF16
-                      : dtype_is_float(spec.dtype) ? STORED_FLOAT
-                                                   : STORED_INT;
-    return (StoredTensor){
-        spec.name,   "the tensor", spec.shape, dtype_names[spec.dtype], kind, (int)dtype_bytes(spec.dtype),
-        .data = data};
+    return (StoredTensor){.name = spec.name,
+                          .file = "the tensor",
+                          .shape = spec.shape,
+                          .type_name = dtype_names[spec.dtype],
+                          .kind = stored_kind(spec.dtype),
+                          .width = (int)dtype_bytes(spec.dtype),
+                          .data = data};
 }

@@ -32,6 +32,12 @@ void *must_realloc(void *memory, size_t bytes) {
     give_up(false, message);
 }
 
+void out_of_memory(const char *doing) {
+    char message[128];
+    snprintf(message, sizeof message, "out of memory while %s", doing);
+    give_up(false, message);
+}
+
 double seconds_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -27,6 +27,8 @@ FatalHandler on_fatal(FatalHandler handler);
 
 // realloc for bookkeeping, whose failure is fatal. Tensors use pages.h, which reports.
 void *must_realloc(void *memory, size_t bytes);
+// For a library's allocation that failed while `doing` something.
+_Noreturn void out_of_memory(const char *doing);
 
 double seconds_now(void);
 

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -31,6 +32,39 @@ const char *path_folder(Arena *arena, const char *path) {
 const char *path_name(const char *path) {
     const char *slash = strrchr(path, '/');
     return slash ? slash + 1 : path;
+}
+
+static const char *resolve(Arena *arena, const char *path, int links_left) {
+    char *existing = realpath(path, NULL);
+    const char *resolved = existing ? arena_string(arena, existing) : NULL;
+    free(existing);
+    if (resolved || !strcmp(path, ".")) return resolved ? resolved : path;
+
+    const char *folder = resolve(arena, path_folder(arena, path), links_left), *name = path_name(path);
+    if (!*name || !strcmp(name, ".")) return folder;
+    if (!strcmp(name, "..")) return path_folder(arena, folder);
+    resolved = path_join(arena, folder, name);
+    char *target = arena_alloc(arena, PATH_MAX + 1);
+    bool is_link = links_left && readlink(resolved, target, PATH_MAX) > 0;
+    return is_link ? resolve(arena, path_join(arena, folder, target), links_left - 1) : resolved;
+}
+
+const char *path_resolve(Arena *arena, const char *path) {
+    enum { MOST_LINKS = 8 };
+    return strlen(path) < PATH_MAX ? resolve(arena, path, MOST_LINKS) : path;
+}
+
+bool is_same_file(const char *a, const char *b) {
+    Arena scratch = {0};
+    struct stat of_a, of_b;
+    if (!path_exists(a)) a = path_resolve(&scratch, a);
+    if (!path_exists(b)) b = path_resolve(&scratch, b);
+    bool same = !stat(a, &of_a) && !stat(b, &of_b)
+                    ? of_a.st_dev == of_b.st_dev && of_a.st_ino == of_b.st_ino &&
+                          (S_ISREG(of_a.st_mode) || S_ISDIR(of_a.st_mode))
+                    : !strcmp(a, b);
+    arena_free(&scratch);
+    return same;
 }
 
 bool fail_io(Error *error, const char *action, const char *path) {
@@ -129,18 +163,25 @@ bool map_file(const char *path, Bytes *contents, Error *error) {
     return map_file_start(path, INT64_MAX, contents, &(FileStamp){0}, error);
 }
 
-bool read_file_part(const char *path, FileStamp stamp, int64_t offset, int64_t bytes, void *to,
-                    Error *error) {
-    FileStamp now;
-    int descriptor = open_regular(path, &now, error);
-    if (descriptor < 0) return false;
-    int64_t got = now.bytes == stamp.bytes && now.modified == stamp.modified
-                      ? pread(descriptor, to, (size_t)bytes, offset)
-                      : 0;
-    bool ok = got == bytes ||
-              (got < 0 ? fail_io(error, "read", path) : FAIL(error, "%s changed while it was in use", path));
-    close(descriptor);
-    return ok;
+static bool fail_changed(const char *path, Error *error) {
+    return FAIL(error, "%s changed while it was in use", path);
+}
+
+bool reopen_file(OpenFile *file, const char *path, FileStamp stamp, Error *error) {
+    FileStamp now = {0};
+    *file = (OpenFile){path, open_regular(path, &now, error)};
+    if (file->descriptor < 0) return false;
+    return (now.bytes == stamp.bytes && now.modified == stamp.modified) || fail_changed(path, error);
+}
+
+bool read_file_part(const OpenFile *file, int64_t offset, int64_t bytes, void *to, Error *error) {
+    int64_t got = pread(file->descriptor, to, (size_t)bytes, offset);
+    if (got < 0) return fail_io(error, "read", file->path);
+    return got == bytes || fail_changed(file->path, error);
+}
+
+void close_file(OpenFile *file) {
+    if (file->descriptor >= 0) close(file->descriptor);
 }
 
 void unmap_file(Bytes contents) {

@@ -3,6 +3,7 @@
 #include <cjson/cJSON.h>
 #include <errno.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/bounds.h"
@@ -16,6 +17,7 @@ typedef struct {
     Error *error;
     const char *at;
     SourcePos pos;
+    const char *token; // where the latest one began
 } Cursor;
 
 static void advance(Cursor *cursor) {
@@ -34,6 +36,7 @@ static bool is_space(char c) { return c && (unsigned char)c <= ' '; }
 static SourcePos next_token(Cursor *cursor) {
     while (is_space(*cursor->at) || (*cursor->at && strchr(",:]}", *cursor->at))) advance(cursor);
     SourcePos start = cursor->pos;
+    cursor->token = cursor->at;
     char first = *cursor->at;
     advance(cursor);
     if (first == '"') {
@@ -56,10 +59,20 @@ static JsonKind kind_of(const cJSON *value) {
     return cJSON_IsObject(value) ? JSON_OBJECT : JSON_NULL;
 }
 
+// cJSON keeps only a double, so the digits are read again.
+static void refine_number(const char *digits, const char *end, Json *to) {
+    enum { WIDEST_ROUNDING = 1 << 10 }; // of a double up to 2^64
+    to->spelled_as_integer = digits + strspn(digits, "-0123456789") == end;
+    if (fabs(to->number) < 0x1p53 || fabs(to->number) > 0x1p64) return;
+    long double excess = strtold(digits, NULL) - to->number;
+    if (fabsl(excess) <= WIDEST_ROUNDING) to->excess = (int)roundl(excess);
+}
+
 static bool convert(Cursor *cursor, const cJSON *from, Json *to) {
     to->kind = kind_of(from);
     to->pos = next_token(cursor);
     to->number = to->kind == JSON_BOOL ? cJSON_IsTrue(from) : from->valuedouble;
+    if (to->kind == JSON_NUMBER) refine_number(cursor->token, cursor->at, to);
     if (to->kind == JSON_STRING) to->string = arena_string(cursor->arena, from->valuestring);
     if (!from->child) return true;
 
@@ -167,7 +180,8 @@ const char *json_get_string(const Json *object, const char *key) {
 
 bool json_count(const Json *value, int64_t *count) {
     if (!value || value->kind != JSON_NUMBER) return false;
-    if (value->number < 0 || value->number > 0x1p53 || value->number != floor(value->number)) return false;
+    if (value->number < 0 || json_exact(value) > 0x1p53 || value->number != floor(value->number))
+        return false;
     *count = (int64_t)value->number;
     return true;
 }

@@ -11,7 +11,9 @@ typedef struct Json {
     SourcePos pos;
     const char *key; // of an object's member
     SourcePos key_pos;
-    double number; // 0 or 1 for a bool
+    double number;           // 0 or 1 for a bool
+    int excess;              // what a 64-bit integer has beyond `number`, which is rounded past 2^53
+    bool spelled_as_integer; // with no point and no exponent
     const char *string;
     struct Json *items;
     int count;
@@ -24,6 +26,10 @@ const Json *json_read(Arena *arena, const char *path, Error *error);
 const Json *json_get(const Json *object, const char *key);
 // NULL unless the member is a string.
 const char *json_get_string(const Json *object, const char *key);
+// The number, which is exact if it is a 64-bit integer.
+static inline long double json_exact(const Json *value) {
+    return value->excess ? (long double)value->number + value->excess : value->number;
+}
 // True for a whole number from 0 to 2^53.
 bool json_count(const Json *value, int64_t *count);
 

@@ -1,20 +1,18 @@
 #include "base/library.h"
 
 #include <dlfcn.h>
-#include <stdlib.h>
+#include <link.h>
 #include <string.h>
 
-void *open_toolkit_library(const char *const *names, Arena *arena, const char **prefix) {
-    const char *const toolkits[] = {getenv("CUDA_HOME"), getenv("CUDA_PATH"), "", "/usr/local/cuda",
-                                    "/opt/cuda"};
-    for (int t = 0; t < COUNT_OF(toolkits); t++)
-        for (const char *const *name = names; toolkits[t] && *name; name++) {
-            const char *folder = *toolkits[t] ? arena_format(arena, "%s/lib64/", toolkits[t]) : "";
-            void *library = dlopen(arena_format(arena, "%s%s", folder, *name), RTLD_NOW);
-            if (prefix) *prefix = folder;
-            if (library) return library;
-        }
-    return NULL;
+#include "base/files.h"
+
+void *open_library_beside(void *library, const char *name) {
+    struct link_map *loaded;
+    if (dlinfo(library, RTLD_DI_LINKMAP, &loaded)) return NULL;
+    Arena arena = {0};
+    void *neighbour = dlopen(path_join(&arena, path_folder(&arena, loaded->l_name), name), RTLD_NOW);
+    arena_free(&arena);
+    return neighbour;
 }
 
 const char *find_functions(void *library, const LibraryFunction *functions, int count) {

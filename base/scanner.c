@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/json_writer.h"
 
 static bool is_bare(char c) {
     return isalnum((unsigned char)c) || (unsigned char)c >= 0x80 || (c && strchr("_./-", c));
@@ -92,7 +93,8 @@ const char *scan_name(Scanner *s) {
 }
 
 int scan_word(Scanner *s, const char *const *words, const char *what) {
-    Json word = {JSON_STRING, scan_position(s), .string = scan_name(s)};
+    Json word = {.kind = JSON_STRING, .pos = scan_position(s)};
+    word.string = scan_name(s);
     int index;
     return json_expect_word(&word, words, what, &index, s->error) ? index : 0;
 }
@@ -123,12 +125,10 @@ void text_name(Text *text, const char *name) {
     if (bare_length(name) == strlen(name) && name[strspn(name, "0123456789")])
         text_put(text, name);
     else
-        text_json_string(text, name);
+        json_print_string(text, name);
 }
 
 void text_number(Text *text, double number) {
-    if (isfinite(number) && (number != 0 || !signbit(number)))
-        text_json_number(text, number);
-    else
-        text_put(text, isnan(number) ? "nan" : number == 0 ? "-0" : number > 0 ? "inf" : "-inf");
+    // A NaN's sign means nothing, and printf would show it.
+    text_put(text, isnan(number) ? "nan" : phrase_double(number).text);
 }

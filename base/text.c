@@ -1,6 +1,6 @@
 #include "base/text.h"
 
-#include <math.h>
+#include <float.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,34 +37,6 @@ void text_printf(Text *text, const char *format, ...) {
     text->length += length;
 }
 
-void text_json_escaped(Text *text, const char *string) {
-    for (const char *c = string; *c; c++) {
-        if (*c == '"' || *c == '\\')
-            text_printf(text, "\\%c", *c);
-        else if ((unsigned char)*c < ' ')
-            text_printf(text, "\\u%04x", (unsigned)*c);
-        else
-            text_append(text, c, 1);
-    }
-}
-
-void text_json_string(Text *text, const char *string) {
-    text_put(text, "\"");
-    text_json_escaped(text, string);
-    text_put(text, "\"");
-}
-
-static void shortest_number(Text *text, double value, bool single) {
-    char digits[32] = "null";
-    for (int precision = single ? 6 : 15; precision <= 17 && isfinite(value); precision++) {
-        snprintf(digits, sizeof digits, "%.*g", precision, value);
-        if ((single ? (double)strtof(digits, NULL) : strtod(digits, NULL)) == value) break;
-    }
-    text_put(text, digits);
-}
-
-void text_json_number(Text *text, double value) { shortest_number(text, value, false); }
-void text_json_float(Text *text, float value) { shortest_number(text, value, true); }
 const char *text_string(const Text *text) { return text->data ? text->data : ""; }
 Bytes text_bytes(const Text *text) { return (Bytes){text_string(text), text->length}; }
 
@@ -120,6 +92,24 @@ Phrase phrase_count(int64_t count) {
     for (int i = 0; i < length; i++) {
         if (i && digits[i - 1] != '-' && (length - i) % 3 == 0) *out++ = ',';
         *out++ = digits[i];
+    }
+    return phrase;
+}
+
+Phrase phrase_double(double value) {
+    Phrase phrase;
+    for (int digits = DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
+        snprintf(phrase.text, sizeof phrase.text, "%.*g", digits, value);
+        if (strtod(phrase.text, NULL) == value) break;
+    }
+    return phrase;
+}
+
+Phrase phrase_float(float value) {
+    Phrase phrase;
+    for (int digits = FLT_DIG; digits <= FLT_DECIMAL_DIG; digits++) {
+        snprintf(phrase.text, sizeof phrase.text, "%.*g", digits, (double)value);
+        if (strtof(phrase.text, NULL) == value) break;
     }
     return phrase;
 }

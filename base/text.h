@@ -18,12 +18,6 @@ typedef struct {
 void text_append(Text *text, const void *bytes, size_t length);
 void text_put(Text *text, const char *string);
 PRINTF_LIKE(2) void text_printf(Text *text, const char *format, ...);
-void text_json_string(Text *text, const char *string);
-// The same without the quotes.
-void text_json_escaped(Text *text, const char *string);
-// The fewest digits that read back as the same value. JSON has no NaN or infinity: they print as null.
-void text_json_number(Text *text, double value);
-void text_json_float(Text *text, float value);
 const char *text_string(const Text *text);
 Bytes text_bytes(const Text *text);
 // Moves the contents into `arena`, leaving the Text empty.
@@ -43,3 +37,6 @@ typedef struct {
 Phrase phrase_words(const char *const *words); // "a, b or c"
 Phrase phrase_bytes(int64_t bytes);            // "1.5 GiB"
 Phrase phrase_count(int64_t count);            // "124,439,808"
+// The fewest digits that read back as the same value. Like all of tpcc, these run in the "C" locale.
+Phrase phrase_double(double value);
+Phrase phrase_float(float value);

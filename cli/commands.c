@@ -3,22 +3,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/files.h"
+#include "cli/cli.h"
+#include "diagnose/divergence.h"
 #include "engine/import.h"
 #include "engine/merge.h"
 #include "engine/run.h"
-#include "base/files.h"
-#include "cli/cli.h"
-
-void print_warning(void *context, const char *text) { fprintf(stderr, "tpcc: warning: %s\n", text); }
-
-Strings split_list(const char *list, Arena *arena) {
-    Strings items = {0};
-    for (const char *rest = list; rest; rest = strchr(rest, ',') ? strchr(rest, ',') + 1 : NULL) {
-        const char *item = arena_substring(arena, rest, strcspn(rest, ","));
-        if (strings_find(&items, item) < 0) VEC_PUSH(arena, items, item);
-    }
-    return items;
-}
 
 static bool required(const Arguments *arguments, bool given, const char *flag, Error *error) {
     const Command *command = &commands[arguments->command];
@@ -35,7 +25,7 @@ static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments
     options.warnings = (Sink){print_warning};
     Engine engine;
     Text out = {0};
-    bool ok = engine_open(&engine, &options, error);
+    bool ok = engine_open(&engine, &options, error) && guard_inputs(arguments, &engine, error);
     if (ok && options.will_run && engine_needs_ranks(&engine))
         ok = launch_ranks(mesh_size(engine.device->mesh), arguments, error);
     else
@@ -43,7 +33,7 @@ static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments
     if (ok) engine_leave_ranks(&engine);
     if (engine_leads(&engine)) fwrite(text_string(&out), 1, out.length, stdout);
     text_free(&out);
-    engine_close(&engine);
+    if (!engine_close(&engine)) limit_exit();
     return ok;
 }
 
@@ -55,7 +45,7 @@ static const char *named_after_model(Arguments *arguments, const char *ending) {
 }
 
 static bool write_plan(Engine *engine, Arguments *arguments, Text *out, Error *error) {
-    const char *path = arguments->output ? arguments->output : named_after_model(arguments, "plan");
+    const char *path = arguments->output;
     double start = seconds_now();
     if (!engine_write_plan(engine, &arguments->more_batches, path, error)) return false;
     fprintf(stderr, "compiled %s for %s in %.1f s\n", path, target_name(engine->target).text,
@@ -81,23 +71,26 @@ static bool train_model(Engine *engine, Arguments *arguments, Text *out, Error *
     ProgressMeter meter = {.terminal = isatty(STDERR_FILENO)};
     TrainOptions options = arguments->train;
     options.folder = arguments->output;
-    options.on_step = arguments->quiet ? NULL : show_progress;
-    options.context = &meter;
     options.profile = arguments->profile || arguments->trace;
-    options.wants_stop = stop_was_requested;
+    bool shows = !arguments->quiet && engine_leads(engine);
+    TrainJob job = {.options = options,
+                    .data.path = options.data,
+                    .eval_data.path = options.eval_data,
+                    .hooks = {.on_baseline = shows ? show_baseline : NULL,
+                              .on_step = shows ? show_progress : NULL,
+                              .was_signalled = stop_was_requested,
+                              .context = &meter,
+                              .explain_divergence = explain_divergence}};
     Profile profile = {0};
-    bool ok = train(engine, &options, error);
+    bool ok = train(engine, &job, error);
     catch_stop_signals(false);
     end_progress(&meter);
     ok = ok && (!options.profile || finish_profile(engine, &profile, error)) &&
-         save_trace(engine, &profile,
-                    arguments->trace ? arguments->trace
-                                     : path_join(&arguments->arena, options.folder, "trace.json"),
-                    error);
-    if (ok && profile.program) report_profile(&profile, false, out);
-    if (ok && !arguments->quiet && engine_leads(engine))
+         save_trace(engine, &profile, arguments->trace, error);
+    if (ok && profile.program) report_profile(&profile, out);
+    if (ok && shows)
         fprintf(stderr, "saved %s%s\n", path_join(&arguments->arena, options.folder, "model.safetensors"),
-                engine->adaptation.lora.count ? ", with its adapters apart; `tpcc merge` folds them in" : "");
+                engine->how.lora.count ? ", with its adapters apart; `tpcc merge` folds them in" : "");
     return ok;
 }
 
@@ -109,15 +102,16 @@ static bool time_steps(Engine *engine, Arguments *arguments, Text *out, Error *e
                error))
         return false;
     report_bench(engine, &result, arguments->json, out);
-    return save_trace(engine, &result.profile,
-                      arguments->trace ? arguments->trace : named_after_model(arguments, "trace.json"),
-                      error);
+    return save_trace(engine, &result.profile, arguments->trace, error);
 }
 
 static bool compile_command(Arguments *arguments, Error *error) {
+    if (!arguments->output) arguments->output = named_after_model(arguments, "plan");
     return with_engine(arguments, write_plan, error);
 }
 static bool bench_command(Arguments *arguments, Error *error) {
+    if (arguments->profile && !arguments->trace)
+        arguments->trace = named_after_model(arguments, "trace.json");
     return with_engine(arguments, time_steps, error);
 }
 static bool inspect_command(Arguments *arguments, Error *error) {
@@ -135,13 +129,18 @@ static bool run_file_command(Arguments *arguments, Error *error) {
 
 static bool train_command(Arguments *arguments, Error *error) {
     const TrainOptions *options = &arguments->train;
-    if (options->eval_every > 0 && !options->eval_data) return FAIL(error, "--eval-every needs --eval-data");
-    if (options->keep_best && !options->eval_data) return FAIL(error, "--keep-best needs --eval-data");
+    if (arguments->profile && !arguments->trace && arguments->output)
+        arguments->trace = path_join(&arguments->arena, arguments->output, "trace.json");
     catch_stop_signals(true);
     return required(arguments, options->data, "--data", error) &&
            required(arguments, (options->steps >= 0) != (options->epochs >= 0), "either --steps or --epochs",
                     error) &&
            required(arguments, arguments->output, "-o", error) && with_engine(arguments, train_model, error);
+}
+
+static bool eval_command(Arguments *arguments, Error *error) {
+    return required(arguments, arguments->train.data, "--data", error) &&
+           with_engine(arguments, evaluate_file, error);
 }
 
 static bool check_command(Arguments *arguments, Error *error) {
@@ -161,7 +160,7 @@ static bool check_command(Arguments *arguments, Error *error) {
 }
 
 static bool import_command(Arguments *arguments, Error *error) {
-    if (!required(arguments, arguments->output, "-o", error) ||
+    if (!required(arguments, arguments->output, "-o", error) || !guard_inputs(arguments, NULL, error) ||
         !import_model(arguments->path, (ImportedLoss)arguments->loss, arguments->output,
                       (Sink){print_warning}, error))
         return false;
@@ -170,7 +169,7 @@ static bool import_command(Arguments *arguments, Error *error) {
 }
 
 static bool merge_command(Arguments *arguments, Error *error) {
-    if (!required(arguments, arguments->output, "-o", error) ||
+    if (!required(arguments, arguments->output, "-o", error) || !guard_inputs(arguments, NULL, error) ||
         !merge_adapters(arguments->path, arguments->output, error))
         return false;
     fprintf(stderr, "wrote %s\n", path_join(&arguments->arena, arguments->output, "model.safetensors"));
@@ -194,6 +193,10 @@ const Command commands[COMMAND_COUNT] = {
                "Trains with the model's \"train\" settings, and saves DIR/model.safetensors and a "
                "checkpoint. With a\nHugging Face folder as --weights, DIR becomes one too. " PLAN_OR_MODEL,
                train_command},
+    [EVAL] = {"eval", "PLAN [--weights W] --data FILE [--json]", "measure the loss and the metrics on a file",
+              "A mean over targets is that of the whole file, whatever the batch size. A language model also "
+              "gets its\nperplexity and token accuracy. " PLAN_OR_MODEL,
+              eval_command},
     [GENERATE] =
         {"generate", "PLAN [--weights W] (--prompt TEXT | --tokens IDS | --prompts FILE) [FLAGS]",
          "sample from a causal language model",

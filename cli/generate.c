@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/generate.h"
 #include "cli/cli.h"
+#include "engine/generate.h"
 
 enum { ASCII_VOCABULARY = 128, BYTE_VOCABULARY = 256, DEFAULT_TOKENS = 64, MOST_SAMPLED = 1 << 28 };
 
@@ -60,29 +60,50 @@ static bool read_prompts(Reader *r) {
     return ok && (r->prompts.count || FAIL(r->error, "%s has no prompts", arguments->prompt_file));
 }
 
-static void print_completion(const Reader *r, const Completions *all, int index, Text *out) {
-    int64_t first = index * all->max_tokens, length = 0;
-    while (length < all->max_tokens && all->mask[first + length]) length++;
-    const Prompt *prompt = &r->prompts.items[index];
-    if (r->arguments->json) {
-        text_printf(out, "%s{\"tokens\": [", index ? ", " : "");
-        for (int64_t i = 0; i < length; i++) text_printf(out, "%s%d", i ? ", " : "", all->tokens[first + i]);
-        text_put(out, "], \"logprobs\": [");
-        for (int64_t i = 0; i < length; i++) {
-            text_put(out, i ? ", " : "");
-            text_json_float(out, all->logprobs[first + i]);
+static int64_t completion_length(const Completions *all, int index) {
+    const uint8_t *mask = all->mask + index * all->max_tokens;
+    int64_t length = 0;
+    while (length < all->max_tokens && mask[length]) length++;
+    return length;
+}
+
+static void put_bytes(const int32_t *tokens, int64_t count, Text *out) {
+    for (int64_t i = 0; i < count; i++) text_append(out, &(char){(char)tokens[i]}, 1);
+}
+
+// Text follows its prompt, and ids stand alone.
+static void print_completions(const Reader *r, const Completions *all, Text *out) {
+    for (int index = 0; index < r->prompts.count; index++) {
+        const Prompt *prompt = &r->prompts.items[index];
+        const int32_t *tokens = all->tokens + index * all->max_tokens;
+        int64_t length = completion_length(all, index);
+        if (r->prints_text) {
+            put_bytes(prompt->tokens, prompt->length, out);
+            put_bytes(tokens, length, out);
+        } else {
+            for (int64_t i = 0; i < length; i++) text_printf(out, "%s%d", i ? "," : "", tokens[i]);
         }
-        text_put(out, "]}");
-        return;
+        text_put(out, "\n");
     }
-    for (int64_t i = r->prints_text ? -prompt->length : 0; i < length; i++) {
-        int32_t token = i < 0 ? prompt->tokens[prompt->length + i] : all->tokens[first + i];
-        if (r->prints_text)
-            text_append(out, &(char){(char)token}, 1);
-        else
-            text_printf(out, "%s%d", i ? "," : "", token);
+}
+
+static void print_completions_as_json(const Completions *all, int count, Text *out) {
+    JsonTree *object = json_new_object();
+    JsonTree *list = json_add_list(object, "completions");
+    for (int index = 0; index < count; index++) {
+        JsonTree *completion = json_add_object(list, NULL);
+        JsonTree *tokens = json_add_list(completion, "tokens");
+        JsonTree *logprobs = json_add_list(completion, "logprobs");
+        int64_t first = index * all->max_tokens;
+        int64_t end = first + completion_length(all, index);
+        for (int64_t i = first; i < end; i++) {
+            json_add_integer(tokens, NULL, all->tokens[i]);
+            json_add_f32(logprobs, NULL, all->logprobs[i]);
+        }
     }
-    text_put(out, "\n");
+    json_add_f32(object, "seconds", all->seconds);
+    json_print_line(out, object);
+    json_free(object);
 }
 
 static bool write_completions(const Completions *all, int64_t count, const char *path, Error *error) {
@@ -133,10 +154,10 @@ bool generate_completions(Engine *engine, Arguments *arguments, Text *out, Error
                        NEW_ARRAY(&arguments->arena, float, size),
                        NEW_ARRAY(&arguments->arena, uint8_t, size)};
     if (!generate(engine, &options, &all, error)) return false;
-    if (arguments->json) text_put(out, "{\"completions\": [");
-    for (int i = 0; i < r.prompts.count && (arguments->json || !arguments->output); i++)
-        print_completion(&r, &all, i, out);
-    if (arguments->json) text_printf(out, "], \"seconds\": %.6f}\n", all.seconds);
+    if (arguments->json)
+        print_completions_as_json(&all, r.prompts.count, out);
+    else if (!arguments->output)
+        print_completions(&r, &all, out);
     return !arguments->output || !engine_leads(engine) ||
            write_completions(&all, r.prompts.count, arguments->output, error);
 }

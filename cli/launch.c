@@ -10,8 +10,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "train/run_folder.h"
+#include "base/process.h"
 #include "cli/cli.h"
+#include "train/run_folder.h"
 
 // Statuses that tpcc itself never exits with.
 enum { NO_MPIRUN = 127 };
@@ -22,7 +23,6 @@ static _Noreturn void become_mpirun(pid_t launcher, int ranks, const Arguments *
     char self[4096] = "";
     if (readlink("/proc/self/exe", self, sizeof self - 1) < 0) _exit(NO_MPIRUN);
     const char *const start[] = {"mpirun",
-                                 "--quiet",
                                  "--allow-run-as-root",
                                  "--oversubscribe",
                                  "--bind-to",
@@ -43,6 +43,8 @@ static _Noreturn void become_mpirun(pid_t launcher, int ranks, const Arguments *
     for (const char *const *word = arguments->words; *word; word++) VEC_PUSH(&arena, command, *word);
     VEC_PUSH(&arena, command, NULL);
     setenv(LAUNCHER_VARIABLE, arena_format(&arena, "%ld", (long)launcher), true);
+    // This is --quiet, which Open MPI 5 would refuse.
+    setenv("OMPI_MCA_orte_execute_quiet", "1", true);
     // On SIGINT or SIGTERM mpirun would kill the ranks before they had saved, so it must not hear the
     // terminal.
     if (arguments->command == TRAIN) setsid();
@@ -103,11 +105,18 @@ static bool wait_for_mpirun(pid_t child, int *status, bool *hung) {
             if (idle_looks > MOST_IDLE_LOOKS) *hung = !kill(child, SIGKILL);
         }
         // mpirun passes SIGUSR1 on. It is repeated, since a rank that is still starting would miss it.
-        if (stop_was_requested() && seconds_now() - asked_at >= 2) {
+        if (stop_was_requested(NULL) && seconds_now() - asked_at >= 2) {
             kill(child, SIGUSR1);
             asked_at = seconds_now();
         }
     }
+}
+
+static bool mpirun_is_foreign(void) {
+    static const char *const ask[] = {"sh", "-c", "mpirun --version | grep -q -e HYDRA -e Intel"};
+    int status;
+    return run_command(&(Strings){(const char **)ask, COUNT_OF(ask)}, "/dev/null", &status, &(Error){0}) &&
+           !status;
 }
 
 // The ranks say what went wrong with them. Only a death needs words from here.
@@ -127,10 +136,16 @@ bool launch_ranks(int ranks, const Arguments *arguments, Error *error) {
         return FAIL_ENVIRONMENT(
             error, "%d ranks need Open MPI's mpirun, which cannot be run; on Debian, install openmpi-bin",
             ranks);
-    if (code == 128 + SIGUSR1 && stop_was_requested()) {
+    if (code == 128 + SIGUSR1 && stop_was_requested(NULL)) {
         error_set(error, STATUS_STOPPED, "stopped by a signal before the first step");
         return false;
     }
+    if (code && code != STATUS_STOPPED && mpirun_is_foreign())
+        return FAIL_ENVIRONMENT(
+            error,
+            "%d ranks need Open MPI's mpirun, but the first on the PATH is that of MPICH or "
+            "Intel MPI; put Open MPI's before it",
+            ranks);
     if (code > 128)
         return FAIL_ENVIRONMENT(error,
                                 "a rank was lost: it was ended by signal %d (%s), so the others were stopped",

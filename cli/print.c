@@ -4,70 +4,104 @@
 
 #include "base/embedded.h"
 #include "base/scanner.h"
+#include "base/template.h"
 #include "cli/cli.h"
 
 static int count_public_attrs(const Op *op) {
     int count = 0;
-    while (count < op_attr_count(op) && !op->attrs[count].internal) count++;
+    while (count < op->attr_count && !op->attrs[count].internal) count++;
     return count;
 }
 
-static void put_words(Text *out, const char *const *words, const char *quote, const char *separator) {
-    for (int i = 0; words[i]; i++) text_printf(out, "%s%s%s%s", i ? separator : "", quote, words[i], quote);
+static void put_words(Text *out, const char *const *words, const char *separator) {
+    for (int i = 0; words[i]; i++) text_printf(out, "%s%s", i ? separator : "", words[i]);
 }
 
-static void put_attr_schema(const AttrSpec *spec, Text *out) {
-    static const char *const kinds[] = {[ATTR_INT] = "integer",
-                                        [ATTR_NUMBER] = "number",
-                                        [ATTR_BOOL] = "flag",
-                                        [ATTR_INTS] = "integers",
-                                        [ATTR_NUMBERS] = "numbers"};
-    text_printf(out, ", \"%s\": {\"anyOf\": [", spec->name);
+static void add_attr_schema(const AttrSpec *spec, JsonTree *properties) {
+    static const char *const definitions[] = {[ATTR_INT] = "#/definitions/integer",
+                                              [ATTR_NUMBER] = "#/definitions/number",
+                                              [ATTR_BOOL] = "#/definitions/flag",
+                                              [ATTR_INTS] = "#/definitions/integers",
+                                              [ATTR_NUMBERS] = "#/definitions/numbers"};
+    JsonTree *choices = json_add_list(json_add_object(properties, spec->name), "anyOf");
+    JsonTree *given = json_add_object(choices, NULL);
     if (spec->kind == ATTR_WORD) {
-        text_put(out, "{\"enum\": [");
-        put_words(out, spec->words, "\"", ", ");
-        text_put(out, "]}");
+        JsonTree *words = json_add_list(given, "enum");
+        for (const char *const *word = spec->words; *word; word++) json_add_string(words, NULL, *word);
     } else {
-        text_printf(out, "{\"$ref\": \"#/definitions/%s\"}", kinds[spec->kind]);
+        json_add_string(given, "$ref", definitions[spec->kind]);
     }
-    text_put(out, spec->required ? "]}" : ", {\"type\": \"null\"}]}");
+    if (!spec->required) json_add_string(json_add_object(choices, NULL), "type", "null");
 }
 
-static void put_op_schema(const Op *op, Text *out) {
+static void describe_node_of(const Op *op, JsonTree *schema) {
+    static const char *const of_any_node[] = {"op", "out", "if", "precision", "comment"};
     int least, most;
     op_operand_range(op, &least, &most);
-    text_printf(out,
-                "        {\"if\": {\"properties\": {\"op\": {\"const\": \"%s\"}}, \"required\": [\"op\"]},\n "
-                "        \"then\": {\"required\": [\"op\"%s",
-                op->name, least ? ", \"in\"" : "");
-    for (int i = 0; i < count_public_attrs(op); i++)
-        if (op->attrs[i].required) text_printf(out, ", \"%s\"", op->attrs[i].name);
-    text_printf(out,
-                "], \"additionalProperties\": false, \"properties\": {\"op\": true, \"out\": true, \"if\": "
-                "true, \"precision\": true, \"comment\": true,\n"
-                "          \"in\": {\"description\": \"%s\", \"minItems\": %d, \"maxItems\": %d}",
-                op->operands, least, most);
-    for (int i = 0; i < count_public_attrs(op); i++) put_attr_schema(&op->attrs[i], out);
-    text_put(out, "}}},\n");
+    JsonTree *required = json_add_list(schema, "required");
+    json_add_string(required, NULL, "op");
+    if (least) json_add_string(required, NULL, "in");
+    json_add_bool(schema, "additionalProperties", false);
+
+    JsonTree *properties = json_add_object(schema, "properties");
+    for (int i = 0; i < COUNT_OF(of_any_node); i++) json_add_bool(properties, of_any_node[i], true);
+    JsonTree *operands = json_add_object(properties, "in");
+    json_add_string(operands, "description", op->operands);
+    json_add_integer(operands, "minItems", least);
+    json_add_integer(operands, "maxItems", most);
+    for (int i = 0; i < count_public_attrs(op); i++) {
+        if (op->attrs[i].required) json_add_string(required, NULL, op->attrs[i].name);
+        add_attr_schema(&op->attrs[i], properties);
+    }
+}
+
+// If a node names this op, then it has the op's operands and attributes.
+static void add_op_rule(const Op *op, JsonTree *rules) {
+    JsonTree *rule = json_add_object(rules, NULL);
+    JsonTree *condition = json_add_object(rule, "if");
+    JsonTree *properties = json_add_object(condition, "properties");
+    json_add_string(json_add_object(properties, "op"), "const", op->name);
+    json_add_string(json_add_list(condition, "required"), NULL, "op");
+    describe_node_of(op, json_add_object(rule, "then"));
+}
+
+// A line for each item, moved in to where the schema's template has the list.
+static void print_rules(const JsonTree *rules, Text *out) {
+    enum { MARGIN = 6 };
+    Text lines = {0};
+    json_print_indented(&lines, rules, 1);
+    for (char *rest = lines.data, *line; (line = strtok_r(rest, "\n", &rest));) {
+        if (out->length) text_printf(out, "\n%*s", MARGIN, "");
+        text_put(out, line);
+    }
+    text_free(&lines);
 }
 
 static void print_schema(Text *out) {
-    const char *text = embedded_find("cli/schema.json.in")->contents.data, *names = strstr(text, "${names}"),
-               *ops = strstr(text, "${ops}");
-    text_append(out, text, (size_t)(names - text));
-    for (int i = 0, listed = 0; op_at(i); i++)
-        if (op_at(i)->lower) text_printf(out, "%s\"%s\"", listed++ ? ", " : "", op_at(i)->name);
-    text_append(out, names + strlen("${names}"), (size_t)(ops - names) - strlen("${names}"));
-    for (int i = 0; op_at(i); i++)
-        if (op_at(i)->lower) put_op_schema(op_at(i), out);
-    text_put(out, ops + strlen("${ops}"));
+    JsonTree *names = json_new_list(), *rules = json_new_list();
+    for (int i = 0; op_at(i); i++) {
+        if (!op_at(i)->lower) continue;
+        json_add_string(names, NULL, op_at(i)->name);
+        add_op_rule(op_at(i), rules);
+    }
+    Arena arena = {0};
+    Map blanks = {0};
+    Text text = {0};
+    json_print_inline(&text, names);
+    fill_blank(&arena, &blanks, "names", text_finish(&text, &arena).data);
+    print_rules(rules, &text);
+    fill_blank(&arena, &blanks, "ops", text_finish(&text, &arena).data);
+    expand_template(out, embedded_find("cli/schema.json.in")->contents.data, &blanks);
+    json_free(names);
+    json_free(rules);
+    arena_free(&arena);
 }
 
 static void put_attr_row(const AttrSpec *spec, Text *out) {
     text_printf(out, spec->required ? "**`%s`**" : "`%s`", spec->name);
     if (spec->kind == ATTR_WORD) {
         text_put(out, " (");
-        put_words(out, spec->words, "", ", ");
+        put_words(out, spec->words, ", ");
         text_put(out, ")");
     }
     if (spec->required || (spec->kind != ATTR_WORD && (spec->fallback == 0 || isinf(spec->fallback)))) return;
@@ -126,19 +160,19 @@ static void print_man(Text *out) {
                   ".SH SYNOPSIS\n.B tpcc\n.I COMMAND\n[\\fIARGUMENTS\\fP]\n.SH COMMANDS");
     for (CommandId id = 0; id < COMMAND_COUNT; id++) {
         Text shared = {0};
-        FlagHelp flag;
+        const Flag *flag;
         text_printf(out, "\n.SS tpcc %s", commands[id].name);
         put_roff(out, "\n\\&", commands[id].usage);
         put_roff(out, "\n.PP\n\\&", commands[id].details);
-        for (int i = 0; flag_of(id, i, &flag); i++) {
-            if (map_get(&described, flag.help)) {
-                put_roff(&shared, shared.length ? ", " : "\n.PP\nAlso, as above: ", flag.name);
+        for (int i = 0; (flag = flag_of(id, i)); i++) {
+            if (map_get(&described, flag->help)) {
+                put_roff(&shared, shared.length ? ", " : "\n.PP\nAlso, as above: ", flag->name);
                 continue;
             }
-            map_put(&arena, &described, flag.help, &arena);
-            put_roff(out, "\n.TP\n\\fB", flag.name);
-            put_roff(out, "\\fP ", flag.value_name);
-            put_roff(out, "\n\\&", flag.help);
+            map_put(&arena, &described, flag->help, &arena);
+            put_roff(out, "\n.TP\n\\fB", flag->name);
+            put_roff(out, "\\fP ", flag->value_name);
+            put_roff(out, "\n\\&", flag->help);
         }
         text_put(out, text_finish(&shared, &arena).data);
     }
@@ -154,15 +188,15 @@ static void print_completion(Text *out) {
     for (CommandId id = 0; id < COMMAND_COUNT; id++) text_printf(out, " %s", commands[id].name);
     text_put(out, "' ;;\n    2:print:*) words='schema ops man completion' ;;\n");
     for (CommandId id = 0; id < COMMAND_COUNT; id++) {
-        FlagHelp flag;
-        for (int i = 0; flag_of(id, i, &flag); i++) {
-            if (!flag.words) continue;
-            text_printf(out, "    *:%s:%s) words='", commands[id].name, flag.name);
-            put_words(out, flag.words, "", " ");
+        const Flag *flag;
+        for (int i = 0; (flag = flag_of(id, i)); i++) {
+            if (!flag->words) continue;
+            text_printf(out, "    *:%s:%s) words='", commands[id].name, flag->name);
+            put_words(out, flag->words, " ");
             text_put(out, "' ;;\n");
         }
         text_printf(out, "    *:%s:*) flags='--help", commands[id].name);
-        for (int i = 0; flag_of(id, i, &flag); i++) text_printf(out, " %s", flag.name);
+        for (int i = 0; (flag = flag_of(id, i)); i++) text_printf(out, " %s", flag->name);
         text_put(out, "' ;;\n");
     }
     text_put(out, "  esac\n  [[ $word != -* ]] || words=\"$words $flags\"\n  COMPREPLY=($(compgen -W "

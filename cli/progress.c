@@ -29,6 +29,11 @@ static void show_means(ProgressMeter *meter, const char *title, int64_t number, 
     fputc('\n', stderr);
 }
 
+bool show_baseline(void *context, const StepReport *report) {
+    show_means(context, "eval before training, at step", 0, report->names, report->baseline->values);
+    return false;
+}
+
 static void show_step(ProgressMeter *meter, const StepReport *report) {
     double left = meter->seconds / (double)meter->steps * (double)(report->total_steps - report->step);
     fprintf(stderr, "%sstep %" PRId64 "/%" PRId64, meter->terminal ? "\r\033[K" : "", report->step,
@@ -41,7 +46,7 @@ static void show_step(ProgressMeter *meter, const StepReport *report) {
 }
 
 // The first and last steps always get a line. Epochs that pass in a blink are not all shown, unless few.
-void show_progress(void *context, const StepReport *report) {
+bool show_progress(void *context, const StepReport *report) {
     enum { EPOCHS_ALWAYS_SHOWN = 50 };
     ProgressMeter *meter = context;
     double now = seconds_now();
@@ -59,8 +64,9 @@ void show_progress(void *context, const StepReport *report) {
         *meter = (ProgressMeter){meter->terminal, .last_shown = now, .last_kept = now};
     }
     bool show = keep || report->epoch <= EPOCHS_ALWAYS_SHOWN;
-    if (report->epoch_means && show)
+    if (report->ends_epoch && show)
         show_means(meter, "epoch", report->epoch, report->names, report->epoch_means);
-    if (report->eval_means && show)
-        show_means(meter, "eval at step", report->step, report->names, report->eval_means);
+    if (report->evaluation && show)
+        show_means(meter, "eval at step", report->step, report->names, report->evaluation->values);
+    return false;
 }

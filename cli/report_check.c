@@ -6,60 +6,55 @@
 static const char *const kind_names[] = {"unreachable",   "zero",           "underflow",  "non_finite",
                                          "zero_at_first", "some_underflow", "inaccurate", "lost_updates"};
 
-static void params_as_json(const CheckReport *report, Text *out) {
-    for (int i = 0; i < report->params.count; i++) {
-        const ParamReport *param = &report->params.items[i];
-        put_string(out, i ? ", {" : "{", "name", param->name);
-        if (param->unreachable) put_string(out, ", ", "unreachable", param->unreachable);
-        for (int s = 0; s < SETUP_COUNT; s++) {
-            put_string(out, s ? "}, {" : ", \"setups\": [{", "setup", report->setups[s].name);
-            put_number(out, "grad_norm", param->in[s].norm);
-            put_number(out, "zero_share", param->in[s].zero_share);
-            put_count(out, "non_finite", param->in[s].non_finite);
-            put_number(out, "error", gradient_error(report, param, s));
-            put_number(out, "lost_update_share", lost_share(&param->in[s]));
-        }
-        text_put(out, "}]}");
+static void setup_as_json(const SetupReport *setup, JsonTree *object) {
+    json_add_string(object, "name", setup->name);
+    json_add_string(object, "flags", setup->flags);
+    json_add_f32(object, "loss", setup->loss);
+    json_add_f32(object, "grad_norm", setup->grad_norm);
+    if (setup->loss_scale > 0) json_add_f32(object, "loss_scale", setup->loss_scale);
+}
+
+static void param_as_json(const CheckReport *report, const ParamReport *param, JsonTree *object) {
+    json_add_string(object, "name", param->name);
+    if (param->unreachable) json_add_string(object, "unreachable", param->unreachable);
+    JsonTree *setups = json_add_list(object, "setups");
+    for (int s = 0; s < SETUP_COUNT; s++) {
+        JsonTree *setup = json_add_object(setups, NULL);
+        json_add_string(setup, "setup", report->setups[s].name);
+        json_add_f32(setup, "grad_norm", param->in[s].norm);
+        json_add_f32(setup, "zero_share", param->in[s].zero_share);
+        json_add_integer(setup, "non_finite", param->in[s].non_finite);
+        json_add_f32(setup, "error", gradient_error(report, param, s));
+        json_add_f32(setup, "lost_update_share", lost_share(&param->in[s]));
     }
 }
 
-static void finding_as_json(const CheckReport *report, const Finding *finding, Text *out) {
-    put_string(out, "{", "kind", kind_names[finding->kind]);
-    put_string(out, finding_is_fatal(finding) ? ", \"fatal\": true, " : ", \"fatal\": false, ", "message",
-               finding->message);
-    text_put(out, ", \"parameters\": [");
-    for (int i = 0; i < finding->params.count; i++) {
-        text_put(out, i ? ", " : "");
-        text_json_string(out, finding->params.items[i]);
-    }
-    text_put(out, "], \"setups\": [");
-    for (int s = 0, listed = 0; s < SETUP_COUNT; s++)
-        if (finding->setups & 1U << s)
-            text_printf(out, "%s\"%s\"", listed++ ? ", " : "", report->setups[s].name);
-    text_put(out, "]}");
+static void finding_as_json(const CheckReport *report, const Finding *finding, JsonTree *object) {
+    json_add_string(object, "kind", kind_names[finding->kind]);
+    json_add_bool(object, "fatal", finding_is_fatal(finding));
+    json_add_string(object, "message", finding->message);
+    json_add_strings(object, "parameters", finding->params);
+    JsonTree *setups = json_add_list(object, "setups");
+    for (int s = 0; s < SETUP_COUNT; s++)
+        if (finding->setups & 1U << s) json_add_string(setups, NULL, report->setups[s].name);
 }
 
 static void check_as_json(const CheckReport *report, Text *out) {
-    put_string(out, "{", "name", report->model_name);
-    text_printf(out, ", \"gradients_flow\": %s", report->gradients_flow ? "true" : "false");
-    put_string(out, ", ", "flags", report->flags);
-    put_string(out, ", ", "advice", report->advice);
-    for (int s = 0; s < SETUP_COUNT; s++) {
-        const SetupReport *setup = &report->setups[s];
-        put_string(out, s ? "}, {" : ", \"setups\": [{", "name", setup->name);
-        put_string(out, ", ", "flags", setup->flags);
-        put_number(out, "loss", setup->loss);
-        put_number(out, "grad_norm", setup->grad_norm);
-        if (setup->loss_scale > 0) put_number(out, "loss_scale", setup->loss_scale);
-    }
-    text_put(out, "}], \"parameters\": [");
-    params_as_json(report, out);
-    text_put(out, "], \"findings\": [");
-    for (int i = 0; i < report->findings.count; i++) {
-        text_put(out, i ? ", " : "");
-        finding_as_json(report, &report->findings.items[i], out);
-    }
-    text_put(out, "]}\n");
+    JsonTree *object = json_new_object();
+    json_add_string(object, "name", report->model_name);
+    json_add_bool(object, "gradients_flow", report->gradients_flow);
+    json_add_string(object, "flags", report->flags);
+    json_add_string(object, "advice", report->advice);
+    JsonTree *setups = json_add_list(object, "setups");
+    for (int s = 0; s < SETUP_COUNT; s++) setup_as_json(&report->setups[s], json_add_object(setups, NULL));
+    JsonTree *params = json_add_list(object, "parameters");
+    for (int i = 0; i < report->params.count; i++)
+        param_as_json(report, &report->params.items[i], json_add_object(params, NULL));
+    JsonTree *findings = json_add_list(object, "findings");
+    for (int i = 0; i < report->findings.count; i++)
+        finding_as_json(report, &report->findings.items[i], json_add_object(findings, NULL));
+    json_print_line(out, object);
+    json_free(object);
 }
 
 static void print_setup(const CheckReport *report, int s, Text *out) {

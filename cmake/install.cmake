@@ -16,7 +16,7 @@ configure_file(cmake/tpccConfig.cmake.in package/tpccConfig.cmake @ONLY)
 write_basic_package_version_file(package/tpccConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 
 install(TARGETS tpcc tpcc_static tpcc_shared)
-install(FILES include/tpcc.h TYPE INCLUDE)
+install(FILES api/tpcc.h TYPE INCLUDE)
 install(FILES "${PROJECT_BINARY_DIR}/tpcc.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 install(DIRECTORY "${PROJECT_BINARY_DIR}/package/" DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/tpcc")
 install(FILES "${PROJECT_BINARY_DIR}/tpcc.1" DESTINATION "${CMAKE_INSTALL_MANDIR}/man1")
@@ -24,6 +24,7 @@ install(FILES "${PROJECT_BINARY_DIR}/tpcc.bash" DESTINATION "${CMAKE_INSTALL_DAT
 install(DIRECTORY models examples DESTINATION "${CMAKE_INSTALL_DATADIR}/tpcc" PATTERN __pycache__ EXCLUDE)
 install(PROGRAMS python/convert_checkpoint.py python/make_conversations.py python/make_tokens.py
         DESTINATION "${CMAKE_INSTALL_DATADIR}/tpcc/python")
+install(FILES python/spare_inputs.py DESTINATION "${CMAKE_INSTALL_DATADIR}/tpcc/python")
 install(FILES docs/model.schema.json DESTINATION "${CMAKE_INSTALL_DATADIR}/tpcc")
 install(FILES README.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)

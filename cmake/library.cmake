@@ -2,7 +2,6 @@
 # but the public ones is local, so that none can clash with a caller's.
 file(GLOB library_sources CONFIGURE_DEPENDS api/*.c)
 add_library(tpcc_public STATIC ${library_sources})
-target_include_directories(tpcc_public PRIVATE include)
 target_link_libraries(tpcc_public PRIVATE tpcc_core)
 add_custom_command(
   OUTPUT libtpcc.o

@@ -1,9 +1,9 @@
 // What a target provides: a loop skeleton around the shared body, and a compiler.
 #pragma once
 
-#include "model/target.h"
 #include "codegen/kernel.h"
 #include "model/program.h"
+#include "model/target.h"
 
 // Stands for the kernel's symbol in printed source, so that equal kernels print equal text.
 #define SYMBOL_MARK "@"

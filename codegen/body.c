@@ -17,7 +17,8 @@ void print_line(Printer *p, const char *format, ...) {
 }
 
 const char *arg_type(const KernelArg *arg) {
-    static const char *const types[] = {"mem_bool", "mem_i32", "mem_i64", "mem_f16", "mem_bf16", "mem_f32"};
+    static const char *const types[] = {"mem_bool", "mem_i32", "mem_i64",  "mem_f16",
+                                        "mem_bf16", "mem_f32", "mem_q8_0", "mem_q4_0"};
     return arg->fault ? "Fault" : types[arg->node ? arg->node->dtype : F32];
 }
 
@@ -74,7 +75,8 @@ static const char *apply_expression(const Kernel *k, const Instr *instr, Arena *
 }
 
 const char *access_of(const Kernel *k, const Instr *instr, const char *more_offset, Arena *arena) {
-    return arena_format(arena, "a%d + (%s)%s, %" PRId64 ", %s", instr->arg, offset_of(k, instr, arena),
+    const char *joint = dtype_has_blocks(instr->dtype) ? "," : " +"; // no pointer reaches into a block
+    return arena_format(arena, "a%d%s (%s)%s, %" PRId64 ", %s", instr->arg, joint, offset_of(k, instr, arena),
                         more_offset, layout_innermost(&instr->layout).stride,
                         instr->varies ? "lanes" : "ONCE");
 }
@@ -136,7 +138,7 @@ void print_attention_shape(Printer *p) {
                constant_of((Scalar){.f = a->dropout}, F32, &arena));
     print_line(p, "{");
     for (int i = 0; i < ATTENTION_ARGS; i++) {
-        const int64_t *s = a->strides[i];
+        const int64_t *s = p->kernel->library_args.items[i].strides;
         print_line(p, "{%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "},", s[0], s[1], s[2], s[3]);
     }
     print_line(p, "},");
@@ -146,15 +148,33 @@ void print_attention_shape(Printer *p) {
     arena_free(&arena);
 }
 
-void print_selection_shape(Printer *p) {
+static const char *listed(const int64_t *numbers, int count, Arena *arena) {
+    Text text = {0};
+    for (int i = 0; i < count; i++) text_printf(&text, "%" PRId64 ", ", numbers[i]);
+    return arena_format(arena, "{%s}", text_finish(&text, arena).data);
+}
+
+void print_library_call(Printer *p) {
     const Kernel *k = p->kernel;
-    print_line(p, "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %d,", k->rows, k->columns,
-               k->selection.count, k->selection.strides[0], k->selection.strides[1], k->selection.largest);
+    const Node *node = group_anchor(k->group);
+    Arena arena = {0};
+    print_line(p, "{");
+    for (int i = 0; i < k->library_args.count; i++) {
+        const LibraryArg *arg = &k->library_args.items[i];
+        const Node *tensor = k->args.items[i].node;
+        print_line(p, "{%s, %s, %d},", listed(arg->shape.dims, arg->shape.rank, &arena),
+                   listed(arg->strides, arg->shape.rank, &arena), tensor && dtype_is_float(tensor->dtype));
+    }
+    print_line(p, "},");
+    int64_t *attributes = NEW_ARRAY(&arena, int64_t, node->op->attr_count);
+    for (int i = 0; i < node->op->attr_count; i++) attributes[i] = node->attrs[i].i;
+    print_line(p, "%s,", listed(attributes, node->op->attr_count, &arena));
+    arena_free(&arena);
 }
 
 Phrase arg_format(const KernelArg *arg) {
     Phrase format;
     snprintf(format.text, sizeof format.text, "FORMAT_%s",
-             dtype_names[arg->node && dtype_is_half(arg->node->dtype) ? arg->node->dtype : F32]);
+             dtype_names[arg->node && dtype_is_float(arg->node->dtype) ? arg->node->dtype : F32]);
     return format;
 }

@@ -37,7 +37,7 @@ bool is_purpose_of(const Instr *instr, int stage);
 bool *sweep_needs(const Kernel *k, int stage, Arena *arena);
 // The initialiser of the templates' AttentionShape.
 void print_attention_shape(Printer *p);
-// The initialiser of the templates' SelectionShape.
-void print_selection_shape(Printer *p);
+// The initialiser of the templates' LibraryCall.
+void print_library_call(Printer *p);
 // The templates' Format of an argument, such as "FORMAT_bf16".
 Phrase arg_format(const KernelArg *arg);

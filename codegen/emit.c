@@ -11,6 +11,7 @@ typedef struct {
     const Signature *signature;
     const Backend *backend;
     Program *program;
+    const CpuKind *cpu;
     Map kernels; // by text; the value is a pointer to the kernel's number
     Strings sources;
     EmitNotes notes;
@@ -34,9 +35,12 @@ static void place_constants(Emitter *e) {
 static Address address_of(const Emitter *e, const Node *node) {
     const Buffer *buffer = e->f->of[node->id].buffer;
     const Node *owner = buffer->owner;
+    if (owner->op->kind != KIND_STORED) return (Address){SPACE_ARENA, buffer->offset};
     int64_t index = owner->attrs[SOURCE_VALUE].i;
-    if (owner->op == &op_param) return (Address){SPACE_WEIGHTS, e->signature->params.items[index].offset};
-    if (owner->op == &op_state) return (Address){SPACE_STATE, e->signature->states.items[index].offset};
+    if (is_variable(owner)) {
+        const Variable *variable = variable_of(e->signature, owner);
+        return (Address){variable_space(variable), variable->offset};
+    }
     if (owner->op == &op_cache) return (Address){SPACE_CACHE, index};
     if (owner->op == &op_setting) return (Address){SPACE_SETTINGS, index * (int64_t)sizeof(int32_t)};
     return (Address){owner->op == &op_constant ? SPACE_CONSTANTS : SPACE_ARENA, buffer->offset};
@@ -62,7 +66,7 @@ static Address resolve_arg(Emitter *e, const Kernel *kernel, const KernelArg *ar
         return (Address){SPACE_FAULTS, offset, offset, sizeof(Fault), USE_WRITE};
     }
     Address start = address_of(e, arg->node);
-    return (Address){start.space, start.offset + arg->offset * dtype_bytes(arg->node->dtype), start.offset,
+    return (Address){start.space, start.offset + dtype_size(arg->node->dtype, arg->offset), start.offset,
                      e->f->of[arg->node->id].buffer->bytes, use_of(e, kernel, arg->node)};
 }
 
@@ -77,7 +81,10 @@ static const char *with_symbol(const char *source, const char *symbol, Arena *ar
 static int64_t intern_kernel(Emitter *e, Kernel **kernels, int count) {
     Program *program = e->program;
     Arena *scratch = &e->f->arena;
-    KernelInfo info = {.flops = kernels[0]->flops, .bytes = kernels[0]->bytes};
+    KernelKind kind = kernels[0]->kind;
+    KernelInfo info = {.flops = kernels[0]->flops,
+                       .bytes = kernels[0]->bytes,
+                       .multiplies = kind != KERNEL_LOOP && kind != KERNEL_BY_ROWS};
     Text text = {0};
     if (count > 1)
         e->backend->print_batch(kernels, count, &info, &text);
@@ -116,8 +123,17 @@ static void add_launch(Emitter *e, Launch launch, const Group *group) {
     launch.checks_end = program->checks.count;
     launch.awaits = e->awaited;
     launch.updates = group_anchor(group)->phase == PHASE_UPDATE;
+    launch.turns = section_turns(e->f->graph, group_section(group));
     VEC_PUSH(&program->arena, program->launches, launch);
     VEC_PUSH(&e->f->arena, e->notes.times, group->time);
+}
+
+static void add_without_code(Emitter *e, const char *key, KernelInfo info) {
+    Program *program = e->program;
+    int64_t number = program->kernels.count;
+    map_put(&e->f->arena, &e->kernels, key, arena_copy(&e->f->arena, &number, sizeof number));
+    VEC_PUSH(&program->arena, program->kernels, info);
+    VEC_PUSH(&e->f->arena, e->notes.sources, "");
 }
 
 static int64_t intern_collective(Emitter *e, Collective c) {
@@ -127,29 +143,63 @@ static int64_t intern_collective(Emitter *e, Collective c) {
                    arena_format(&e->f->arena, "%s over %s of %s[%" PRId64 "]", collective_names[c.kind],
                                 peers_names[c.over], dtype_names[c.dtype], c.total),
                *key = arena_format(&e->f->arena, "%s %" PRId64 " %d", summary, c.each, c.join);
-    if (!map_get(&e->kernels, key)) {
-        map_put(&e->f->arena, &e->kernels, key,
-                arena_copy(&e->f->arena, &(int64_t){program->kernels.count}, sizeof(int64_t)));
-        VEC_PUSH(&program->arena, program->kernels,
-                 (KernelInfo){"", arena_string(&program->arena, summary), .bytes = c.total * width,
-                              .collective = c});
-        VEC_PUSH(&e->f->arena, e->notes.sources, "");
-    }
-    if (c.kind != ALL_GATHER && e->backend == &cpu_backend)
+    if (!map_get(&e->kernels, key))
+        add_without_code(e, key,
+                         (KernelInfo){"", arena_string(&program->arena, summary), .bytes = c.total * width,
+                                      .collective = c});
+    if (c.kind != ALL_GATHER && !on_accelerator(program))
         program->exchange_bytes =
             max64(program->exchange_bytes, (peers_count(e->signature->mesh, c.over) - 1) * c.each * width);
     return *(int64_t *)map_get(&e->kernels, key);
 }
 
+// Blocks are only ever gathered, so they travel as so many two-byte numbers.
+static Collective in_elements(Collective c) {
+    if (!dtype_has_blocks(c.dtype)) return c;
+    c.total = dtype_size(c.dtype, c.total) / dtype_bytes(BF16);
+    c.each = dtype_size(c.dtype, c.each) / dtype_bytes(BF16);
+    c.dtype = BF16;
+    return c;
+}
+
 static void emit_collective(Emitter *e, Group *group) {
     const Node *node = group_anchor(group);
-    Launch launch = {intern_collective(e, collective_of(node))};
+    Launch launch = {intern_collective(e, in_elements(collective_of(node)))};
     const Kernel owner = {.group = group};
     VEC_PUSH(&e->program->arena, launch.args,
              resolve_arg(e, &owner, &(KernelArg){view_of(&e->f->views, node->in[0])->base}));
     VEC_PUSH(&e->program->arena, launch.args, resolve_arg(e, &owner, &(KernelArg){node}));
     add_launch(e, launch, group);
     VEC_PUSH(&e->f->arena, e->collectives, group);
+}
+
+static int64_t intern_copy(Emitter *e, int64_t bytes) {
+    enum { BYTES_A_NANOSECOND = 10 };
+    Program *program = e->program;
+    const char *summary = arena_format(&e->f->arena, "copy of %" PRId64 " bytes", bytes);
+    if (!map_get(&e->kernels, summary))
+        add_without_code(e, summary,
+                         (KernelInfo){"", arena_string(&program->arena, summary), .bytes = 2 * bytes,
+                                      .nanoseconds = bytes / BYTES_A_NANOSECOND, .copied_bytes = bytes});
+    return *(int64_t *)map_get(&e->kernels, summary);
+}
+
+// A carry needs no copy, since it starts in its own memory, and nor does a next value that was computed
+// there.
+static void emit_loop_op(Emitter *e, Group *group) {
+    const Node *node = group_anchor(group), *value = node->in[node->count - 1];
+    const Node *source = view_of(&e->f->views, value)->base;
+    if (e->f->of[source->id].buffer == e->f->of[node->id].buffer) return;
+    const Kernel owner = {.group = group};
+    int64_t bytes = min64(node_bytes(node), node_bytes(value));
+    Address from = resolve_arg(e, &owner, &(KernelArg){source}),
+            to = resolve_arg(e, &owner, &(KernelArg){node});
+    from.advance = node->op == &op_part ? bytes : 0;
+    to.advance = node->op == &op_stack ? bytes : 0;
+    Launch launch = {intern_copy(e, bytes)};
+    VEC_PUSH(&e->program->arena, launch.args, from);
+    VEC_PUSH(&e->program->arena, launch.args, to);
+    add_launch(e, launch, group);
 }
 
 static void emit_launch(Emitter *e, Kernel **kernels, int count) {
@@ -164,8 +214,9 @@ static void emit_launch(Emitter *e, Kernel **kernels, int count) {
 // Emits the groups that share a time with the one at `first`, and returns the place of the next.
 static int emit_groups(Emitter *e, int first) {
     const Groups *groups = &e->f->groups;
-    if (group_anchor(groups->items[first])->op->kind == KIND_COLLECTIVE) {
-        emit_collective(e, groups->items[first]);
+    OpKind kind = group_anchor(groups->items[first])->op->kind;
+    if (kind == KIND_COLLECTIVE || kind == KIND_LOOP) {
+        (kind == KIND_LOOP ? emit_loop_op : emit_collective)(e, groups->items[first]);
         return first + 1;
     }
     Arena scratch = {0};
@@ -173,8 +224,9 @@ static int emit_groups(Emitter *e, int first) {
     int next = first, launches = 0;
     for (; next < groups->count && groups->items[next]->time == groups->items[first]->time; next++) {
         // A cat's parts are computed straight into it, so it has no kernel.
-        if (group_anchor(groups->items[next])->op == &op_cat) continue;
+        if (group_anchor(groups->items[next])->op->kind == KIND_CAT) continue;
         Kernel *kernel = kernel_from_group(e->f, groups->items[next], &scratch);
+        kernel->cpu = e->cpu;
         launches = e->backend->adapt ? e->backend->adapt(kernel, &scratch) : 1;
         VEC_PUSH(&scratch, kernels, kernel);
     }
@@ -186,17 +238,24 @@ static int emit_groups(Emitter *e, int first) {
     return next;
 }
 
+static int emit_section(Emitter *e, int first) {
+    const Groups *groups = &e->f->groups;
+    Program *program = e->program;
+    int section = group_section(groups->items[first]), before = program->launches.count, next = first;
+    while (next < groups->count && group_section(groups->items[next]) == section) next = emit_groups(e, next);
+    int launches = program->launches.count - before;
+    if (is_loop(section) && launches) program->launches.items[before + launches - 1].closes = launches;
+    return next;
+}
+
 // By id: the smallest table that the value ends up indexing, or 2 if it only has to be positive, or else 0.
 static int64_t *find_bounds(const Fusion *f, Arena *arena) {
     int64_t *bounds = NEW_ARRAY(arena, int64_t, f->graph->nodes.count);
     for (int id = f->graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = f->graph->nodes.items[id];
-        bool passes_on = node->op->kind == KIND_VIEW || node->op == &op_cat || node->op == &op_cast ||
-                         node->op == &op_copy || node->op == &op_where;
-        bool needs_positive =
-            node->op == &op_log || node->op == &op_log1p || node->op == &op_sqrt || node->op == &op_pow;
+        bool passes_on = node->op->kind == KIND_VIEW || node->op->passes_values;
         int64_t bound = node->op == &op_check_index ? node->attrs[0].i
-                        : needs_positive            ? 2
+                        : node->op->needs_positive  ? 2
                         : passes_on                 ? bounds[id]
                                                     : 0;
         for (int i = 0; bound && i < node->count; i++) {
@@ -239,7 +298,10 @@ static void emit_ports(Emitter *e, int loss_root) {
 }
 
 bool emit_program(Fusion *fusion, Target target, const PassContext *context, Program *program) {
-    Emitter e = {fusion, context->signature, target.cpu ? &cpu_backend : &cuda_backend, program};
+    static const Backend *const backends[TARGET_KINDS] = {
+        [TARGET_CPU] = &cpu_backend, [TARGET_CUDA] = &cuda_backend};
+    Emitter e = {fusion, context->signature, backends[target.kind], program, target.cpu};
+    program->kind = target.kind;
     program->target = arena_string(&program->arena, target_name(target).text);
     program->arena_bytes = fusion->arena_bytes;
     program->micro_batches = context->memory.micro_batches;
@@ -249,7 +311,7 @@ bool emit_program(Fusion *fusion, Target target, const PassContext *context, Pro
     program->state_bytes = context->goal == GOAL_TRAIN ? context->signature->state_bytes : 0;
     place_constants(&e);
     emit_ports(&e, context->loss_root);
-    for (int next = 0; next < fusion->groups.count;) next = emit_groups(&e, next);
+    for (int next = 0; next < fusion->groups.count;) next = emit_section(&e, next);
 
     if (wants_dump(context, "emit")) {
         Text text = {0};
@@ -257,6 +319,5 @@ bool emit_program(Fusion *fusion, Target target, const PassContext *context, Pro
         send_dump(context, "emit", fusion->graph, &text);
     }
     if (context->notes) *context->notes = e.notes;
-    if (context->only_sizes) program->toolkit = context->cuda;
     return context->only_sizes || e.backend->build(&e.sources, target, program, context->error);
 }

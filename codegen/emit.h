@@ -1,8 +1,8 @@
 // The last pass: from scheduled groups to a runnable program.
 #pragma once
 
+#include "model/program.h"
 #include "model/target.h"
 #include "passes/pipeline.h"
-#include "model/program.h"
 
 MUST_USE bool emit_program(Fusion *fusion, Target target, const PassContext *context, Program *program);

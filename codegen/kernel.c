@@ -13,7 +13,8 @@ typedef struct {
 
 static int add_arg(Lowerer *l, KernelArg arg) {
     Kernel *k = l->kernel;
-    for (int i = 0; i < k->args.count && k->kind != KERNEL_ATTENTION && k->kind != KERNEL_GEMM; i++)
+    bool by_position = group_anchor(l->group)->op->kind == KIND_LIBRARY;
+    for (int i = 0; i < k->args.count && !by_position; i++)
         if (k->args.items[i].node == arg.node && k->args.items[i].offset == arg.offset &&
             k->args.items[i].fault == arg.fault)
             return i;
@@ -22,16 +23,17 @@ static int add_arg(Lowerer *l, KernelArg arg) {
 }
 
 int64_t layout_bytes(const Layout *layout, DType dtype) {
-    int64_t bytes = dtype_bytes(dtype);
-    for (int i = 0; i < layout->count; i++) bytes *= layout->digits[i].stride ? layout->digits[i].extent : 1;
-    return bytes;
+    int64_t count = 1;
+    for (int i = 0; i < layout->count; i++) count *= layout->digits[i].stride ? layout->digits[i].extent : 1;
+    return dtype_size(dtype, count);
 }
 
-// Moves the layout's offset into the argument, and counts the traffic.
+// Moves the layout's offset into the argument, as far as an address can say it, and counts the traffic.
 static int memory_arg(Lowerer *l, const Node *node, Layout *layout) {
-    int known = l->kernel->args.count, arg = add_arg(l, (KernelArg){node, layout->offset});
+    int64_t within_block = dtype_has_blocks(node->dtype) ? layout->offset % BLOCK_ELEMENTS : 0;
+    int known = l->kernel->args.count, arg = add_arg(l, (KernelArg){node, layout->offset - within_block});
     if (arg == known) l->kernel->bytes += layout_bytes(layout, node->dtype);
-    layout->offset = 0;
+    layout->offset = within_block;
     return arg;
 }
 
@@ -60,9 +62,9 @@ static int lower_operand(Lowerer *l, const Node *operand) {
     const View *view = view_of(&l->f->views, operand);
     const Node *base = view->base;
     Instr instr = {INSTR_LOAD, base->dtype, .layout = over_domain(l, view->layout, operand)};
-    if (base->op == &op_full)
+    if (base->op->kind == KIND_FULL)
         return add_instr(l, (Instr){INSTR_CONSTANT, base->dtype, .value = full_value(base)});
-    if (base->op == &op_iota) {
+    if (base->op->kind == KIND_IOTA) {
         instr.kind = INSTR_INDEX;
         return add_instr(l, instr);
     }
@@ -96,6 +98,7 @@ static int lower_value(Lowerer *l, const Node *node) {
     case KIND_MATMUL: instr.kind = INSTR_PRODUCT; break;
     case KIND_GATHER:
         instr.kind = INSTR_GATHER;
+        instr.dtype = node->in[0]->dtype;
         address_indexed(l, &instr, node, node->in[0], view_of(&l->f->views, node->in[0])->layout);
         break;
     case KIND_SCATTER:
@@ -112,7 +115,7 @@ static int lower_value(Lowerer *l, const Node *node) {
         if (reduces_columns(node)) instr.arg = memory_arg(l, node, &home);
         break;
     default:
-        if (node->op == &op_copy || node->op == &op_pin) return instr.in[0];
+        if (node->op->is_identity) return instr.in[0];
         if (node->op != &op_check_index) break;
         instr.kind = INSTR_CHECK;
         instr.extent = node->attrs[0].i;
@@ -174,6 +177,7 @@ static void assign_stages(Kernel *k) {
 static MatrixOperand matrix_operand(Lowerer *l, const Node *operand) {
     View view = *view_of(&l->f->views, operand);
     MatrixOperand matrix = {.arg = memory_arg(l, view.base, &view.layout)};
+    matrix.batch.offset = view.layout.offset;
     Layout axes[MAX_RANK];
     int batch_axes = operand->shape.rank - 2;
     bool split = layout_split(&view.layout, operand->shape, axes);
@@ -185,13 +189,22 @@ static MatrixOperand matrix_operand(Lowerer *l, const Node *operand) {
     return matrix;
 }
 
+static Factors lower_factors(Lowerer *l, Node *const *in) {
+    Factors factors = {shape_last(in[0]->shape)};
+    factors.a = matrix_operand(l, in[0]);
+    factors.b = matrix_operand(l, in[1]);
+    return factors;
+}
+
 static void lower_product(Lowerer *l, const Node *node) {
     Shape a = node->in[0]->shape;
     Product *p = &l->kernel->product;
-    *p = (Product){shape_span(a, 0, a.rank - 2), a.dims[a.rank - 2], shape_last(node->shape), shape_last(a)};
-    p->a = matrix_operand(l, node->in[0]);
-    p->b = matrix_operand(l, node->in[1]);
-    l->kernel->flops = capped(2.0 * (double)node_size(node) * (double)p->depth);
+    *p = (Product){shape_span(a, 0, a.rank - 2), a.dims[a.rank - 2], shape_last(node->shape)};
+    p->main = lower_factors(l, node->in);
+    if (node->count > FUSED_ADDEND) p->addend = lower_factors(l, node->in + FUSED_ADDEND);
+    p->rounding = node->op == &op_fused_matmul ? (DType)node->attrs[FUSED_ROUNDING].i : F32;
+    p->coarse = node->op == &op_fused_matmul && node->attrs[FUSED_COARSE].i;
+    l->kernel->flops = capped(2.0 * (double)node_size(node) * (double)(p->main.depth + p->addend.depth));
 }
 
 static GemmType gemm_type(DType dtype) {
@@ -212,7 +225,7 @@ static void lower_gemm(Lowerer *l, const Node *node) {
     const Node *before = l->group->members.count > 1 ? l->group->members.items[1] : NULL;
     for (int i = 0; i < GEMM_ARGS; i++) {
         const Node *tensor = i < GEMM_RESULT ? node->in[i] : i == GEMM_RESULT ? node : before;
-        if (!tensor || tensor->op == &op_full) {
+        if (!tensor || tensor->op->kind == KIND_FULL) {
             add_arg(l, (KernelArg){0});
             continue;
         }
@@ -222,20 +235,32 @@ static void lower_gemm(Lowerer *l, const Node *node) {
         bool suits = i > GEMM_RIGHT || layout_as_gemm_operand(&view.layout, matrices, &g->operands[i]);
         INVARIANT(suits); // legalize saw to it
     }
-    l->kernel->flops = capped(2.0 * (double)node_size(node) * (double)g->depth);
 }
 
 // A tensor that is absent, or a constant that stands for none, becomes a null argument.
-static void add_attention_arg(Lowerer *l, const Node *tensor, bool result) {
-    if (!tensor || tensor->op == &op_full) {
+static void add_library_arg(Lowerer *l, const Node *tensor, bool result) {
+    LibraryArg arg = {0};
+    if (!tensor || tensor->op->kind == KIND_FULL) {
         add_arg(l, (KernelArg){0});
-        return;
+    } else {
+        View view =
+            result ? (View){(Node *)tensor, l->f->of[tensor->id].home} : *view_of(&l->f->views, tensor);
+        arg.shape = tensor->shape;
+        bool strided = layout_strides(&view.layout, tensor->shape, arg.strides);
+        INVARIANT(strided); // legalize saw to it
+        memory_arg(l, view.base, &view.layout);
     }
-    View view = result ? (View){(Node *)tensor, l->f->of[tensor->id].home} : *view_of(&l->f->views, tensor);
-    bool strided =
-        layout_strides(&view.layout, tensor->shape, l->kernel->attention.strides[l->kernel->args.count]);
-    INVARIANT(strided); // legalize saw to it
-    memory_arg(l, view.base, &view.layout);
+    VEC_PUSH(l->arena, l->kernel->library_args, arg);
+}
+
+// With places for that many operands and results, whether or not the node has them all.
+static void add_library_args(Lowerer *l, const Node *node, int operands, int results) {
+    const Node **wanted = NEW_ARRAY(l->arena, const Node *, results);
+    wanted[0] = node;
+    for (int i = 1; i < l->group->members.count; i++)
+        wanted[l->group->members.items[i]->attrs[0].i] = l->group->members.items[i];
+    for (int i = 0; i < operands; i++) add_library_arg(l, i < node->count ? node->in[i] : NULL, false);
+    for (int i = 0; i < results; i++) add_library_arg(l, wanted[i], true);
 }
 
 static void lower_attention(Lowerer *l, const Node *node) {
@@ -253,53 +278,37 @@ static void lower_attention(Lowerer *l, const Node *node) {
                      .keys = v[1],
                      .size = q[3],
                      .value_size = v[3]};
-    const Node *results[ATTENTION_ARGS - ATTENTION_FIRST_RESULT] = {node};
-    for (int i = 1; i < l->group->members.count; i++)
-        results[l->group->members.items[i]->attrs[0].i] = l->group->members.items[i];
-    for (int i = 0; i < ATTENTION_FIRST_RESULT; i++)
-        add_attention_arg(l, i < node->count ? node->in[i] : NULL, false);
-    for (int i = 0; i < COUNT_OF(results); i++) add_attention_arg(l, results[i], true);
-
-    double square = (double)min64(a->queries, a->keys),
-           scores = (double)a->queries * (double)a->keys - (a->causal ? square * (square - 1) / 2 : 0);
-    int64_t depths = a->backward ? 3 * a->size + 2 * a->value_size : a->size + a->value_size;
-    l->kernel->flops = capped(2 * (double)(a->batch * a->heads) * scores * (double)depths);
+    add_library_args(l, node, ATTENTION_FIRST_RESULT, ATTENTION_ARGS - ATTENTION_FIRST_RESULT);
 }
 
-static void lower_selection(Lowerer *l, const Node *node) {
-    Kernel *k = l->kernel;
-    View x = *view_of(&l->f->views, node->in[0]);
-    Layout home = l->f->of[node->id].home;
-    k->rows = node->shape.dims[0];
-    k->columns = node->in[0]->shape.dims[1];
-    k->selection = (Selection){node->shape.dims[1], .largest = node->attrs[SELECT_LARGEST].i};
-    k->flops = node_size(node->in[0]);
-    bool strided = layout_strides(&x.layout, node->in[0]->shape, k->selection.strides);
-    INVARIANT(strided); // legalize saw to it
-    memory_arg(l, x.base, &x.layout);
-    memory_arg(l, node, &home);
+static void lower_by_rows(Lowerer *l, const Node *node) {
+    l->kernel->rows = node->shape.dims[0];
+    add_library_args(l, node, node->count, 1 + node->op->library.further_results);
 }
 
-static KernelKind kind_of(const Node *anchor) {
-    if (anchor->op == &op_select) return KERNEL_SELECTION;
-    if (anchor->op == &op_gemm) return KERNEL_GEMM;
-    return anchor->op->kind == KIND_LIBRARY  ? KERNEL_ATTENTION
-           : anchor->op->kind == KIND_MATMUL ? KERNEL_MATMUL
-                                             : KERNEL_LOOP;
+static void lower_library_op(Lowerer *l, const Node *node) {
+    static const struct {
+        KernelKind kind;
+        void (*lower)(Lowerer *, const Node *);
+    } launches[] = {[LAUNCH_BY_ROWS] = {KERNEL_BY_ROWS, lower_by_rows},
+                    [LAUNCH_AS_ATTENTION] = {KERNEL_ATTENTION, lower_attention},
+                    [LAUNCH_AS_GEMM] = {KERNEL_GEMM, lower_gemm}};
+    const LibraryOp *library = &node->op->library;
+    l->kernel->kind = launches[library->launch].kind;
+    l->kernel->flops = library->flops(node);
+    launches[library->launch].lower(l, node);
 }
 
 Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena) {
     const Node *anchor = group_anchor(group);
     Kernel *k = NEW(arena, Kernel);
     Lowerer l = {fusion, group, k, arena};
-    k->kind = kind_of(anchor);
     k->group = group;
     if (anchor->op->kind == KIND_LIBRARY) {
-        (k->kind == KERNEL_ATTENTION ? lower_attention
-         : k->kind == KERNEL_GEMM    ? lower_gemm
-                                     : lower_selection)(&l, anchor);
+        lower_library_op(&l, anchor);
         return k;
     }
+    k->kind = anchor->op->kind == KIND_MATMUL ? KERNEL_MATMUL : KERNEL_LOOP;
     if (k->kind == KERNEL_MATMUL) lower_product(&l, anchor);
     lower_members(&l);
     choose_domain(k, group);

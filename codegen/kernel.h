@@ -2,8 +2,8 @@
 // It holds no names and no addresses, so equal work in different layers is one kernel.
 #pragma once
 
-#include "passes/fusion.h"
 #include "model/program.h"
+#include "passes/fusion.h"
 
 typedef enum {
     // Values.
@@ -52,8 +52,15 @@ typedef struct {
 } MatrixOperand;
 
 typedef struct {
-    int64_t batch, rows, columns, depth;
+    int64_t depth;
     MatrixOperand a, b;
+} Factors;
+
+typedef struct {
+    int64_t batch, rows, columns;
+    Factors main, addend; // the second may have no depth
+    DType rounding;       // of the operands, as they are read
+    bool coarse;          // as in op_fused_matmul
 } Product;
 
 // Its arguments are the gradient's operands (FLASH_Q and on) and then four results, whichever op it is.
@@ -63,21 +70,21 @@ typedef struct {
     bool backward, cached, causal;
     double scale, dropout;
     int64_t batch, heads, key_heads, queries, keys, size, value_size;
-    int64_t strides[ATTENTION_ARGS][4];
 } Attention;
 
-// Its arguments are the rows, and the positions of the best `count` in each.
+// One argument of a library op. Launched by rows, it has its operands and then its results.
 typedef struct {
-    int64_t count, strides[2];
-    bool largest;
-} Selection;
+    Shape shape;
+    int64_t strides[MAX_RANK];
+} LibraryArg;
 
-typedef enum { KERNEL_LOOP, KERNEL_MATMUL, KERNEL_GEMM, KERNEL_ATTENTION, KERNEL_SELECTION } KernelKind;
+typedef enum { KERNEL_LOOP, KERNEL_MATMUL, KERNEL_GEMM, KERNEL_ATTENTION, KERNEL_BY_ROWS } KernelKind;
 
 typedef struct {
     KernelKind kind;
     const Group *group;
-    int launch; // which of its launches is being printed
+    const CpuKind *cpu; // that it is printed for, or NULL
+    int launch;         // which of its launches is being printed
     VEC(KernelArg) args;
     VEC(Instr) body; // of a matmul, its epilogue
     int64_t rows, columns;
@@ -88,7 +95,7 @@ typedef struct {
     Product product;
     Gemm gemm;
     Attention attention;
-    Selection selection;
+    VEC(LibraryArg) library_args;
     int64_t flops, bytes;
 } Kernel;
 
@@ -100,6 +107,11 @@ const char *kernel_summary(const Kernel *kernel, Arena *arena);
 int64_t layout_bytes(const Layout *layout, DType dtype);
 
 static inline bool instr_is_effect(const Instr *instr) { return instr->kind >= INSTR_STORE; }
+
+// Such a scan keeps what rounding drops, or a long one would drift.
+static inline bool instr_scans_floats(const Instr *instr) {
+    return instr->kind == INSTR_SCAN && instr->dtype == F32;
+}
 
 static inline bool instr_accumulates_in(const Instr *instr, int stage) {
     return instr->kind == INSTR_REDUCE_ROW && instr->stage == stage + 1;

@@ -25,13 +25,14 @@ static void describe_work(Text *text, const Kernel *k) {
         text_printf(text, "attention%s %s", a->backward ? " backward" : "",
                     phrase_shape(SHAPE(a->batch, a->heads, a->queries, a->keys, a->size)).text);
         break;
-    case KERNEL_SELECTION:
-        text_printf(text, "top %" PRId64 " of %s", k->selection.count,
-                    phrase_shape(SHAPE(k->rows, k->columns)).text);
+    case KERNEL_BY_ROWS:
+        text_printf(text, "%s %s", group_anchor(k->group)->op->name,
+                    phrase_shape(k->library_args.items[0].shape).text);
         break;
     case KERNEL_MATMUL:
-        describe_product(text, SHAPE(p->batch, p->rows, p->columns, p->depth), p->a.column_stride != 1,
-                         p->b.column_stride != 1);
+        describe_product(text, SHAPE(p->batch, p->rows, p->columns, p->main.depth),
+                         p->main.a.column_stride != 1, p->main.b.column_stride != 1);
+        if (p->addend.depth) text_printf(text, " + rank %" PRId64, p->addend.depth);
         break;
     case KERNEL_GEMM: describe_gemm(text, k); break;
     case KERNEL_LOOP:

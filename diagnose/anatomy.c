@@ -91,12 +91,9 @@ Strings nodes_of_launch(const Anatomy *anatomy, int launch, Arena *arena) {
 
 // A name is a value's in a dump, with its percent sign, or else one that the model assigns.
 static bool is_named(const Anatomy *a, const Node *node, const char *name) {
-    const char *label = node->origin.label ? node->origin.label : "";
     if (*name == '%') return !strcmp(a->names[node->id], name);
-    return (node->name && !strcmp(node->name, name)) ||
-           (node->phase == PHASE_FORWARD && starts_with(label, "node '") &&
-            starts_with(label + strlen("node '"), name) &&
-            starts_with(label + strlen("node '") + strlen(name), "' ("));
+    if (node->name && !strcmp(node->name, name)) return true;
+    return node->phase == PHASE_FORWARD && node->origin.assigns && !strcmp(node->origin.assigns, name);
 }
 
 static bool computes(const Anatomy *a, int launch, const char *name) {

@@ -47,7 +47,7 @@ bool bench(Engine *engine, int64_t steps, bool profile, BenchResult *result, Err
                              .rates = engine->resident->signature.train.rates};
     while (settings.step < WARM_UP_STEPS)
         if (!timed_step(engine, executable, &settings, result, times, error)) return false;
-    if (profile) start_profile(executable);
+    if (profile) executable_start_timing(executable);
     double deadline = seconds_now() + DEFAULT_SECONDS;
     for (int64_t over = false; !over;) {
         if (!timed_step(engine, executable, &settings, result, &times[result->steps++], error)) return false;

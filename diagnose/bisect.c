@@ -5,8 +5,8 @@
 
 #include <string.h>
 
-#include "engine/feeder.h"
 #include "codegen/emit.h"
+#include "engine/feeder.h"
 #include "ir/interpret.h"
 
 typedef struct {
@@ -56,7 +56,7 @@ static bool load_sources(Bisector *b) {
         b->inputs[i] = widen(b, tensor->dtype, data, shape_size(tensor->shape));
     }
     for (int i = 0; i < signature->params.count; i++) {
-        const ParamSpec *param = &signature->params.items[i];
+        const Variable *param = &signature->params.items[i];
         b->params[i] = widen(b, param->tensor.dtype,
                              device_read(b->engine->device, SPACE_WEIGHTS, param->offset,
                                          tensor_bytes(&param->tensor), b->error),
@@ -154,29 +154,27 @@ static Executable *run(Bisector *b, const Program *program) {
 static Elements read_stored(Bisector *b, Fusion *f, const Node *node) {
     const Placement *own = &f->of[node->id];
     const Node *owner = own->buffer->owner;
-    int64_t index = owner->attrs[SOURCE_VALUE].i,
-            offset = owner->op == &op_param   ? b->model->signature.params.items[index].offset
-                     : owner->op == &op_state ? b->model->signature.states.items[index].offset
-                                              : own->buffer->offset;
-    const char *data = device_read(b->engine->device,
-                                   owner->op == &op_param   ? SPACE_WEIGHTS
-                                   : owner->op == &op_state ? SPACE_STATE
-                                                            : SPACE_ARENA,
-                                   offset, own->buffer->bytes, b->error);
+    const Variable *variable = is_variable(owner) ? variable_of(&b->model->signature, owner) : NULL;
+    Space space = variable ? variable_space(variable) : SPACE_ARENA;
+    int64_t offset = variable ? variable->offset : own->buffer->offset;
+    const char *data = device_read(b->engine->device, space, offset, own->buffer->bytes, b->error);
     Scalar *values = NEW_ARRAY(&b->arena, Scalar, node_size(node));
     for (int64_t i = 0; data && i < node_size(node); i++)
         values[i] = scalar_load(node->dtype, data, layout_offset(&own->home, i));
     return (Elements){NULL, values, node->dtype};
 }
 
-// All values are roots, so a value's number among them is its id. A scatter overwrites its base.
+// All values are roots, so a value's number among them is its id. A scatter overwrites its base, and a
+// loop its carries.
 static void check_kernels(Bisector *b, Fusion *f, const Program *program, const EmitNotes *notes) {
-    Graph probes = {.names = f->graph->names, .nodes = f->graph->nodes};
+    Graph probes = {.names = f->graph->names, .nodes = f->graph->nodes, .loop_turns = f->graph->loop_turns};
     bool *overwritten = NEW_ARRAY(&b->arena, bool, probes.nodes.count);
     for (int id = 0; id < probes.nodes.count; id++) {
         Node *node = probes.nodes.items[id];
         VEC_PUSH(&b->arena, probes.roots, (Root){ROOT_RESULT, "value", node});
-        if (node->op->kind == KIND_SCATTER) overwritten[beneath_views(node->in[0])->id] = true;
+        if (node->op->kind == KIND_SCATTER || node->op == &op_carry)
+            overwritten[beneath_views(node->in[0])->id] = true;
+        overwritten[id] |= node->op == &op_carry;
     }
     Scalar **values = interpret(&probes, (Feed){feed, b}, &b->arena, b->error);
     for (int g = 0, launch = 0; values && g < f->groups.count; g++) {

@@ -4,10 +4,10 @@
 #include <math.h>
 #include <string.h>
 
-#include "engine/feeder.h"
 #include "diagnose/random_batch.h"
 #include "diagnose/reach.h"
 #include "diagnose/trace.h"
+#include "engine/feeder.h"
 
 // One set-up's step.
 typedef struct {
@@ -51,8 +51,8 @@ static bool list_params(Trial *t) {
     int64_t total = 0;
     report->model_name = arena_string(&report->arena, model->signature.name);
     for (int i = 0; i < model->signature.params.count; i++) {
-        const ParamSpec *spec = &model->signature.params.items[i];
-        if (!spec->trainable) continue;
+        const Variable *spec = &model->signature.params.items[i];
+        if (!is_trained(spec)) continue;
         ParamReport param = {arena_string(&report->arena, spec->tensor.name), shape_size(spec->tensor.shape),
                              reasons[i]};
         if (param.unreachable) add_finding(report, FINDING_UNREACHABLE, param.unreachable, param.name, -1);
@@ -83,15 +83,15 @@ static bool measure(Trial *t) {
         reference += param->size;
     }
     for (int i = 0, index = 0; i < signature->params.count; i++) {
-        const ParamSpec *spec = &signature->params.items[i];
-        if (spec->trainable && !report->params.items[index].unreachable) {
+        const Variable *spec = &signature->params.items[i];
+        if (is_trained(spec) && !report->params.items[index].unreachable) {
             const char *weights = device_read(t->engine.device, SPACE_WEIGHTS, spec->offset,
                                               tensor_bytes(&spec->tensor), t->error);
             if (!weights) return false;
             measure_update(&report->params.items[index].in[t->setup], spec, weights, gradient_of(t, index),
                            &signature->train, setup->grad_norm);
         }
-        index += spec->trainable;
+        index += is_trained(spec);
     }
     setup->loss = executable_scalar(t->executable, STEP_LOSS);
     setup->loss_scale = program->scales_loss ? t->settings.loss_scale : 0;
@@ -111,8 +111,7 @@ static void explain_zero(Trial *t, const Node *culprit, const char *param) {
         cause = culprit->phase == PHASE_BACKWARD
                     ? "has a gradient that underflows f16, whose smallest value is 6e-8"
                     : "has values that underflow f16, whose smallest is 6e-8";
-    } else if (culprit->op == &op_param &&
-               t->engine.resident->signature.params.items[culprit->attrs[SOURCE_VALUE].i].trainable) {
+    } else if (culprit->op == &op_param && is_trained(variable_of(&t->engine.resident->signature, culprit))) {
         kind = FINDING_ZERO_AT_FIRST;
         cause = "is all zeros; gradients will flow through it once it has moved";
     } else if (!culprit->count) {
@@ -166,21 +165,21 @@ static bool try_setup(Trial *t) {
     bool narrow_params = t->setup == SETUP_BF16_PARAMS || t->setup == SETUP_BF16_PARAMS_AUTOCAST,
          autocast = t->setup >= SETUP_BF16_PARAMS_AUTOCAST;
     EngineOptions options = t->options->engine;
-    options.autocast = autocast ? report->autocast : "none";
+    options.how.autocast = autocast ? report->autocast : "none";
     options.alone = true;
-    options.param_dtype = narrow_params ? "bf16" : "f32";
+    options.how.param_dtype = narrow_params ? "bf16" : "f32";
     // The findings say what the compiler's warnings would, and more.
     if (t->setup != SETUP_F32) options.warnings = (Sink){0};
     report->setups[t->setup].name =
         t->setup == SETUP_F32
             ? "f32"
-            : arena_format(&report->arena, "%s params%s%s%s", options.param_dtype, autocast ? ", " : "",
+            : arena_format(&report->arena, "%s params%s%s%s", options.how.param_dtype, autocast ? ", " : "",
                            autocast ? report->autocast : "", autocast ? " autocast" : "");
-    report->setups[t->setup].flags =
-        arena_format(&report->arena, "--param-dtype %s --autocast %s", options.param_dtype, options.autocast);
+    report->setups[t->setup].flags = arena_format(&report->arena, "--param-dtype %s --autocast %s",
+                                                  options.how.param_dtype, options.how.autocast);
 
     bool ok = engine_open(&t->engine, &options, t->error);
-    t->engine.warnings = (Sink){0};
+    t->engine.mutes_passes = true;
     ok = ok && run_step(t) && (t->setup != SETUP_F32 || list_params(t)) && measure(t) && explain_faults(t);
     feeder_close(&t->feeder);
     engine_close(&t->engine);
@@ -188,7 +187,7 @@ static bool try_setup(Trial *t) {
 }
 
 bool check_model(const CheckOptions *options, CheckReport *report, Error *error) {
-    const char *autocast = options->engine.autocast;
+    const char *autocast = options->engine.how.autocast;
     *report = (CheckReport){.autocast = autocast && !strcmp(autocast, "f16") ? "f16" : "bf16"};
     Pages reference = {0};
     bool ok = true;

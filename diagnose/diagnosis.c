@@ -1,8 +1,7 @@
-// The doctor's judgement: which figures are worth a finding, and which flags to use.
+#include "diagnose/diagnosis.h"
+
 #include <math.h>
 #include <string.h>
-
-#include "diagnose/check.h"
 
 // bf16 usually agrees with f32 within a few percent.
 static const double POOR_AGREEMENT = 0.25, MANY_MORE_ZEROS = 0.2, MOSTLY_LOST = 0.5, LITTLE_LOST = 0.1;

@@ -23,7 +23,7 @@ static bool rounds_back_to(float weight, float moved, DType dtype) {
 }
 
 // On a first step, momentum is the gradient itself and Adam's moments are g and g^2.
-void measure_update(GradientFacts *facts, const ParamSpec *param, const void *weights, const float *gradient,
+void measure_update(GradientFacts *facts, const Variable *param, const void *weights, const float *gradient,
                     const TrainSpec *train, double total_norm) {
     DType dtype = param->tensor.dtype;
     float clip = (float)fmin(1, train->clip_norm / (total_norm + 1e-6)), lr = (float)train->rates.lr,

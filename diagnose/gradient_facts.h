@@ -15,5 +15,5 @@ typedef struct {
 GradientFacts measure_gradient(const float *gradient, const float *reference, int64_t count);
 // Fills in the update, as the optimizer would take it at the peak rate. `total_norm` is that of all
 // gradients.
-void measure_update(GradientFacts *facts, const ParamSpec *param, const void *weights, const float *gradient,
+void measure_update(GradientFacts *facts, const Variable *param, const void *weights, const float *gradient,
                     const TrainSpec *train, double total_norm);

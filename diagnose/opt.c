@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "engine/engine.h"
 #include "codegen/emit.h"
+#include "engine/engine.h"
 #include "passes/dump.h"
 
 static bool has_node(const Graph *graph, bool (*test)(const Node *)) {
@@ -14,7 +14,7 @@ static bool has_node(const Graph *graph, bool (*test)(const Node *)) {
 
 static bool is_past_forward(const Node *node) { return node->phase != PHASE_FORWARD && node->count; }
 static bool is_update(const Node *node) { return node->op == &op_state || node->phase == PHASE_UPDATE; }
-static bool is_divided(const Node *node) { return node->op->kind == KIND_COLLECTIVE; }
+static bool is_divided(const Node *node) { return node->op->kind == KIND_COLLECTIVE || node->section; }
 static bool mixes(const Node *node) { return node->op->mixes_elements; }
 static bool is_composite(const Node *node) { return node->op->kind == KIND_COMPOSITE; }
 
@@ -26,12 +26,14 @@ static bool check_ready(const Dump *dump, const char *pass, Error *error) {
         const char *need;
     } needs[] = {{"decode", is_past_forward, "a forward pass"},
                  {"autodiff", is_past_forward, "a forward pass"},
-                 {"autodiff", is_divided, "a graph with no collectives"},
+                 {"autodiff", is_divided, "a graph with no collectives or loops"},
                  {"optimizer", is_update, "a graph with no optimizer"},
                  {"recompute", mixes, "expand to have run"},
-                 {"chunk", is_divided, "a graph with no collectives"},
+                 {"decode", is_divided, "a graph with no collectives or loops"},
+                 {"recompute", is_divided, "a graph with no collectives or loops"},
+                 {"chunk", is_divided, "a graph with no collectives or loops"},
                  {"shard", mixes, "expand to have run"},
-                 {"shard", is_divided, "a graph with no collectives"},
+                 {"shard", is_divided, "a graph with no collectives or loops"},
                  {"legalize", is_composite, "decompose to have run"}};
     const Graph *graph = dump->graph;
     for (int i = 0; i < COUNT_OF(needs); i++)
@@ -65,7 +67,9 @@ static bool prepare_to_shard(Dump *dump, Error *error) {
     for (int i = 0; i < dump->graph->roots.count; i++)
         if (dump->graph->roots.items[i].kind == ROOT_RESULT)
             VEC_PUSH(&dump->arena, forward.roots, dump->graph->roots.items[i]);
-    return choose_param_splits(&forward, &dump->signature, error);
+    if (!choose_param_splits(&forward, &dump->signature, error)) return false;
+    signature_lay_out(&dump->signature);
+    return true;
 }
 
 static bool apply(Dump *dump, const char *pass, Error *error) {
@@ -97,7 +101,7 @@ static bool send_result(Dump *dump) {
     }
     Target target;
     if (!check_ready(dump, "legalize", context->error) ||
-        !target_parse(context->cuda ? "cuda:sm_80" : NULL, &target, context->error))
+        !target_parse(context->target == TARGET_CUDA ? "cuda:sm_80" : NULL, &target, context->error))
         return false;
     Fusion *fusion = plan_kernels(dump->graph, context);
     dump->graph = NULL;

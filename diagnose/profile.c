@@ -5,11 +5,6 @@
 #include "codegen/emit.h"
 #include "ir/build.h"
 
-void start_profile(Executable *executable) {
-    if (!executable->seconds)
-        executable->seconds = NEW_ARRAY(&executable->arena, double, executable->program->launches.count);
-}
-
 // The best of a few runs, on a device of its own. It frees the program. Weights are cleared twice, so that
 // their pages exist.
 static double best_seconds(const Engine *engine, Program *program, Error *error) {
@@ -34,9 +29,9 @@ typedef enum { READING, UPDATING, MULTIPLYING } Exercise;
 static double exercise(const Engine *engine, Exercise kind, int64_t side, Error *error) {
     Arena names = {0};
     Builder b = builder_new(&names, error);
-    ParamSpec param = {{"w",
-                        kind == MULTIPLYING && engine->precision.autocast ? engine->precision.autocast : F32,
-                        SHAPE(side, side)}};
+    Variable param = {{"w",
+                       kind == MULTIPLYING && engine->how.autocast ? float_named(engine->how.autocast) : F32,
+                       SHAPE(side, side)}};
     Signature signature = {.params = {&param, 1}, .weight_bytes = tensor_bytes(&param.tensor)};
     Node *w = ir_stored(&b, &op_param, 0, param.tensor);
     b.phase = kind == UPDATING ? PHASE_UPDATE : PHASE_FORWARD;
@@ -44,8 +39,8 @@ static double exercise(const Engine *engine, Exercise kind, int64_t side, Error 
                                 ? (Root){ROOT_UPDATE, "w", ir_shift(&b, w, 1), w}
                                 : (Root){ROOT_RESULT, "sums",
                                          ir_sum(&b, kind == READING ? w : ir_matmul(&b, w, w), axis_bit(1))});
-    PassContext context = {&signature, .loss_root = -1, .error = error, .cuda = !engine->target.cpu,
-                           .tf32 = engine_has_flag(engine, "--tf32")};
+    PassContext context = {&signature, .loss_root = -1, .error = error, .target = engine->target.kind,
+                           .tf32 = engine->how.tf32};
     Fusion *fusion = plan_step(b.graph, &context);
     Program *program = program_new();
     bool ok = fusion && emit_program(fusion, engine->target, &context, program);
@@ -61,7 +56,8 @@ static double exercise(const Engine *engine, Exercise kind, int64_t side, Error 
 static double exercise_fully(const Engine *engine, Exercise kind, Error *error) {
     enum { SMALLEST_SIDE = 128, LARGEST_SIDE = 8192 };
     const double long_enough = 2e-3;
-    for (int64_t side = engine->target.cpu ? LARGEST_SIDE : SMALLEST_SIDE;; side *= 4) {
+    for (int64_t side = target_traits[engine->target.kind].is_accelerator ? SMALLEST_SIDE : LARGEST_SIDE;;
+         side *= 4) {
         double rate = exercise(engine, kind, side, error),
                least_work = (double)(side * side) * (kind == MULTIPLYING ? (double)side : 4);
         if (error->status || side >= LARGEST_SIDE || least_work / rate > long_enough) return rate;
@@ -69,13 +65,15 @@ static double exercise_fully(const Engine *engine, Exercise kind, Error *error) 
 }
 
 static double measure_fma_peak(const Engine *engine, Error *error) {
-    const char *source = "KERNEL peak(void *const *args, int part, int parts, float *scratch) { "
-                         "run_peak(args, part, parts, scratch); }\n";
+#define PEAK_KERNEL(by)                                                                                      \
+    "KERNEL peak(void *const *args, int part, int parts, float *scratch) { run_peak_" by "(scratch); }\n"
+    bool by_pairs = engine->target.cpu->multiplies_pairs && float_named(engine->how.autocast) == BF16;
+    const char *source = by_pairs ? PEAK_KERNEL("pairs") : PEAK_KERNEL("floats");
     int threads = engine->device->threads;
     Program *program = program_new();
     VEC_PUSH(&program->arena, program->kernels,
              (KernelInfo){"peak", .pieces = threads, .parts_each = 1, .scratch_bytes = TENSOR_ALIGNMENT,
-                          .nanoseconds = INT32_MAX});
+                          .nanoseconds = INT32_MAX, .template = "peak"});
     VEC_PUSH(&program->arena, program->launches, (Launch){0});
     bool ok = cpu_backend.build(&(Strings){&source, 1}, engine->target, program, error);
     return (double)PEAK_FLOPS * threads / best_seconds(engine, program, error) * ok;
@@ -97,8 +95,8 @@ bool finish_profile(Engine *engine, Profile *profile, Error *error) {
         (Profile){longest->program, NEW_ARRAY(&engine->plan.arena, double, longest->program->launches.count)};
     for (int i = 0; i < longest->program->launches.count; i++)
         profile->seconds[i] = longest->seconds[i] / (double)longest->timed_runs;
-    profile->ceilings.flops =
-        engine->target.cpu ? measure_fma_peak(engine, error) : exercise_fully(engine, MULTIPLYING, error);
+    profile->ceilings.flops = engine->target.kind == TARGET_CPU ? measure_fma_peak(engine, error)
+                                                                : exercise_fully(engine, MULTIPLYING, error);
     for (Exercise kind = READING; kind <= UPDATING && !error->status; kind++)
         profile->ceilings.bytes = fmax(profile->ceilings.bytes, exercise_fully(engine, kind, error));
     return !error->status;

@@ -14,7 +14,5 @@ typedef struct {
     Ceilings ceilings;
 } Profile;
 
-// From now on, each of its runs is timed launch by launch.
-void start_profile(Executable *executable);
 // Of the program that has taken the most time. It lives as long as the engine.
 MUST_USE bool finish_profile(Engine *engine, Profile *profile, Error *error);

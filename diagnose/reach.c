@@ -9,8 +9,6 @@ typedef struct {
     const Node *cut;     // if not, the first node to stop gradients on a path that does lead there
 } Path;
 
-static bool passes_gradients(const Node *node) { return node->op->gradient && dtype_is_float(node->dtype); }
-
 static Path *find_paths(const Graph *graph, const Node *loss, Arena *arena) {
     Path *paths = NEW_ARRAY(arena, Path, graph->nodes.count);
     paths[loss->id].differentiable = true;

@@ -7,7 +7,7 @@
 #include "ir/build.h"
 
 static bool is_measured(const Node *node) {
-    return dtype_is_float(node->dtype) && node->op->kind != KIND_VIEW && node->op != &op_full &&
+    return dtype_is_float(node->dtype) && node->op->kind != KIND_VIEW && node->op->kind != KIND_FULL &&
            node_size(node);
 }
 

@@ -3,6 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ir/calls.h"
+
+#include "engine/text_data.h"
+
 static bool *find_needed_inputs(Model *model) {
     const Graph *graph = model->builder.graph;
     const int *uses = graph_count_uses(graph, &model->arena);
@@ -18,7 +22,8 @@ static bool bind_dim(Feeder *feeder, const InputSpec *input, int axis, int64_t s
     const char *dim = input->axis_dims[axis], *batch_dim = feeder->model->signature.batch_dim;
     Arena *arena = &feeder->data.arena;
     if (!dim || (batch_dim && !strcmp(dim, batch_dim))) return true;
-    if (engine_has_flag(feeder->engine, dim))
+    // As with any tensor that a caller binds, the shapes of those in memory have the last word.
+    if (!feeder->data.in_memory && engine_sets_dim(feeder->engine, dim))
         return size == input->tensor.shape.dims[axis] ||
                FAIL(error, "%s: the shape of '%s' makes %s %" PRId64 ", which contradicts -D %s=%" PRId64,
                     feeder->data.path, input->tensor.name, dim, size, dim, input->tensor.shape.dims[axis]);
@@ -48,32 +53,65 @@ static bool bind_dims(Feeder *feeder, Error *error) {
 static bool open_buckets(Feeder *feeder, Error *error) {
     if (!buckets_open(&feeder->buckets, &feeder->data, &feeder->model->signature, error)) return false;
     if (!feeder->buckets.dim) return true;
+    const char *dim = feeder->buckets.dim;
+    Request longest = feeder_request(feeder, feeder->batch);
     feeder->length = bucket_for(&feeder->buckets, NULL, 0);
     Request shortest = feeder_request(feeder, feeder->batch);
-    Model *model = engine_lower(feeder->engine, &shortest, &(Error){0});
+    feeder->length = 0;
+    Error cause = {0};
+    Model *whole = engine_lower(feeder->engine, &longest, &cause);
+    Model *model = whole ? engine_lower(feeder->engine, &shortest, &cause) : NULL;
     if (!model || !has_same_params(&model->signature, &feeder->model->signature)) {
         sink_printf(feeder->engine->warnings,
-                    "the model's shapes depend on %s, so short rows keep their padding", feeder->buckets.dim);
+                    "the model's shapes depend on %s, so short rows keep their padding", dim);
+        feeder->buckets.dim = NULL;
+    } else if (!check_same_model(whole->builder.graph, model->builder.graph, dim, ANY_AXES, &cause)) {
+        sink_printf(feeder->engine->warnings, "%s, so short rows keep their padding", cause.message);
         feeder->buckets.dim = NULL;
     }
-    feeder->length = 0;
+    model_free(whole);
     model_free(model);
     return true;
 }
 
-bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request request, Error *error) {
-    *feeder = (Feeder){engine, request, engine_lower(engine, &request, error)};
-    DataUse use = request.goal == GOAL_TRAIN ? TRAINING_DATA : request.summary ? EVALUATION_DATA : ALL_DATA;
-    if (!feeder->model || !dataset_open(&feeder->data, path, use, engine->warnings, error) ||
-        !dataset_match(&feeder->data, &feeder->model->signature, find_needed_inputs(feeder->model), error) ||
-        !bind_dims(feeder, error) || !dataset_fit(&feeder->data, &feeder->model->signature, error))
+static bool check_text(const Feeder *feeder, Error *error) {
+    const Engine *engine = feeder->engine;
+    for (const Shard *shard = feeder->data.shards.items; shard < END_OF(feeder->data.shards); shard++)
+        if (shard->file.text)
+            return check_text_suits(feeder->model, shard->file.path, &engine->weights, engine->warnings,
+                                    error);
+    return true;
+}
+
+static DataUse use_for(const Request *request) {
+    if (request->goal == GOAL_TRAIN) return TRAINING_DATA;
+    return request->summary ? EVALUATION_DATA : ALL_DATA;
+}
+
+static bool prepare_for_data(Feeder *feeder, Error *error) {
+    if (!dataset_match(&feeder->data, &feeder->model->signature, find_needed_inputs(feeder->model), error) ||
+        !check_text(feeder, error) || !bind_dims(feeder, error) ||
+        !dataset_fit(&feeder->data, &feeder->model->signature, error))
         return false;
     feeder->batch = feeder->data.batched ? min64(feeder->model->signature.batch_size, feeder->data.rows) : 1;
     feeder->rows = NEW_ARRAY(&feeder->data.arena, int64_t, max64(feeder->model->signature.batch_size, 1));
     feeder->early_rows = NEW_ARRAY(&feeder->data.arena, int64_t, feeder->batch);
-    if ((request.summary || request.goal == GOAL_TRAIN) && !open_buckets(feeder, error)) return false;
+    if (feeder->data.use != ALL_DATA && !open_buckets(feeder, error)) return false;
     feeder->full = feeder_program(feeder, feeder->batch, error);
     return feeder->full;
+}
+
+bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request request, Error *error) {
+    *feeder = (Feeder){engine, request, engine_lower(engine, &request, error)};
+    return feeder->model && dataset_open(&feeder->data, path, use_for(&request), engine->warnings, error) &&
+           prepare_for_data(feeder, error);
+}
+
+bool feeder_open_tensors(Feeder *feeder, Engine *engine, const char *name, const StoredTensors *tensors,
+                         Request request, Error *error) {
+    *feeder = (Feeder){engine, request, engine_lower(engine, &request, error)};
+    return feeder->model && dataset_of_tensors(&feeder->data, name, tensors, use_for(&request), error) &&
+           prepare_for_data(feeder, error);
 }
 
 void feeder_close(Feeder *feeder) {

@@ -31,6 +31,9 @@ typedef struct {
 
 // Loads the program for full batches. Close it after a failure too.
 MUST_USE bool feeder_open(Feeder *feeder, Engine *engine, const char *path, Request request, Error *error);
+// The same for tensors in memory. `name` stands for a path in messages.
+MUST_USE bool feeder_open_tensors(Feeder *feeder, Engine *engine, const char *name,
+                                  const StoredTensors *tensors, Request request, Error *error);
 void feeder_close(Feeder *feeder);
 static inline int64_t feeder_batches(const Feeder *feeder) {
     return ceil_div(feeder->data.rows, feeder->batch);

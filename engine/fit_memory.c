@@ -3,68 +3,185 @@
 
 #include "codegen/emit.h"
 
-// Of the first rank, which has the largest shares, so that every rank chooses alike. The total is INT64_MAX
-// if the model cannot be divided so.
-static Footprint measure(const Engine *engine, const Model *model, Goal goal, MemoryChoices choices,
-                         Error *refusal) {
-    Program *program = program_new();
-    PassContext context = engine_pass_context(engine, model, goal, refusal);
-    context.memory = choices;
-    context.only_sizes = true;
-    Fusion *fusion = run_pipeline(model->builder.graph, &context);
-    Footprint need = {.total = INT64_MAX};
-    if (fusion && emit_program(fusion, engine->target, &context, program))
-        need = program_footprint(program, engine->device->threads);
-    fusion_free(fusion);
-    program_free(program);
-    return need;
-}
+typedef struct {
+    MemoryChoices choices;
+    Footprint need; // its total is INT64_MAX if the model cannot be divided so
+    Error refusal;
+} Attempt;
 
-static bool refuse(const Engine *engine, Footprint least, MemoryChoices choices, const Error *refusal,
-                   Error *error) {
-    error_set(error, STATUS_ENVIRONMENT,
-              "the step does not fit in --memory-limit %s. At best (%d micro-batch%s, %s recomputation) a "
-              "rank needs %s:\n"
-              "  %10s  weights\n  %10s  optimizer state\n  %10s  activations and gradients\n  %10s  buffers",
-              phrase_bytes(engine->memory_limit).text, choices.micro_batches,
-              choices.micro_batches == 1 ? "" : "es", choices.recomputes ? "with" : "no",
-              phrase_bytes(least.total).text, phrase_bytes(least.weights).text,
-              phrase_bytes(least.state).text, phrase_bytes(least.arena).text,
-              phrase_bytes(least.scratch).text);
-    if (least.weights + least.state > least.arena)
-        error_append(error, "\n--fsdp would divide the weights, their gradients and the optimizer state");
-    if (refusal->status) error_append(error, "\nnote: %s", refusal->message);
-    return false;
-}
-
-// Micro-batches come first: they add launches, but no arithmetic. What a flag has set is left alone.
-bool fit_memory(const Engine *engine, Model *model, Goal goal, MemoryChoices *choices, Error *error) {
+// Of the first rank, which has the largest shares, so that every rank chooses alike.
+static Attempt measure(const Engine *engine, Model *model, Goal goal, MemoryChoices choices) {
+    Attempt attempt = {choices, {.total = INT64_MAX}};
     Signature *signature = &model->signature;
     int rank = signature->mesh.rank;
     signature->mesh.rank = 0;
     signature_lay_out(signature);
-    int64_t each = ceil_div(max64(signature->batch_size, 1), peers_count(signature->mesh, PEERS_DATA));
-    int fewest = (int)max64(engine->memory.micro_batches, 1),
-        most = engine->memory.micro_batches ? fewest : (int)min64(each, MOST_MICRO_BATCHES);
-    Footprint least = {.total = INT64_MAX};
-    Error refusal = {0};
-    for (int recomputes = engine->memory.recomputes;
-         recomputes <= (engine->memory.recomputes || !engine_has_flag(engine, "--recompute")); recomputes++)
-        for (int turns = fewest; least.total > engine->memory_limit;
-             turns = (int)min64(2 * (int64_t)turns, most)) {
-            MemoryChoices tried = {turns, recomputes, engine->memory.keeps_gathered};
-            Error cause = {0};
-            Footprint need = measure(engine, model, goal, tried, &cause);
-            if (cause.status) refusal = cause;
-            if (need.total < least.total) {
-                least = need;
-                *choices = tried;
-            }
-            if (turns == most || cause.status || need.weights + need.state > engine->memory_limit) break;
-        }
+    Program *program = program_new();
+    PassContext context = engine_pass_context(engine, model, goal, &attempt.refusal);
+    context.memory = choices;
+    context.only_sizes = true;
+    Fusion *fusion = run_pipeline(model->builder.graph, &context);
+    if (fusion && emit_program(fusion, engine->target, &context, program))
+        attempt.need = program_footprint(program, engine->device->threads);
+    fusion_free(fusion);
+    program_free(program);
     signature->mesh.rank = rank;
     signature_lay_out(signature);
-    if (least.total == INT64_MAX) *error = refusal;
-    return least.total <= engine->memory_limit ||
-           (least.total < INT64_MAX && refuse(engine, least, *choices, &refusal, error));
+    return attempt;
+}
+
+// What a flag has set is left alone.
+static int most_micro_batches(const Engine *engine, const Signature *signature) {
+    if (engine->how.micro_batches) return (int)engine->how.micro_batches;
+    int64_t each = ceil_div(max64(signature->batch_size, 1), peers_count(signature->mesh, PEERS_DATA));
+    return (int)min64(each, MOST_MICRO_BATCHES);
+}
+
+// The first choices that fit, or else the smallest. Micro-batches come first: they add launches, but no
+// arithmetic.
+static Attempt search(const Engine *engine, Model *model, Goal goal) {
+    MemoryChoices given = engine_pass_context(engine, model, goal, NULL).memory;
+    int fewest = (int)max64(given.micro_batches, 1);
+    int most = most_micro_batches(engine, &model->signature);
+    bool may_recompute = given.recomputes || !engine->how.recompute;
+    Attempt least = {.need.total = INT64_MAX};
+    for (int recomputes = given.recomputes; recomputes <= may_recompute; recomputes++)
+        for (int turns = fewest; least.need.total > engine->how.memory_limit;
+             turns = (int)min64(2 * (int64_t)turns, most)) {
+            MemoryChoices choices = given;
+            choices.micro_batches = turns;
+            choices.recomputes = recomputes;
+            Attempt attempt = measure(engine, model, goal, choices);
+            if (attempt.refusal.status) least.refusal = attempt.refusal;
+            if (attempt.need.total < least.need.total) {
+                least.choices = choices;
+                least.need = attempt.need;
+            }
+            if (turns == most || attempt.refusal.status) break;
+        }
+    return least;
+}
+
+// Advice is tried before it is given.
+
+typedef struct {
+    const Engine *engine;
+    Request request;
+    MemoryChoices smallest; // with the flags as they are
+} Adviser;
+
+// The request that gives this model again.
+static Request request_like(Model *model, Goal goal) {
+    Request request = {goal};
+    Arena *arena = &model->arena;
+    const Map *dims = &model->dims.dims;
+    for (int i = 0; i < dims->capacity; i++) {
+        const char *name = dims->slots[i].key;
+        double value;
+        if (name && dims_get(&model->dims, name, &value))
+            VEC_PUSH(arena, request.bound, (DimSetting){name, arena_format(arena, "%.17g", value)});
+    }
+    const Graph *graph = model->builder.graph;
+    for (int i = 0; i < graph->roots.count; i++) VEC_PUSH(arena, request.outputs, graph->roots.items[i].name);
+    return request;
+}
+
+// What a rank needs with other types or another mesh, or INT64_MAX.
+static int64_t need_with(const Adviser *adviser, const How *how, Mesh mesh) {
+    Device device = {.mesh = mesh, .threads = adviser->engine->device->threads};
+    Engine other = *adviser->engine;
+    other.how = *how;
+    other.device = &device;
+    other.owner = NULL;
+    other.warnings = (Sink){0};
+    other.resident = other.partitioned = NULL;
+    Error error = {0};
+    Model *model = engine_lower(&other, &adviser->request, &error);
+    int64_t need = INT64_MAX;
+    if (model) {
+        MemoryChoices choices = adviser->smallest;
+        choices.micro_batches =
+            (int)min64(choices.micro_batches, most_micro_batches(&other, &model->signature));
+        need = measure(&other, model, adviser->request.goal, choices).need.total;
+    }
+    model_free(model);
+    model_free(other.partitioned);
+    return need;
+}
+
+static bool advise_types(const Adviser *adviser, Error *error) {
+    static const struct {
+        const char *flags;
+        bool params, state, products; // which of them become bf16
+        const char *quantize;
+    } options[] = {
+        {"--param-dtype bf16", .params = true},
+        {"--param-dtype bf16 --state-dtype bf16", .params = true, .state = true},
+        {"--autocast bf16", .products = true},
+        {"--param-dtype bf16 --state-dtype bf16 --autocast bf16", .params = true, .state = true,
+         .products = true},
+        {"--quantize q8_0", .quantize = "q8_0"},
+        {"--quantize q4_0", .quantize = "q4_0"},
+    };
+    const Engine *engine = adviser->engine;
+    for (int i = 0; i < COUNT_OF(options); i++) {
+        How narrower = engine->how;
+        if (options[i].params) narrower.param_dtype = "bf16";
+        if (options[i].state) narrower.state_dtype = "bf16";
+        if (options[i].products) narrower.autocast = "bf16";
+        if (options[i].quantize) narrower.quantize = options[i].quantize;
+        if (need_with(adviser, &narrower, engine->device->mesh) > engine->how.memory_limit) continue;
+        error_append(error, "\nit fits with %s", options[i].flags);
+        return true;
+    }
+    return false;
+}
+
+// It doubles the ranks until they stop helping.
+static bool advise_ranks(const Adviser *adviser, int64_t need, Error *error) {
+    const Engine *engine = adviser->engine;
+    Mesh mesh = engine->device->mesh;
+    while (2 * mesh_size(mesh) <= MOST_RANKS) {
+        mesh.fsdp = 2 * (int)max64(mesh.fsdp, 1);
+        int64_t before = need;
+        need = need_with(adviser, &engine->how, mesh);
+        if (need <= engine->how.memory_limit) {
+            error_append(error, "\nit fits with --fsdp %d", mesh.fsdp);
+            return true;
+        }
+        if (need >= before && mesh.fsdp > 2) break; // two ranks also add the room to gather in
+    }
+    return false;
+}
+
+static void refuse(const Engine *engine, Model *model, Goal goal, const Attempt *least, Error *error) {
+    MemoryChoices choices = least->choices;
+    Footprint need = least->need;
+    error_set(error, STATUS_ENVIRONMENT,
+              "the step does not fit in --memory-limit %s. At best (%d micro-batch%s, %s recomputation) a "
+              "rank needs %s:\n"
+              "  %10s  weights\n  %10s  optimizer state\n  %10s  activations and gradients\n  %10s  buffers",
+              phrase_bytes(engine->how.memory_limit).text, choices.micro_batches,
+              choices.micro_batches == 1 ? "" : "es", choices.recomputes ? "with" : "no",
+              phrase_bytes(need.total).text, phrase_bytes(need.weights).text, phrase_bytes(need.state).text,
+              phrase_bytes(need.arena).text, phrase_bytes(need.scratch).text);
+    // A plan that shares another's weights has their types and their mesh.
+    if (!engine->owner) {
+        Adviser adviser = {engine, request_like(model, goal), choices};
+        bool types_help = advise_types(&adviser, error),
+             ranks_help = advise_ranks(&adviser, need.total, error);
+        if (!types_help && !ranks_help)
+            error_append(error, "\nneither narrower types nor more ranks alone make it fit");
+    }
+    if (least->refusal.status) error_append(error, "\nnote: %s", least->refusal.message);
+}
+
+bool fit_memory(const Engine *engine, Model *model, Goal goal, MemoryChoices *choices, Error *error) {
+    Attempt least = search(engine, model, goal);
+    *choices = least.choices;
+    if (least.need.total == INT64_MAX)
+        *error = least.refusal;
+    else if (least.need.total > engine->how.memory_limit)
+        refuse(engine, model, goal, &least, error);
+    return least.need.total <= engine->how.memory_limit;
 }

@@ -1,66 +1,54 @@
-// Flags, as the command and the library both take them.
+// The table of flags, which is made from flags.def.
 #pragma once
 
-#include "train/train.h"
+#include "engine/options.h"
 
+// options.h has the field that each one fills.
 typedef enum {
-    COMPILE,
-    RUN,
-    TRAIN,
-    GENERATE,
-    BENCH,
-    INSPECT,
-    CHECK,
-    IMPORT,
-    MERGE,
-    TEST,
-    DIFF,
-    OPT,
-    PRINT,
-    COMMAND_COUNT,
-    LIBRARY_COMPILE,
-    LIBRARY_LOAD,
-} CommandId;
+    FLAG_SWITCH,
+    FLAG_TEXT,
+    FLAG_TEXTS,
+    FLAG_WORD,
+    FLAG_CHOICE,
+    FLAG_COUNT,
+    FLAG_POSITIVE,
+    FLAG_POSITIVES,
+    FLAG_SIZE,
+    FLAG_NUMBER,
+    FLAG_POSITIVE_NUMBER,
+    FLAG_DIMS,
+} FlagKind;
 
-// Every flag of every command. A number that was not given is 0 if it must be positive, and otherwise
-// negative.
-typedef struct {
-    Arena arena;
-    CommandId command;
-    const char *const *words;
-    bool help;
-    const char *path, *output, *target, *dump, *inputs, *outputs;
-    const char *autocast, *param_dtype, *state_dtype, *recompute;
-    const char *dump_folder, *passes, *why, *kernel, *html, *trace, *junit;
-    Strings paths; // the first is `path`
-    Strings how;   // the flags that say how to compile, as they were given
-    Strings dims;
-    Counts more_batches;
-    int64_t threads, fsdp, tp, dp, micro_batches, memory_limit;
-    double timeout, tolerance;
-    Adaptation adaptation;
-    int64_t loss;
-    Strings prompts, token_prompts, stop;
-    const char *prompt_file;
-    int64_t max_tokens, samples, top_k;
-    double temperature, top_p;
-    bool memory_map, kernels, dot, record, bisect;
-    bool inference, tf32, keep_gathered, launches, gradients, json, profile, quiet;
-    TrainOptions train; // also holds the weights, the seed and the steps of other commands
-} Arguments;
+// A flag's traits.
+enum {
+    OF_MODEL = 1,         // it belongs to the model and not to one machine, so Python's save remembers it
+    OF_WEIGHTS = 2,       // it decides what the weights are or where, so a plan that shares them inherits it
+    OF_RUN = 4,           // a HOW flag that checkpoints note, so that resuming with another value is refused
+    MULTIPLIES_RANKS = 8, // its value is a factor of the number of ranks
+};
 
-// `name` is the command's or the function's, for messages. A word that is no flag is a path.
-MUST_USE bool parse_arguments(CommandId command, const char *name, const char *const *words,
-                              Arguments *arguments, Error *error);
-// A flag, for help, the man page and completion.
 typedef struct {
     const char *name, *value_name, *help;
-    const char *const *words; // that its value may be; may be NULL
-} FlagHelp;
+    FlagKind kind;
+    unsigned commands;        // a bit for each CommandId
+    size_t offset;            // of its field, in Arguments
+    bool is_how;              // it was declared by HOW_FLAG
+    const char *const *words; // that its value may be; for a TEXT, completion only offers them
+    int absent;               // a number's value when it is not given
+    int64_t most;             // a whole number's limit, unless it is 0
+    unsigned traits;
+} Flag;
 
-// The command's flags, for index from 0 until it returns false.
-bool flag_of(CommandId command, int index, FlagHelp *help);
+// A row with no name ends it.
+extern const Flag all_flags[];
+
+static inline bool command_takes(CommandId command, const Flag *flag) {
+    return flag->commands & 1U << command;
+}
+// Whether every command that runs a model takes it.
+bool flag_is_for_any_run(const Flag *flag);
+// The command's flags, for index from 0 until it returns NULL.
+const Flag *flag_of(CommandId command, int index);
 void describe_flags(CommandId command, Text *out);
-// It leaves the sinks empty.
-MUST_USE bool engine_options(Arguments *arguments, EngineOptions *options, Error *error);
-WeightSource weight_source(const Arguments *arguments);
+// Parses one value into the flag's field, which may then point into `text`. A switch ignores it.
+MUST_USE bool parse_flag(const Flag *flag, const char *text, void *field, Arena *arena, Error *error);

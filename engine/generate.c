@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "ir/calls.h"
 #include "runtime/random.h"
 
 enum {
@@ -53,61 +54,98 @@ static bool check_options(Generator *g) {
     return true;
 }
 
-static Request request_for(Generator *g, int64_t window) {
+typedef struct {
+    int64_t batch, capacity;
+} Sizes;
+
+static Request request_at(Generator *g, Sizes sizes, int64_t window) {
     Request request = {GOAL_FORWARD, .window = window};
-    const int64_t sizes[] = {g->batch, g->capacity};
-    for (int axis = 0; axis < COUNT_OF(sizes); axis++)
-        if (g->ids->axis_dims[axis])
-            VEC_PUSH(&g->arena, request.bound,
-                     (DimSetting){g->ids->axis_dims[axis], arena_format(&g->arena, "%" PRId64, sizes[axis])});
+    const int64_t by_axis[] = {sizes.batch, sizes.capacity};
+    for (int axis = 0; axis < COUNT_OF(by_axis); axis++)
+        if (g->ids->axis_dims[axis] && by_axis[axis] != g->ids->tensor.shape.dims[axis])
+            VEC_PUSH(
+                &g->arena, request.bound,
+                (DimSetting){g->ids->axis_dims[axis], arena_format(&g->arena, "%" PRId64, by_axis[axis])});
     return request;
 }
 
-// A model can be limited by a fixed shape, by parameters whose shapes depend on the length, or by a table of
-// positions.
-static bool model_allows(Generator *g, Error *cause) {
-    Request request = request_for(g, 1);
-    Model *model = engine_lower(g->engine, &request, cause);
-    if (!model) return false;
-    Shape own = g->ids->tensor.shape,
-          asked = model->signature.inputs.items[signature_find_input(&model->signature, TOKENS_INPUT)]
-                      .tensor.shape;
-    bool ok = ((shape_equal(asked, SHAPE(g->batch, g->capacity)) &&
-                has_same_params(&model->signature, &g->engine->resident->signature)) ||
-               FAIL(cause, "its shapes are made for %" PRId64, own.dims[1])) &&
-              check_constant_indices(model->builder.graph, cause);
-    model_free(model);
-    return ok;
+static Model *lower_at(Generator *g, Sizes sizes, Error *error) {
+    Request request = request_at(g, sizes, 1);
+    return engine_lower(g->engine, &request, error);
 }
 
-// Lengths are rounded up, so that similar requests share their programs.
-static bool choose_shape(Generator *g) {
-    const Signature *signature = &g->engine->resident->signature;
-    const int64_t *own = g->ids->tensor.shape.dims, needed = max64(g->longest + g->out->max_tokens - 1, 2);
-    bool is_fixed = !g->ids->batched || engine_has_flag(g->engine, signature->batch_dim);
-    const int64_t batches[] = {is_fixed ? own[0] : min64(g->options->prompts.count, LARGEST_BATCH), own[0]},
-                  capacities[] = {round_up(needed, CAPACITY_UNIT), needed, own[1]};
+// The model at those sizes, which differ from `from`'s along one axis of the tokens, or NULL. A model can be
+// limited by a fixed shape, by parameters whose shapes depend on the dim, or by using the dim as a number.
+static Model *resize(Generator *g, const Model *from, Sizes sizes, int axis, Error *cause) {
+    Model *model = lower_at(g, sizes, cause);
+    if (!model) return NULL;
+    const Signature *signature = &model->signature;
+    Shape got = signature->inputs.items[signature_find_input(signature, TOKENS_INPUT)].tensor.shape;
+    if (!shape_equal(got, SHAPE(sizes.batch, sizes.capacity)) ||
+        !has_same_params(signature, &from->signature))
+        error_set(cause, STATUS_BAD_INPUT, "its shapes are made for %" PRId64,
+                  g->ids->tensor.shape.dims[axis]);
+    else if (!g->ids->axis_dims[axis] || check_same_model(from->builder.graph, model->builder.graph,
+                                                          g->ids->axis_dims[axis], ONE_AXIS, cause))
+        return model;
+    model_free(model);
+    return NULL;
+}
+
+// Lengths are rounded up, so that similar requests share their programs. Returns the model at the one chosen.
+static Model *choose_capacity(Generator *g, const Model *own) {
+    const int64_t *dims = g->ids->tensor.shape.dims, needed = max64(g->longest + g->out->max_tokens - 1, 2);
+    const int64_t capacities[] = {round_up(needed, CAPACITY_UNIT), needed, dims[1]};
     Error first = {0};
-    for (int i = 0; i < COUNT_OF(batches) * COUNT_OF(capacities); i++) {
-        g->batch = batches[i / COUNT_OF(capacities)];
-        g->capacity = capacities[i % COUNT_OF(capacities)];
+    for (int i = 0; i < COUNT_OF(capacities); i++) {
+        g->capacity = capacities[i];
+        if (g->capacity < (g->options->may_cut ? g->longest : needed)) continue;
         Error cause = {0};
-        if (g->capacity >= (g->options->may_cut ? g->longest : needed) && g->batch && model_allows(g, &cause))
-            return true;
+        Model *model = resize(g, own, (Sizes){dims[0], g->capacity}, 1, &cause);
+        if (model && check_constant_indices(model->builder.graph, &cause))
+            return model; // as in a table of positions
+        model_free(model);
         if (!first.status) first = cause;
     }
-    g->capacity = own[1];
-    return model_allows(g, g->error) && FAIL(g->error,
-                                             "the longest prompt and its completion need %" PRId64
-                                             " positions, which the model does not have: %s",
-                                             needed, first.message);
+    if (check_constant_indices(own->builder.graph, g->error))
+        error_set(g->error, STATUS_BAD_INPUT,
+                  "the longest prompt and its completion need %" PRId64
+                  " positions, which the model does not have: %s",
+                  needed, first.message);
+    return NULL;
+}
+
+// The model's own batch size serves wherever the number of prompts may not.
+static void choose_batch(Generator *g, const Model *at_own_batch) {
+    g->batch = g->ids->tensor.shape.dims[0];
+    int64_t wanted = min64(g->options->prompts.count, LARGEST_BATCH);
+    if (wanted == g->batch || !g->ids->batched ||
+        engine_sets_dim(g->engine, at_own_batch->signature.batch_dim))
+        return;
+    Error cause = {0};
+    Model *model = resize(g, at_own_batch, (Sizes){wanted, g->capacity}, 0, &cause);
+    if (model && check_constant_indices(model->builder.graph, &cause)) g->batch = wanted;
+    model_free(model);
+}
+
+static bool choose_shape(Generator *g) {
+    const int64_t *dims = g->ids->tensor.shape.dims;
+    if (!dims[0]) return FAIL(g->error, "to generate, '" TOKENS_INPUT "' needs at least one row");
+    Model *own = lower_at(g, (Sizes){dims[0], dims[1]}, g->error);
+    Model *long_enough = own ? choose_capacity(g, own) : NULL;
+    bool found = long_enough;
+    if (found) choose_batch(g, long_enough);
+    model_free(long_enough);
+    model_free(own);
+    return found;
 }
 
 static bool load_programs(Generator *g) {
     int64_t window = SHORTEST_WINDOW;
     while (window < min64(g->longest - 1, LONGEST_WINDOW) && 2 * window * g->batch <= MOST_PREFILL_TOKENS)
         window *= 2;
-    Request decode = request_for(g, 1), prefill = request_for(g, window);
+    Sizes sizes = {g->batch, g->capacity};
+    Request decode = request_at(g, sizes, 1), prefill = request_at(g, sizes, window);
     if (!(g->decode = engine_load(g->engine, &decode, g->error))) return false;
     g->candidates =
         NEW_ARRAY(&g->arena, Candidate, shape_last(g->decode->program->results.items[0].tensor.shape));

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "runtime/checkpoint.h"
 #include "runtime/weights.h"
 
 // The weight gains scale * left * right, where `right` has the weight's columns.
@@ -58,6 +59,12 @@ static bool write_merged(TensorFile *file, const StoredTensor *tensor, TensorWri
     return ok;
 }
 
+static bool has_adapter_tensors(const TensorFile *file) {
+    for (int i = 0; i < file->tensors.count; i++)
+        if (ends_with(file->tensors.items[i]->name, ".lora_A.weight")) return true;
+    return false;
+}
+
 static bool merge_file(TensorFile *file, const char *folder, TensorWriter *writer, Error *error) {
     Map adapters = {0};
     const char *path = path_join(&file->arena, folder, "model.safetensors");
@@ -66,6 +73,10 @@ static bool merge_file(TensorFile *file, const char *folder, TensorWriter *write
              letter++)
             map_put(&file->arena, &adapters,
                     adapter_name(&file->arena, file->tensors.items[i]->name, *letter), file);
+    if (!adapters.count && is_checkpoint(file) && has_adapter_tensors(file))
+        return FAIL(error,
+                    "%s does not record its adapters' scale; put it back beside its run's model.safetensors",
+                    file->path);
     if (!adapters.count)
         return FAIL(error, "%s has no adapters; merge takes what `train --lora` saved", file->path);
     if (path_exists(path)) return FAIL(error, "%s exists already; remove it, or name another folder", path);
@@ -82,10 +93,12 @@ static bool merge_file(TensorFile *file, const char *folder, TensorWriter *write
 bool merge_adapters(const char *source, const char *folder, Error *error) {
     TensorFile file;
     TensorWriter writer = {0};
-    bool ok = writer_finish(&writer,
-                            tensor_file_open(&file, source, AS_TENSORS, error) &&
-                                merge_file(&file, folder, &writer, error),
-                            error);
+    bool ok = writer_finish(
+        &writer, weights_open(&file, source, error) && merge_file(&file, folder, &writer, error), error);
     tensor_file_close(&file);
-    return ok && copy_hugging_face_files(&(Strings){&source, 1}, folder, error);
+    Arena scratch = {0};
+    const char *run = strcmp(path_name(source), "model.safetensors") ? source : path_folder(&scratch, source);
+    ok = ok && copy_hugging_face_files(&(Strings){&run, 1}, folder, error);
+    arena_free(&scratch);
+    return ok;
 }

@@ -1,9 +1,10 @@
-// --freeze and --lora: which parameters train, and low-rank adapters on linear layers.
+#include "frontend/adapt.h"
+
 #include <fnmatch.h>
 #include <math.h>
 #include <string.h>
 
-#include "frontend/lowering.h"
+#include "frontend/params.h"
 #include "ir/build.h"
 
 // A pattern names a parameter, or a module that holds it. With `anywhere` it may leave out the enclosing
@@ -13,14 +14,15 @@ static bool matches(Arena *arena, const char *pattern, const char *name, bool an
            (anywhere && matches(arena, arena_format(arena, "*.%s", pattern), name, false));
 }
 
-static Node *declare_adapter(Lowering *l, const Value *weight, char letter, Shape shape, ParamSpec spec) {
-    const ParamSpec *base = &l->model->signature.params.items[weight->param - 1];
+static Node *declare_adapter(Lowering *l, const Value *weight, char letter, Shape shape, Variable spec) {
+    const Variable *base = &l->model->signature.params.items[weight->param - 1];
     spec.tensor = (TensorSpec){adapter_name(l->arena, base->tensor.name, letter), weight->dtype, shape};
-    spec.trainable = spec.decays = spec.adapter = true;
+    spec.role = VARIABLE_TRAINED;
+    spec.decays = spec.adapter = true;
     const Value *known = map_get(&l->params, spec.tensor.name);
     if (known && !l->model->signature.params.items[known->param - 1].adapter)
         return reject(l->b, "--lora would add '%s', which the model has already", spec.tensor.name);
-    return (known ? known : add_param(l, spec))->node;
+    return (known ? known : add_param(l, spec, l->model->signature.precision.params))->node;
 }
 
 // B starts at zero, so the model starts as it was.
@@ -28,9 +30,10 @@ static Node *low_rank_product(Lowering *l, Node *x, const Value *weight, Lora lo
     const Op *linear = op_find("linear");
     int64_t rank = l->options->adaptation.rank, in = weight->node->shape.dims[!lora.transposed],
             out = weight->node->shape.dims[lora.transposed];
-    Node *down = declare_adapter(l, weight, 'A', SHAPE(rank, in),
-                                 (ParamSpec){.init = INIT_UNIFORM, 1 / sqrt((double)max64(in, 1))}),
-         *up = declare_adapter(l, weight, 'B', SHAPE(out, rank), (ParamSpec){.init = INIT_CONSTANT});
+    Node *down =
+             declare_adapter(l, weight, 'A', SHAPE(rank, in),
+                             (Variable){.init = INIT_UNIFORM, .init_value = 1 / sqrt((double)max64(in, 1))}),
+         *up = declare_adapter(l, weight, 'B', SHAPE(out, rank), (Variable){.init = INIT_CONSTANT});
     Node *narrow = ir_scale(l->b, linear->lower(l->b, &(Call){linear, OPERANDS(ir_cast(l->b, x, F32), down)}),
                             lora.scale);
     return linear->lower(l->b, &(Call){linear, OPERANDS(narrow, up)});
@@ -50,7 +53,7 @@ bool adapt_node(Lowering *l, const Op *op, Values operands, Value *result) {
     for (int i = 0; i < operands.count && adaptation->lora.count; i++) {
         const Value *weight = &operands.items[i];
         if (!weight->param) continue;
-        ParamSpec *param = &l->model->signature.params.items[weight->param - 1];
+        Variable *param = &l->model->signature.params.items[weight->param - 1];
         Lora lora = {adaptation->alpha / (double)adaptation->rank, op == &op_matmul};
         bool is_layer =
             i == 1 && weight->node->shape.rank == 2 && (op == &op_matmul || op == op_find("linear"));
@@ -66,17 +69,22 @@ bool adapt_node(Lowering *l, const Op *op, Values operands, Value *result) {
 
 typedef enum { ADAPTED, FROZEN, UNFROZEN } Mark;
 
+// No flag changes a parameter that the model itself updates.
+static void set_trained(Variable *param, bool trains) {
+    if (param->role != VARIABLE_UPDATED) param->role = trains ? VARIABLE_TRAINED : VARIABLE_FROZEN;
+}
+
 static bool mark_matches(Lowering *l, const Strings *patterns, Mark mark) {
     static const char *const flags[] = {"--lora", "--freeze", "--unfreeze"};
     Signature *signature = &l->model->signature;
     for (int i = 0; i < patterns->count; i++) {
         bool matched = l->options->adaptation.inherited;
         Suggestion near = {.wanted = patterns->items[i]};
-        for (ParamSpec *param = signature->params.items; param < END_OF(signature->params); param++) {
+        for (Variable *param = signature->params.items; param < END_OF(signature->params); param++) {
             if (!matched) suggest(&near, param->tensor.name);
             if (!matches(l->arena, patterns->items[i], param->tensor.name, mark == ADAPTED)) continue;
             matched |= mark != ADAPTED || param->lora.scale != 0;
-            if (mark != ADAPTED) param->trainable = mark == UNFROZEN;
+            if (mark != ADAPTED) set_trained(param, mark == UNFROZEN);
         }
         if (!matched)
             return FAIL(l->error, "%s '%s' matches no %s%s", flags[mark], patterns->items[i],
@@ -90,7 +98,11 @@ bool choose_trainable(Lowering *l) {
     const Adaptation *adaptation = &l->options->adaptation;
     Signature *signature = &l->model->signature;
     for (int i = 0; i < signature->params.count && adaptation->lora.count; i++)
-        signature->params.items[i].trainable = signature->params.items[i].adapter;
-    return mark_matches(l, &adaptation->lora, ADAPTED) && mark_matches(l, &adaptation->freeze, FROZEN) &&
-           mark_matches(l, &adaptation->unfreeze, UNFROZEN);
+        set_trained(&signature->params.items[i], signature->params.items[i].adapter);
+    if (!mark_matches(l, &adaptation->lora, ADAPTED) || !mark_matches(l, &adaptation->freeze, FROZEN) ||
+        !mark_matches(l, &adaptation->unfreeze, UNFROZEN))
+        return false;
+    for (int i = 0; l->quantized && i < signature->params.count; i++)
+        signature->params.items[i].role = l->quantized->items[i].role;
+    return true;
 }

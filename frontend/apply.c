@@ -1,23 +1,32 @@
-// Calling an op from a model: its attributes, and PyTorch's type promotion.
-#include "frontend/lowering.h"
-#include "ir/build.h"
+#include "frontend/apply.h"
 
-Value value_of(Builder *b, Node *node) {
-    return (Value){ir_cast(b, node, dtype_widened(node->dtype)), node->dtype};
+#include "ir/build.h"
+#include "ir/calls.h"
+
+// A larger value of an expression is taken for a float, as 1e30 is.
+static const double LARGEST_INTEGER_EXPRESSION = 0x1p64;
+
+bool read_number(const Scope *scope, const Json *json, const char *what, Number *number) {
+    long double value;
+    if (!eval_exact(scope->dims, json, what, &value)) return false;
+    bool is_integer = json->kind == JSON_NUMBER
+                          ? json->spelled_as_integer
+                          : value == floorl(value) && fabsl(value) <= LARGEST_INTEGER_EXPRESSION;
+    if (is_integer && value == 0) value = 0; // only -0.0 has a sign
+    *number = (Number){value, is_integer && !number_attr(value).whole};
+    return true;
 }
 
-bool check_node_keys(Lowering *l, const Json *node, const char *const *known) {
-    static const char *const common[] = {"op", "in", "out", "if", "precision", "comment", NULL};
-    for (int i = 0; i < node->count; i++) {
-        const Json *member = &node->items[i];
-        if (word_index(common, member->key) >= 0 || word_index(known, member->key) >= 0) continue;
-        Suggestion near = {.wanted = member->key};
-        suggest_words(&near, known);
-        return FAIL_AT(l->error, member->key_pos, "%s: unknown attribute '%s' (it takes %s)%s",
-                       l->b->origin.label, member->key, *known ? phrase_words(known).text : "none",
-                       did_you_mean(&near).text);
+// Taking it for a float would round the other integers too.
+static bool check_overflow(Builder *b, Number number, Values operands) {
+    bool among_integers = operands.count;
+    for (int i = 0; i < operands.count; i++) {
+        const Value *value = &operands.items[i];
+        among_integers &= !dtype_is_float(value->dtype) || (value->literal && value->number.overflows);
     }
-    return true;
+    return !number.overflows || !among_integers ||
+           REJECT(b, "the integer %.20Lg does not fit in i64; for a float, write %.6Le", number.value,
+                  number.value);
 }
 
 static bool read_list(Lowering *l, const Scope *scope, const AttrSpec *spec, const Json *json,
@@ -37,9 +46,10 @@ static bool read_list(Lowering *l, const Scope *scope, const AttrSpec *spec, con
     return true;
 }
 
-static bool read_attr(Lowering *l, const Scope *scope, const AttrSpec *spec, const Json *json, Attr *attr) {
+static bool read_attr(Lowering *l, const Scope *scope, const AttrSpec *spec, const Json *json,
+                      Values operands, Attr *attr) {
     const char *what = arena_format(l->arena, "'%s'", spec->name);
-    double number = 0;
+    Number number = {0};
     int64_t integer = 0;
     bool flag = false, ok;
     int word = 0;
@@ -49,8 +59,8 @@ static bool read_attr(Lowering *l, const Scope *scope, const AttrSpec *spec, con
         *attr = int_attr(integer);
         return ok;
     case ATTR_NUMBER:
-        ok = eval_number(scope->dims, json, what, &number);
-        *attr = number_attr(number);
+        ok = read_number(scope, json, what, &number) && check_overflow(l->b, number, operands);
+        *attr = number_attr(number.value);
         return ok;
     case ATTR_BOOL:
         ok = eval_flag(scope->dims, json, what, &flag);
@@ -65,17 +75,17 @@ static bool read_attr(Lowering *l, const Scope *scope, const AttrSpec *spec, con
 }
 
 // A null attribute is absent, like Python's None.
-static bool read_attrs(Lowering *l, const Scope *scope, const Json *node, Call *call) {
-    const Op *op = call->op;
-    const char *known[MAX_ATTRS + 1] = {0};
+static bool read_attrs(Lowering *l, const Scope *scope, const Json *node, Values operands, const Op *op,
+                       Attr *attrs) {
+    const char **known = NEW_ARRAY(l->arena, const char *, op->attr_count + 1);
     int count = 0;
-    for (; count < op_attr_count(op) && !op->attrs[count].internal; count++)
+    for (; count < op->attr_count && !op->attrs[count].internal; count++)
         known[count] = op->attrs[count].name;
     if (!check_node_keys(l, node, known)) return false;
     for (int i = 0; i < count; i++) {
         const Json *json = json_get(node, known[i]);
         if (json && json->kind != JSON_NULL) {
-            if (!read_attr(l, scope, &op->attrs[i], json, &call->attrs[i])) return false;
+            if (!read_attr(l, scope, &op->attrs[i], json, operands, &attrs[i])) return false;
         } else if (op->attrs[i].required) {
             return REJECT(l->b, "the attribute '%s' is missing", known[i]);
         }
@@ -112,8 +122,7 @@ static DType promote(Builder *b, const Op *op, Values operands, Node **in) {
         if (!op->promotion || i < first)
             in[i] = value->node;
         else if (value->literal)
-            in[i] = ir_full(b, SCALAR_SHAPE, dtype_widened(common),
-                            scalar_number(full_value(value->node), value->dtype));
+            in[i] = ir_full(b, SCALAR_SHAPE, dtype_widened(common), value->number.value);
         else
             in[i] = ir_cast(b, value->node, dtype_widened(common));
     }
@@ -128,16 +137,20 @@ bool apply_op(Lowering *l, const Scope *scope, const Op *op, const Json *node, V
         return REJECT(l->b, "'in' has %d operand%s, but the op takes (%s)", operands.count,
                       plural(operands.count), op->operands);
     Node **in = NEW_ARRAY(l->arena, Node *, operands.count);
-    Call call = op_default_call(op);
-    call.count = operands.count;
-    call.in = in;
-    if (!read_attrs(l, scope, node, &call)) return false;
+    Attr *attrs = op_default_attrs(op, l->arena);
+    if (!read_attrs(l, scope, node, operands, op, attrs)) return false;
+    Call call = {op, operands.count, in, op->attr_count, attrs};
+    for (int i = 0; i < operands.count && op->promotion != PROMOTE_TO_FLOAT; i++)
+        if (operands.items[i].literal && !check_overflow(l->b, operands.items[i].number, operands))
+            return false;
     DType float_type = promote(l->b, op, operands, in);
 
     int64_t count = op->result_count ? op->result_count(&call) : 1;
     for (; call.result < min64(count, wanted); call.result++) {
+        int first_made = l->b->graph->nodes.count;
         Value result = value_of(l->b, op->lower(l->b, &call));
         if (builder_failed(l->b)) return false;
+        note_call(l->b, &call, node, first_made, result.node);
         if (result.node->shape.rank > MAX_USER_RANK)
             return REJECT(l->b, "the result would have more than %d axes", MAX_USER_RANK);
         if (result.dtype == F32) result.dtype = float_type;

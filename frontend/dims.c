@@ -10,7 +10,7 @@
 typedef struct {
     const Json *definition; // NULL once `value` is known
     bool evaluating;
-    double value;
+    long double value; // which holds every 64-bit integer
 } Dim;
 
 void dims_define(DimScope *scope, const char *name, const Json *definition) {
@@ -18,7 +18,7 @@ void dims_define(DimScope *scope, const char *name, const Json *definition) {
             arena_copy(scope->arena, &(Dim){.definition = definition}, sizeof(Dim)));
 }
 
-void dims_set(DimScope *scope, const char *name, double value) {
+void dims_set(DimScope *scope, const char *name, long double value) {
     map_put(scope->arena, &scope->dims, name, arena_copy(scope->arena, &(Dim){.value = value}, sizeof(Dim)));
 }
 
@@ -39,8 +39,8 @@ typedef struct {
     int depth;
 } Parser;
 
-static long double parse_sum(Parser *p);
-static bool evaluate(DimScope *scope, const Json *json, const char *what, int depth, double *value);
+static long double parse_comparison(Parser *p);
+static bool evaluate(DimScope *scope, const Json *json, const char *what, int depth, long double *value);
 
 static long double complain(const Parser *p, const char *problem) {
     error_set_at(p->scope->error, p->source->pos, "%s in the expression '%s'", problem, p->source->string);
@@ -81,8 +81,31 @@ static long double look_up(const Parser *p, const char *name) {
 }
 
 static long double parse_rest_of_group(Parser *p) {
-    long double value = parse_sum(p);
+    long double value = parse_comparison(p);
     return take(p, ')') ? value : complain(p, "a ')' is missing");
+}
+
+// "D/3*3" and "0.1*30" are whole, whatever binary fractions make of them.
+static long double snapped(long double value) {
+    return fabsl(value - roundl(value)) <= 1e-15L * fabsl(value) ? roundl(value) : value;
+}
+
+static long double parse_rest_of_extreme(Parser *p, long double (*choose)(long double, long double)) {
+    long double value = parse_comparison(p);
+    while (take(p, ',')) value = choose(value, parse_comparison(p));
+    return take(p, ')') ? value : complain(p, "a ')' is missing");
+}
+
+static long double parse_rest_of_call(Parser *p, const char *name) {
+    if (!strcmp(name, "min")) return parse_rest_of_extreme(p, fminl);
+    if (!strcmp(name, "max")) return parse_rest_of_extreme(p, fmaxl);
+    if (!strcmp(name, "floor")) return floorl(parse_rest_of_group(p));
+    if (!strcmp(name, "ceil")) return ceill(parse_rest_of_group(p));
+    if (!strcmp(name, "f64")) return (double)parse_rest_of_group(p);
+    if (strcmp(name, "sqrt") != 0)
+        return complain(p, "the only functions are sqrt, floor, ceil, min, max and f64");
+    long double square = parse_rest_of_group(p);
+    return square < 0 ? complain(p, "the square root of a negative number is taken") : sqrtl(square);
 }
 
 static long double parse_atom(Parser *p) {
@@ -97,10 +120,7 @@ static long double parse_atom(Parser *p) {
     if (!length) return complain(p, "a number or a dim is missing");
     const char *name = arena_substring(p->scope->arena, p->at, length);
     p->at += length;
-    if (!take(p, '(')) return look_up(p, name);
-    if (strcmp(name, "sqrt") != 0) return complain(p, "sqrt is the only function allowed");
-    long double square = parse_rest_of_group(p);
-    return square < 0 ? complain(p, "the square root of a negative number is taken") : sqrtl(square);
+    return take(p, '(') ? parse_rest_of_call(p, name) : look_up(p, name);
 }
 
 static long double parse_factor(Parser *p) {
@@ -135,42 +155,67 @@ static long double parse_sum(Parser *p) {
     }
 }
 
-static bool evaluate(DimScope *scope, const Json *json, const char *what, int depth, double *value) {
-    *value = json->number;
+static bool take_pair(Parser *p, const char *wanted) {
+    const char *start = p->at;
+    if (take(p, wanted[0]) && *p->at == wanted[1]) return take(p, wanted[1]);
+    p->at = start;
+    return false;
+}
+
+// A comparison is 1 or 0.
+static long double parse_comparison(Parser *p) {
+    long double value = parse_sum(p), left = snapped(value);
+    if (take_pair(p, "==")) return left == snapped(parse_sum(p));
+    if (take_pair(p, "!=")) return left != snapped(parse_sum(p));
+    if (take_pair(p, "<=")) return left <= snapped(parse_sum(p));
+    if (take_pair(p, ">=")) return left >= snapped(parse_sum(p));
+    if (take(p, '<')) return left < snapped(parse_sum(p));
+    if (take(p, '>')) return left > snapped(parse_sum(p));
+    return value;
+}
+
+static bool evaluate(DimScope *scope, const Json *json, const char *what, int depth, long double *value) {
+    *value = json_exact(json);
     if (json->kind != JSON_STRING) return json_expect(json, JSON_NUMBER, what, scope->error);
     if (strlen(json->string) > LONGEST_EXPRESSION)
         return FAIL_AT(scope->error, json->pos, "an expression has at most %d characters",
                        LONGEST_EXPRESSION);
     Parser p = {scope, json, json->string, depth};
-    *value = (double)parse_sum(&p);
-    if (!take(&p, '\0')) complain(&p, "only + - * / ( ) and sqrt are allowed");
-    // "D/3*3" and "0.1*30" are whole, whatever binary fractions make of them.
-    if (fabs(*value - round(*value)) <= 1e-15 * fabs(*value)) *value = round(*value);
+    *value = snapped(parse_comparison(&p));
+    if (fabsl(*value) < 0x1p53) *value = (double)*value;
+    if (!take(&p, '\0')) complain(&p, "only + - * / ( ), functions and one comparison are allowed");
     return !scope->error->status;
 }
 
 bool dims_get(DimScope *scope, const char *name, double *value) {
     Dim *dim = map_get(&scope->dims, name);
     if (!dim || !resolve(scope, name, dim, 0)) return false;
-    *value = dim->value;
+    *value = (double)dim->value;
     return true;
 }
 
-bool eval_number(DimScope *scope, const Json *json, const char *what, double *value) {
+bool eval_exact(DimScope *scope, const Json *json, const char *what, long double *value) {
     return evaluate(scope, json, what, 0, value);
 }
 
+bool eval_number(DimScope *scope, const Json *json, const char *what, double *value) {
+    long double exact;
+    bool ok = eval_exact(scope, json, what, &exact);
+    *value = (double)exact;
+    return ok;
+}
+
 bool eval_integer(DimScope *scope, const Json *json, const char *what, int64_t *value) {
-    double number;
-    if (!eval_number(scope, json, what, &number)) return false;
-    if (number != floor(number)) {
+    long double number;
+    if (!eval_exact(scope, json, what, &number)) return false;
+    if (number != floorl(number)) {
         if (json->string)
-            return FAIL_AT(scope->error, json->pos, "%s must be whole, but '%s' is %.10g", what, json->string,
-                           number);
-        return FAIL_AT(scope->error, json->pos, "%s must be whole, not %.10g", what, number);
+            return FAIL_AT(scope->error, json->pos, "%s must be whole, but '%s' is %.10Lg", what,
+                           json->string, number);
+        return FAIL_AT(scope->error, json->pos, "%s must be whole, not %.10Lg", what, number);
     }
     // Saturates, because exporters write 2^63 - 1 for "to the end".
-    *value = (int64_t)fmax(fmin(number, 0x1p62), -0x1p62);
+    *value = (int64_t)fmaxl(fminl(number, 0x1p62), -0x1p62);
     return true;
 }
 

@@ -1,24 +1,15 @@
+#include "frontend/model.h"
+
 #include <stdlib.h>
 
-#include "frontend/lowering.h"
+#include "frontend/adapt.h"
+#include "frontend/modules.h"
+#include "frontend/nodes.h"
+#include "frontend/params.h"
+#include "frontend/quantize.h"
+#include "frontend/training.h"
+#include "frontend/updates.h"
 #include "ir/build.h"
-
-bool check_format_version(const Json *file, Error *error) {
-    if (!json_expect(file, JSON_OBJECT, "a model file", error)) return false;
-    const Json *version = json_get(file, "tpcc");
-    if (!version && json_get(file, "model_type"))
-        return FAIL_AT(error, file->pos,
-                       "this is a Hugging Face config; `tpcc import` turns its folder into a model file");
-    if (!version && json_get(file, "class_name"))
-        return FAIL_AT(error, file->pos, "this is a Keras model; `tpcc import` turns it into a model file");
-    if (!version)
-        return FAIL_AT(error, file->pos, "a model file needs the key \"tpcc\": %d, its format version",
-                       MODEL_FORMAT_VERSION);
-    if (!json_expect(version, JSON_NUMBER, "the format version", error)) return false;
-    return version->number == MODEL_FORMAT_VERSION ||
-           FAIL_AT(error, version->pos, "the file has format version %g, but this tpcc reads version %d",
-                   version->number, MODEL_FORMAT_VERSION);
-}
 
 static bool apply_setting(Lowering *l, const DimSetting *setting) {
     DimScope *scope = &l->model->dims;
@@ -42,6 +33,31 @@ static bool declare_dims(Lowering *l, const Json *dims, const DimSettings *setti
     double unused;
     for (int i = 0; dims && i < dims->count; i++)
         if (!dims_get(scope, dims->items[i].key, &unused)) return false;
+    return true;
+}
+
+static void append_dims(Lowering *l, const Json *dims) {
+    for (int i = 0; dims && i < dims->count; i++) {
+        double value;
+        if (dims_get(&l->model->dims, dims->items[i].key, &value))
+            error_append(l->error, "%s%s = %g", i ? ", " : ", but here ", dims->items[i].key, value);
+    }
+}
+
+// Each size is lowered afresh, so none escapes this.
+static bool check_requirements(Lowering *l, const Json *requirements, const Json *dims) {
+    if (requirements && !json_expect(requirements, JSON_ARRAY, "'requires'", l->error)) return false;
+    for (int i = 0; requirements && i < requirements->count; i++) {
+        const Json *condition = &requirements->items[i];
+        bool holds;
+        if (!json_expect(condition, JSON_STRING, "a condition", l->error) ||
+            !eval_flag(&l->model->dims, condition, "a condition", &holds))
+            return false;
+        if (holds) continue;
+        error_set_at(l->error, condition->pos, "the model requires %s", condition->string);
+        append_dims(l, dims);
+        return false;
+    }
     return true;
 }
 
@@ -110,9 +126,9 @@ static void publish(Model *model, const Map *values) {
 }
 
 static bool lower_file(Lowering *l, const Json *file) {
-    static const char *const keys[] = {"tpcc",   "name",     "include", "modules", "dims", "batch",
-                                       "inputs", "params",   "nodes",   "outputs", "loss", "metrics",
-                                       "train",  "generate", "$schema", NULL};
+    static const char *const keys[] = {"tpcc",   "name",     "include",  "modules", "dims",    "batch",
+                                       "inputs", "params",   "nodes",    "outputs", "loss",    "metrics",
+                                       "train",  "generate", "requires", "updates", "$schema", NULL};
     if (!check_format_version(file, l->error) || !json_expect_keys(file, keys, "a model", l->error))
         return false;
     Model *model = l->model;
@@ -120,11 +136,14 @@ static bool lower_file(Lowering *l, const Json *file) {
     if (name && !json_expect(name, JSON_STRING, "'name'", l->error)) return false;
     model->signature.name = name ? name->string : file->pos.file;
 
-    Scope top = {.prefix = "", .dims = &model->dims};
+    l->updates = json_get(file, "updates");
+    Scope top = {.prefix = "", .dims = &model->dims, .updates = l->updates};
     bool ok =
         collect_modules(l, file) && declare_dims(l, json_get(file, "dims"), &l->options->dims) &&
+        check_requirements(l, json_get(file, "requires"), json_get(file, "dims")) &&
         declare_batch(l, json_get(file, "batch")) && declare_inputs(l, &top, json_get(file, "inputs")) &&
         declare_params(l, &top, json_get(file, "params")) && lower_nodes(l, &top, json_get(file, "nodes")) &&
+        declare_updates(l, &top, json_get(file, "params")) &&
         list_results(l, &top, json_get(file, "outputs"), NULL, &model->outputs) &&
         declare_loss(l, &top, json_get(file, "loss")) &&
         list_results(l, &top, json_get(file, "metrics"), "a metric", &model->metrics) &&
@@ -136,7 +155,7 @@ static bool lower_file(Lowering *l, const Json *file) {
     return ok;
 }
 
-Model *model_lower(Sources *sources, const LowerOptions *options, Error *error) {
+static Model *lower(Sources *sources, const LowerOptions *options, const Variables *quantized, Error *error) {
     const Json *file = sources_main(sources, error);
     if (!file) return NULL;
     Model *model = must_realloc(NULL, sizeof *model);
@@ -144,10 +163,23 @@ Model *model_lower(Sources *sources, const LowerOptions *options, Error *error) 
     model->builder.training = options->training;
     model->builder.generating = options->generating;
     model->signature.precision = options->precision;
-    Lowering l = {model, &model->arena, &model->builder, error, sources, options};
+    Lowering l = {model, &model->arena, &model->builder, error, sources, options, quantized};
     if (lower_file(&l, file)) return model;
     model_free(model);
     return NULL;
+}
+
+// What is frozen is known only once the whole model has been lowered.
+Model *model_lower(Sources *sources, const LowerOptions *options, Error *error) {
+    Model *plain = lower(sources, options, NULL, error);
+    if (!plain || !options->precision.frozen) return plain;
+    choose_quantized(plain, options);
+    Model *model = lower(sources, options, &plain->signature.params, error);
+    if (model) model->quantizes_all = plain->quantizes_all;
+    if (model && plain->quantize_warning)
+        model->quantize_warning = arena_string(&model->arena, plain->quantize_warning);
+    model_free(plain);
+    return model;
 }
 
 void model_free(Model *model) {
@@ -174,4 +206,14 @@ bool model_add_result(Model *model, const char *name, bool as_f32) {
     graph_add_root(b->graph, (Root){ROOT_RESULT, arena_string(&model->arena, name),
                                     ir_cast(b, value->node, as_f32 ? F32 : value->dtype)});
     return true;
+}
+
+void model_add_updates(Model *model) {
+    Builder *b = &model->builder;
+    for (int i = 0; i < model->updates.count; i++) {
+        Root root = model->updates.items[i];
+        b->origin = root.value->origin;
+        root.value = ir_cast(b, root.value, root.target->dtype);
+        graph_add_root(b->graph, root);
+    }
 }

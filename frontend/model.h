@@ -1,12 +1,10 @@
 // The front end: from JSON to a forward graph.
 #pragma once
 
-#include "model/signature.h"
 #include "frontend/dims.h"
 #include "frontend/sources.h"
 #include "ir/builder.h"
-
-enum { MODEL_FORMAT_VERSION = 1 };
+#include "model/signature.h"
 
 // A dim's value from outside the file, as an expression.
 typedef struct {
@@ -23,10 +21,14 @@ typedef struct {
     bool inherited; // from another model, so a pattern may match nothing here
 } Adaptation;
 
+// What is known of whether the model will be trained, which decides what --quantize takes.
+typedef enum { MAY_TRAIN, WILL_TRAIN, NEVER_TRAINS } Intent;
+
 typedef struct {
     DimSettings dims; // a later setting of a dim wins
     Precision precision;
     Adaptation adaptation;
+    Intent intent;
     bool training, generating;
 } LowerOptions;
 
@@ -39,9 +41,12 @@ typedef struct {
     DimScope dims;
     Map values;   // every value that the model names
     Nodes params; // in the signature's order
+    VEC(Root) updates;
     Strings outputs, metrics;
     const char *loss; // may be NULL
     Tokens stop;
+    bool quantizes_all;           // of its matrices, so that it cannot train
+    const char *quantize_warning; // may be NULL
 } Model;
 
 // `error` must outlive calls to model_add_result.
@@ -51,3 +56,5 @@ void model_free(Model *model);
 const Node *model_value(const Model *model, const char *name);
 // Makes the named value a root of the graph, in its own type or as f32.
 MUST_USE bool model_add_result(Model *model, const char *name, bool as_f32);
+// Makes roots of the values that a training step gives to untrainable parameters.
+void model_add_updates(Model *model);

@@ -1,10 +1,12 @@
-// Modules: reusable pieces of graph with their own dims and parameters. Calls are expanded in place.
+#include "frontend/modules.h"
+
 #include <string.h>
 
-#include "frontend/lowering.h"
+#include "frontend/params.h"
+#include "frontend/updates.h"
 
 static bool define_module(Lowering *l, const Json *module) {
-    static const char *const keys[] = {"dims", "inputs", "params", "nodes", "outputs", NULL};
+    static const char *const keys[] = {"dims", "inputs", "params", "nodes", "outputs", "updates", NULL};
     const Json *earlier = map_get(&l->modules, module->key);
     if (earlier)
         return FAIL_AT(l->error, module->key_pos, "the module '%s' is already defined at %s:%d", module->key,
@@ -55,8 +57,8 @@ static bool bind_dims(Lowering *l, DimScope *own, DimScope *callers, const Json 
     for (int i = 0; dims && i < dims->count; i++) {
         const Json *dim = &dims->items[i], *given = json_get(node, dim->key);
         if (!given && dim->kind == JSON_NULL) return REJECT(l->b, "the attribute '%s' is missing", dim->key);
-        double value = given ? given->number : 0;
-        if (given && given->kind != JSON_BOOL && !eval_number(callers, given, "a module's attribute", &value))
+        long double value = given ? given->number : 0;
+        if (given && given->kind != JSON_BOOL && !eval_exact(callers, given, "a module's attribute", &value))
             return false;
         if (given)
             dims_set(own, dim->key, value);
@@ -105,56 +107,6 @@ static bool bind_inputs(Lowering *l, Scope *scope, const Json *inputs, Values op
     return true;
 }
 
-static bool expand(Lowering *l, Scope scope, const Json *module, const Json *node, Values operands,
-                   Values *results) {
-    DimScope *callers = scope.dims, own = {l->arena, l->error, .parent = &l->model->dims};
-    scope.dims = &own;
-    if (!count_growth(l, node->pos) || !bind_dims(l, &own, callers, json_get(module, "dims"), node) ||
-        !bind_inputs(l, &scope, json_get(module, "inputs"), operands) ||
-        !declare_params(l, &scope, json_get(module, "params")) ||
-        !lower_nodes(l, &scope, json_get(module, "nodes")))
-        return false;
-    const Json *outputs = json_get(module, "outputs");
-    *results = (Values){0};
-    for (int i = 0; i < outputs->count; i++) {
-        const Value *value = find_value(l, &scope, &outputs->items[i]);
-        if (!value) return false;
-        VEC_PUSH(l->arena, *results, *value);
-    }
-    return true;
-}
-
-// Each round's results replace the first operands of the next.
-static bool expand_repeatedly(Lowering *l, Scope scope, const Json *module, const Json *node, Values operands,
-                              Values *results) {
-    const Json *repeat = json_get(node, "repeat"), *index = json_get(node, "index");
-    int64_t rounds;
-    if (!eval_integer(scope.dims, repeat, "'repeat'", &rounds) ||
-        (index && !json_expect(index, JSON_STRING, "'index'", l->error)))
-        return false;
-    if (rounds < 0 || rounds > MOST_REPEATS)
-        return FAIL_AT(l->error, repeat->pos, "'repeat' must be from 0 to %d, not %" PRId64, MOST_REPEATS,
-                       rounds);
-    int carried = json_get(module, "outputs")->count;
-    if (carried > operands.count)
-        return REJECT(l->b, "a repeated module needs an input for each of its outputs");
-    operands.items = arena_copy(l->arena, operands.items, (size_t)operands.count * sizeof(Value));
-
-    Origin origin = l->b->origin;
-    DimScope with_index = {l->arena, l->error, .parent = scope.dims};
-    for (int64_t round = 0; round < rounds; round++) {
-        Scope inner = scope;
-        inner.dims = &with_index;
-        if (scope.prefix) inner.prefix = arena_format(l->arena, "%s%" PRId64 ".", scope.prefix, round);
-        if (index) dims_set(&with_index, index->string, (double)round);
-        l->b->origin = origin;
-        if (!expand(l, inner, module, node, operands, results)) return false;
-        for (int i = 0; i < results->count; i++) operands.items[i] = results->items[i];
-    }
-    *results = (Values){operands.items, carried, carried};
-    return true;
-}
-
 // A name that starts with a slash ignores the caller's prefix, and an expression in braces becomes its value.
 static bool choose_prefix(Lowering *l, const Scope *caller, const Json *name, const char **prefix) {
     const char *rest = name->string + (*name->string == '/'), *ending = *rest ? "." : "";
@@ -171,8 +123,22 @@ static bool choose_prefix(Lowering *l, const Scope *caller, const Json *name, co
     return true;
 }
 
-bool call_module(Lowering *l, const Scope *caller, const Json *module, const Json *node, Values operands,
-                 Values *results) {
+static bool read_rounds(Lowering *l, ModuleCall *call, int operand_count) {
+    const Json *repeat = json_get(call->node, "repeat"), *index = json_get(call->node, "index");
+    call->rounds = 1;
+    if (!repeat) return true;
+    if (!eval_integer(call->scope.dims, repeat, "'repeat'", &call->rounds) ||
+        (index && !json_expect(index, JSON_STRING, "'index'", l->error)))
+        return false;
+    if (call->rounds < 0 || call->rounds > MOST_REPEATS)
+        return FAIL_AT(l->error, repeat->pos, "'repeat' must be from 0 to %d, not %" PRId64, MOST_REPEATS,
+                       call->rounds);
+    return json_get(call->module, "outputs")->count <= operand_count ||
+           REJECT(l->b, "a repeated module needs an input for each of its outputs");
+}
+
+bool read_call(Lowering *l, const Scope *caller, const Json *module, const Json *node, int operand_count,
+               ModuleCall *call) {
     if (caller->depth == DEEPEST_NESTING)
         return REJECT(l->b, "modules nest more than %d deep; does '%s' call itself?", DEEPEST_NESTING,
                       module->key);
@@ -196,6 +162,35 @@ bool call_module(Lowering *l, const Scope *caller, const Json *module, const Jso
         (trainable && !eval_flag(caller->dims, trainable, "'trainable'", &trains)))
         return false;
     scope.module = l->b->origin.module;
+    scope.updates = json_get(module, "updates");
     scope.frozen = caller->frozen || !trains;
-    return (repeated ? expand_repeatedly : expand)(l, scope, module, node, operands, results);
+    *call = (ModuleCall){.module = module, .node = node, .scope = scope, .repeats = repeated};
+    return read_rounds(l, call, operand_count);
+}
+
+bool enter_round(Lowering *l, const ModuleCall *call, int64_t round, Values operands, ModuleRound *entered) {
+    const Json *module = call->module, *index = json_get(call->node, "index");
+    Scope *scope = &entered->scope;
+    *scope = call->scope;
+    if (call->repeats && scope->prefix)
+        scope->prefix = arena_format(l->arena, "%s%" PRId64 ".", scope->prefix, round);
+
+    DimScope callers = {.arena = l->arena, .error = l->error, .parent = call->scope.dims};
+    if (call->repeats && index) dims_set(&callers, index->string, (double)round);
+    entered->dims = (DimScope){.arena = l->arena, .error = l->error, .parent = &l->model->dims};
+    scope->dims = &entered->dims;
+    return count_growth(l, call->node->pos) &&
+           bind_dims(l, scope->dims, &callers, json_get(module, "dims"), call->node) &&
+           bind_inputs(l, scope, json_get(module, "inputs"), operands) &&
+           declare_params(l, scope, json_get(module, "params"));
+}
+
+bool leave_round(Lowering *l, const ModuleCall *call, const ModuleRound *round, Value *results) {
+    const Json *outputs = json_get(call->module, "outputs");
+    for (int i = 0; i < outputs->count; i++) {
+        const Value *value = find_value(l, &round->scope, &outputs->items[i]);
+        if (!value) return false;
+        results[i] = *value;
+    }
+    return declare_updates(l, &round->scope, json_get(call->module, "params"));
 }

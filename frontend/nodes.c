@@ -1,52 +1,9 @@
-// The `nodes` list: names in, an op or a module, names out.
-#include "frontend/lowering.h"
+#include "frontend/nodes.h"
+
+#include "frontend/adapt.h"
+#include "frontend/apply.h"
+#include "frontend/modules.h"
 #include "ir/build.h"
-
-bool count_growth(Lowering *l, SourcePos pos) {
-    const Graph *graph = l->b->graph;
-    for (; l->nodes_counted < graph->nodes.count; l->nodes_counted++)
-        l->elements += (double)node_size(graph->nodes.items[l->nodes_counted]);
-    if (++l->nodes_lowered > MOST_NODES)
-        return FAIL_AT(l->error, pos, "the model expands to more than %d nodes", MOST_NODES);
-    if (l->arena->bytes + graph->arena.bytes > LARGEST_LOWERING)
-        return FAIL_AT(l->error, pos, "the model expands to a graph of more than %s",
-                       phrase_bytes(LARGEST_LOWERING).text);
-    return l->elements <= MOST_TOTAL_ELEMENTS ||
-           FAIL_AT(l->error, pos, "the model's values have more than 2^54 elements in all");
-}
-
-void bind_value(Lowering *l, Scope *scope, const char *name, Value value) {
-    Value *kept = arena_copy(l->arena, &value, sizeof value);
-    kept->literal = false;
-    map_put(l->arena, &scope->values, name, kept);
-    if (!scope->prefix) return;
-    const char *full_name = scope->depth ? arena_format(l->arena, "%s%s", scope->prefix, name) : name;
-    if (scope->depth) map_put(l->arena, &l->inner, full_name, kept);
-    node_name(value.node, full_name);
-}
-
-const Value *find_value(Lowering *l, const Scope *scope, const Json *name) {
-    if (!json_expect(name, JSON_STRING, "a value's name", l->error)) return NULL;
-    // A module sees its own values and every parameter. Only the top level looks into modules.
-    const Map *visible[] = {&scope->values, &l->params, &l->inner};
-    int count = scope->depth ? 2 : 3;
-    for (int i = 0; i < count; i++) {
-        const Value *value = map_get(visible[i], name->string);
-        if (value) return value;
-    }
-    Suggestion near = {.wanted = name->string};
-    for (int i = 0; i < count; i++) suggest_keys(&near, visible[i]);
-    error_set_at(l->error, name->pos, "unknown value '%s'%s", name->string, did_you_mean(&near).text);
-    if (map_get(&scope->dims->dims, name->string))
-        error_append(l->error, "\n  to use the dim as a number, write {\"expr\": \"%s\"}", name->string);
-    return NULL;
-}
-
-bool eval_condition(const Scope *scope, const Json *object, bool *wanted) {
-    const Json *condition = json_get(object, "if");
-    *wanted = true;
-    return !condition || eval_flag(scope->dims, condition, "'if'", wanted);
-}
 
 static bool read_operand(Lowering *l, const Scope *scope, const Json *json, Value *value) {
     static const char *const keys[] = {"expr", NULL};
@@ -59,10 +16,11 @@ static bool read_operand(Lowering *l, const Scope *scope, const Json *json, Valu
         if (!json_expect_keys(json, keys, "an operand", l->error)) return false;
         json = json_require(json, "expr", "an operand", l->error);
     }
-    double number;
-    if (!json || !eval_number(scope->dims, json, "an operand that is not a name", &number)) return false;
-    DType dtype = number_attr(number).whole ? I64 : F32;
-    *value = (Value){ir_full(l->b, SCALAR_SHAPE, dtype, number), dtype, .literal = true};
+    Number number;
+    if (!json || !read_number(scope, json, "an operand that is not a name", &number)) return false;
+    DType dtype = number_attr(number.value).whole ? I64 : F32;
+    *value =
+        (Value){ir_full(l->b, SCALAR_SHAPE, dtype, number.value), dtype, .literal = true, .number = number};
     return true;
 }
 
@@ -104,6 +62,29 @@ static void describe_operands(Error *error, const Json *in, Values operands) {
     }
 }
 
+// Each round's results replace the first operands of the next.
+static bool call_module(Lowering *l, const Scope *caller, const Json *module, const Json *node,
+                        Values operands, Values *results) {
+    ModuleCall call;
+    if (!read_call(l, caller, module, node, operands.count, &call)) return false;
+    int result_count = json_get(module, "outputs")->count;
+    Value *carried = NEW_ARRAY(l->arena, Value, max64(operands.count, result_count));
+    for (int i = 0; i < operands.count; i++) carried[i] = operands.items[i];
+    operands.items = carried;
+
+    Origin origin = l->b->origin;
+    for (int64_t number = 0; number < call.rounds; number++) {
+        ModuleRound round;
+        l->b->origin = origin;
+        if (!enter_round(l, &call, number, operands, &round) ||
+            !lower_nodes(l, &round.scope, json_get(module, "nodes")) ||
+            !leave_round(l, &call, &round, carried))
+            return false;
+    }
+    *results = (Values){carried, result_count, result_count};
+    return true;
+}
+
 static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
     const Json *op_name = json_require(node, "op", "a node", l->error),
                *out = json_require(node, "out", "a node", l->error);
@@ -115,16 +96,18 @@ static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
     const Op *op = op_find(op_name->string);
     if (!op && !module) return reject_unknown_op(l, op_name);
 
-    const char *label = arena_format(l->arena, "node '%s%s' (%s)", scope->prefix ? scope->prefix : "",
-                                     names.items[0], op_name->string);
+    const char *assigns = arena_format(l->arena, "%s%s", scope->prefix ? scope->prefix : "", names.items[0]);
+    const char *label = arena_format(l->arena, "node '%s' (%s)", assigns, op_name->string);
     scope->call_site = users_position(scope, node->pos);
     const Json *precision = json_get(node, "precision");
     int asked = 0;
-    if (precision && !json_expect_word(precision, dtype_names + F16, "'precision'", &asked, l->error))
-        return false;
-    Origin origin = l->b->origin =
-        (Origin){scope->call_site, label, precision ? (DType)(F16 + asked) : scope->precision,
-                 scope->prefix ? scope->prefix : scope->module};
+    if (precision && !json_expect_word(precision, float_names, "'precision'", &asked, l->error)) return false;
+    Origin origin = {.pos = scope->call_site,
+                     .label = label,
+                     .precision = precision ? float_named(float_names[asked]) : scope->precision,
+                     .module = scope->prefix ? scope->prefix : scope->module,
+                     .assigns = assigns};
+    l->b->origin = origin;
     int first_new = l->b->graph->nodes.count;
     Values operands = {0}, results = {0};
     if (!read_operands(l, scope, in, &operands)) return false;

@@ -1,9 +1,8 @@
-// The `inputs`, `params` and `train` sections.
-#include <fnmatch.h>
-#include <math.h>
+#include "frontend/params.h"
+
 #include <string.h>
 
-#include "frontend/lowering.h"
+#include "frontend/updates.h"
 #include "ir/build.h"
 
 static bool read_tensor(Lowering *l, const Scope *scope, const Json *json, const char *name,
@@ -11,7 +10,8 @@ static bool read_tensor(Lowering *l, const Scope *scope, const Json *json, const
     const Json *shape = json_require(json, "shape", arena_format(l->arena, "'%s'", name), l->error),
                *dtype = json_get(json, "dtype");
     int index = F32;
-    if (!shape || (dtype && !json_expect_word(dtype, dtype_names, "'dtype'", &index, l->error))) return false;
+    if (!shape || (dtype && !json_expect_word(dtype, element_names, "'dtype'", &index, l->error)))
+        return false;
     *tensor = (TensorSpec){name, (DType)index};
     l->b->origin = (Origin){users_position(scope, json->key_pos), name, .module = scope->prefix};
     return eval_shape(scope->dims, shape, name, &tensor->shape);
@@ -39,7 +39,7 @@ bool declare_inputs(Lowering *l, Scope *scope, const Json *inputs) {
     return true;
 }
 
-static bool read_init(Lowering *l, const Scope *scope, const Json *init, ParamSpec *param) {
+static bool read_init(Lowering *l, const Scope *scope, const Json *init, Variable *param) {
     static const char *const words[] = {"zeros", "ones", NULL}, *const keys[] = {"constant", "normal",
                                                                                  "uniform", NULL};
     if (!init) return true;
@@ -67,7 +67,7 @@ static bool read_init(Lowering *l, const Scope *scope, const Json *init, ParamSp
            FAIL_AT(l->error, init->pos, "'init' takes exactly one of %s", phrase_words(keys).text);
 }
 
-static bool read_annotation(Lowering *l, const Scope *scope, const Json *tp, ParamSpec *param) {
+static bool read_annotation(Lowering *l, const Scope *scope, const Json *tp, Variable *param) {
     int64_t axis = -1, rank = param->tensor.shape.rank;
     param->annotated = tp;
     if (tp && !(tp->kind == JSON_STRING && !strcmp(tp->string, "replicated"))) {
@@ -81,9 +81,10 @@ static bool read_annotation(Lowering *l, const Scope *scope, const Json *tp, Par
     return true;
 }
 
-static bool read_param(Lowering *l, const Scope *scope, const Json *json, ParamSpec *param) {
+static bool read_param(Lowering *l, const Scope *scope, const Json *json, Variable *param) {
     const Json *trainable = json_get(json, "trainable"), *decay = json_get(json, "decay");
-    *param = (ParamSpec){.trainable = true, .decays = true};
+    *param = (Variable){.decays = true};
+    bool trains = true;
     if (!scope->prefix)
         return FAIL_AT(l->error, json->key_pos,
                        "the parameter '%s' needs a prefix: give the module's call a \"name\"", json->key);
@@ -92,16 +93,18 @@ static bool read_param(Lowering *l, const Scope *scope, const Json *json, ParamS
         return false;
     if (!dtype_is_float(param->tensor.dtype))
         return FAIL_AT(l->error, json->pos, "the parameter '%s' must be floating point", param->tensor.name);
+    if (trainable && !eval_flag(scope->dims, trainable, "'trainable'", &trains)) return false;
+    param->role = trains && !scope->frozen ? VARIABLE_TRAINED : VARIABLE_FROZEN;
     return read_init(l, scope, json_get(json, "init"), param) &&
            read_annotation(l, scope, json_get(json, "tp"), param) &&
-           (!trainable || eval_flag(scope->dims, trainable, "'trainable'", &param->trainable)) &&
            (!decay || eval_flag(scope->dims, decay, "'decay'", &param->decays));
 }
 
 // How it is stored does not change the type that the model sees.
-const Value *add_param(Lowering *l, ParamSpec param) {
-    DType declared = param.tensor.dtype, stored = l->model->signature.precision.params;
+const Value *add_param(Lowering *l, Variable param, DType stored) {
+    DType declared = param.tensor.dtype;
     if (stored) param.tensor.dtype = stored;
+    if (l->quantized) param.tensor.dtype = l->quantized->items[l->model->params.count].tensor.dtype;
     Node *node = ir_stored(l->b, &op_param, l->model->params.count, param.tensor);
     VEC_PUSH(l->arena, l->model->params, node);
     VEC_PUSH(l->arena, l->model->signature.params, param);
@@ -113,7 +116,7 @@ const Value *add_param(Lowering *l, ParamSpec param) {
 
 // Declaring a name again, as two calls of a module under one name do, shares the parameter.
 static bool declare_param(Lowering *l, Scope *scope, const Json *json) {
-    ParamSpec param;
+    Variable param;
     if (!read_param(l, scope, json, &param)) return false;
     const char *name = param.tensor.name;
     if (map_get(&scope->values, json->key))
@@ -124,8 +127,9 @@ static bool declare_param(Lowering *l, Scope *scope, const Json *json) {
                        "the parameter '%s' is %s%s here, but was first declared as %s%s", name,
                        dtype_names[param.tensor.dtype], phrase_shape(param.tensor.shape).text,
                        dtype_names[value->dtype], phrase_shape(value->node->shape).text);
-    param.trainable &= !scope->frozen;
-    map_put(l->arena, &scope->values, json->key, (void *)(value ? value : add_param(l, param)));
+    // A running statistic moves by less than a narrow type's rounding, so --param-dtype leaves it alone.
+    DType stored = is_updated(l, scope, json->key) ? NO_DTYPE : l->model->signature.precision.params;
+    map_put(l->arena, &scope->values, json->key, (void *)(value ? value : add_param(l, param, stored)));
     return true;
 }
 
@@ -139,80 +143,5 @@ bool declare_params(Lowering *l, Scope *scope, const Json *params) {
             return false;
         if (wanted && !declare_param(l, scope, &params->items[i])) return false;
     }
-    return true;
-}
-
-// Leaves `value` alone when `json` is absent.
-static bool read_below(Lowering *l, const Json *json, const char *what, double limit, double *value) {
-    if (!json) return true;
-    if (!eval_number(&l->model->dims, json, what, value)) return false;
-    if (*value < 0) return FAIL_AT(l->error, json->pos, "%s must not be negative", what);
-    return *value < limit || FAIL_AT(l->error, json->pos, "%s must be less than %g", what, limit);
-}
-
-static bool read_optimizer(Lowering *l, const Json *train, TrainSpec *spec) {
-    const Json *optimizer = json_get(train, "optimizer"), *betas = json_get(train, "betas");
-    const Json *momentum = json_get(train, "momentum"), *eps = json_get(train, "eps"),
-               *eps_first = json_get(train, "eps_first");
-    int index = OPTIMIZER_ADAMW;
-    if (optimizer && !json_expect_word(optimizer, optimizer_names, "'optimizer'", &index, l->error))
-        return false;
-    spec->optimizer = (Optimizer)index;
-    spec->rates.weight_decay = index == OPTIMIZER_ADAMW ? 0.01 : 0;
-    const Json *foreign = index != OPTIMIZER_SGD ? momentum : betas ? betas : eps ? eps : eps_first;
-    if (foreign)
-        return FAIL_AT(l->error, foreign->key_pos, "%s does not take '%s'", optimizer_names[index],
-                       foreign->key);
-    if (betas && (betas->kind != JSON_ARRAY || betas->count != 2))
-        return FAIL_AT(l->error, betas->pos, "'betas' must be a list of two numbers");
-    for (int i = 0; betas && i < 2; i++)
-        if (!read_below(l, &betas->items[i], "a beta", 1, &spec->betas[i])) return false;
-    return (!eps_first || eval_flag(&l->model->dims, eps_first, "'eps_first'", &spec->eps_first)) &&
-           read_below(l, momentum, "'momentum'", INFINITY, &spec->momentum) &&
-           read_below(l, eps, "'eps'", INFINITY, &spec->eps) &&
-           read_below(l, json_get(train, "clip_norm"), "'clip_norm'", INFINITY, &spec->clip_norm);
-}
-
-static bool read_rates(Lowering *l, const Json *train, Rates *rates) {
-    const Json *schedule = json_get(train, "schedule"), *warmup = json_get(train, "warmup");
-    int index = SCHEDULE_CONSTANT;
-    if (schedule && !json_expect_word(schedule, schedule_names, "'schedule'", &index, l->error)) return false;
-    rates->schedule = (LrSchedule)index;
-    double in_range;
-    return read_below(l, json_get(train, "lr"), "'lr'", INFINITY, &rates->lr) &&
-           read_below(l, json_get(train, "weight_decay"), "'weight_decay'", INFINITY, &rates->weight_decay) &&
-           read_below(l, warmup, "'warmup'", INT32_MAX, &in_range) &&
-           (!warmup || eval_integer(&l->model->dims, warmup, "'warmup'", &rates->warmup));
-}
-
-static bool exempt_from_decay(Lowering *l, const Json *patterns) {
-    Signature *signature = &l->model->signature;
-    if (patterns && !json_expect(patterns, JSON_ARRAY, "'no_decay'", l->error)) return false;
-    for (int i = 0; patterns && i < patterns->count; i++) {
-        const Json *pattern = &patterns->items[i];
-        if (!json_expect(pattern, JSON_STRING, "a pattern", l->error)) return false;
-        bool matched = false;
-        for (int p = 0; p < signature->params.count; p++) {
-            if (fnmatch(pattern->string, signature->params.items[p].tensor.name, 0)) continue;
-            signature->params.items[p].decays = false;
-            matched = true;
-        }
-        if (!matched) return FAIL_AT(l->error, pattern->pos, "no parameter matches '%s'", pattern->string);
-    }
-    return true;
-}
-
-bool declare_training(Lowering *l, const Json *train) {
-    static const char *const keys[] = {"optimizer", "lr",           "momentum",  "betas",
-                                       "eps",       "weight_decay", "clip_norm", "warmup",
-                                       "schedule",  "no_decay",     "eps_first", NULL};
-    if (train && !json_expect_keys(train, keys, "'train'", l->error)) return false;
-    TrainSpec *spec = &l->model->signature.train;
-    *spec = (TrainSpec){.betas = {0.9, 0.999}, .eps = 1e-8, .clip_norm = INFINITY, .rates.lr = 1e-3};
-    if (!read_optimizer(l, train, spec) || !read_rates(l, train, &spec->rates) ||
-        !exempt_from_decay(l, json_get(train, "no_decay")))
-        return false;
-    signature_add_state(&l->model->signature, l->arena);
-    signature_lay_out(&l->model->signature);
     return true;
 }

@@ -66,3 +66,20 @@ const Json *sources_include(Sources *sources, const Json *entry, Error *error) {
     sources_add(sources, name, text);
     return parsed(sources, sources->files.count - 1, error);
 }
+
+bool check_format_version(const Json *file, Error *error) {
+    if (!json_expect(file, JSON_OBJECT, "a model file", error)) return false;
+    const Json *version = json_get(file, "tpcc");
+    if (!version && json_get(file, "model_type"))
+        return FAIL_AT(error, file->pos,
+                       "this is a Hugging Face config; `tpcc import` turns its folder into a model file");
+    if (!version && json_get(file, "class_name"))
+        return FAIL_AT(error, file->pos, "this is a Keras model; `tpcc import` turns it into a model file");
+    if (!version)
+        return FAIL_AT(error, file->pos, "a model file needs the key \"tpcc\": %d, its format version",
+                       MODEL_FORMAT_VERSION);
+    if (!json_expect(version, JSON_NUMBER, "the format version", error)) return false;
+    return version->number == MODEL_FORMAT_VERSION ||
+           FAIL_AT(error, version->pos, "the file has format version %g, but this tpcc reads version %d",
+                   version->number, MODEL_FORMAT_VERSION);
+}

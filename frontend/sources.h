@@ -5,6 +5,8 @@
 
 #define LIBRARY_PREFIX "std/"
 
+enum { MODEL_FORMAT_VERSION = 1 };
+
 typedef struct {
     const char *name;
     Bytes text;
@@ -20,3 +22,4 @@ void sources_add(Sources *sources, const char *name, Bytes text);
 const Json *sources_main(Sources *sources, Error *error);
 // The file that an entry of an `include` list names: "std/NAME", or a path relative to the includer.
 const Json *sources_include(Sources *sources, const Json *entry, Error *error);
+MUST_USE bool check_format_version(const Json *file, Error *error);

@@ -13,10 +13,11 @@ Axes reduced_axes(const Node *reduction);
 // `op` is op_input, op_param, op_state or op_setting.
 Node *ir_stored(Builder *b, const Op *op, int index, TensorSpec spec);
 // What generation keeps from one step to the next.
-Node *ir_cache(Builder *b, int64_t offset, Shape shape);
+Node *ir_cache(Builder *b, int64_t offset, Shape shape, DType dtype);
 Node *ir_full_scalar(Builder *b, Shape shape, DType dtype, Scalar value);
-Node *ir_full(Builder *b, Shape shape, DType dtype, double value);
-static inline Node *ir_like(Builder *b, const Node *x, double value) {
+// A 64-bit integer stays exact in an integer type, here and in the shorthands that take a constant.
+Node *ir_full(Builder *b, Shape shape, DType dtype, long double value);
+static inline Node *ir_like(Builder *b, const Node *x, long double value) {
     return ir_full(b, x->shape, x->dtype, value);
 }
 Node *ir_constant(Builder *b, const double *values, int count);
@@ -31,8 +32,12 @@ Node *ir_where(Builder *b, Node *condition, Node *x, Node *y);
 Node *ir_cast(Builder *b, Node *x, DType dtype);
 // A cast that tpcc adds itself. Gradients pass through it unrounded, and it is applied beneath any views.
 Node *ir_convert(Builder *b, Node *x, DType dtype);
+// Applies the chain of views that ends in `x` to `base` instead.
+Node *viewed_like(Builder *b, const Node *x, Node *base);
 // The half-precision value that x is a widened view of, viewed alike; or NULL.
 Node *half_behind(Builder *b, Node *x);
+// The same, or the blocks that it is a view of.
+Node *narrow_behind(Builder *b, Node *x);
 // From f32 to a parameter's or optimizer state's type. bf16 rounds randomly, so that it is right on average.
 Node *ir_round_for_storage(Builder *b, Node *x, DType dtype);
 // Uniform in [0, 1), different for each call, seed and step.
@@ -49,15 +54,18 @@ static inline Node *ir_mul(Builder *b, Node *x, Node *y) { return ir_binary(b, &
 static inline Node *ir_div(Builder *b, Node *x, Node *y) { return ir_binary(b, &op_div, x, y); }
 static inline Node *ir_square(Builder *b, Node *x) { return ir_mul(b, x, x); }
 // x OP constant
-static inline Node *ir_with(Builder *b, const Op *op, Node *x, double y) {
+static inline Node *ir_with(Builder *b, const Op *op, Node *x, long double y) {
     return ir_binary(b, op, x, ir_like(b, x, y));
 }
 // constant OP x
-static inline Node *ir_from(Builder *b, double x, const Op *op, Node *y) {
+static inline Node *ir_from(Builder *b, long double x, const Op *op, Node *y) {
     return ir_binary(b, op, ir_like(b, y, x), y);
 }
 static inline Node *ir_scale(Builder *b, Node *x, double factor) { return ir_with(b, &op_mul, x, factor); }
-static inline Node *ir_shift(Builder *b, Node *x, double offset) { return ir_with(b, &op_add, x, offset); }
+// An offset of 0 leaves x as it is, even at -0.
+static inline Node *ir_shift(Builder *b, Node *x, double offset) {
+    return offset == 0 ? x : ir_with(b, &op_add, x, offset);
+}
 static inline Node *ir_keep_if(Builder *b, Node *condition, Node *x) {
     return ir_where(b, condition, x, ir_like(b, x, 0));
 }
@@ -112,5 +120,14 @@ Node *ir_result(Builder *b, Node *x, int index);
 Node *ir_collective(Builder *b, Collective collective, int place, Node *x);
 // The same value, computed here and not by its readers. With `apart`, it starts a kernel of its own.
 Node *ir_pin(Builder *b, Node *x, bool apart);
+// Nodes that are made between these two are in a new loop, unless they would be the same in every turn.
+void ir_open_loop(Builder *b, int64_t turns);
+void ir_close_loop(Builder *b);
+Node *ir_carry(Builder *b, Node *first);
+Node *ir_next(Builder *b, Node *carry, Node *value);
+Node *ir_part(Builder *b, Node *rows);
+Node *ir_stack(Builder *b, Node *x);
+// The number of the turn, from 0, as an i32 scalar.
+Node *ir_turn(Builder *b);
 // The batch axes must be equal.
 Node *ir_matmul(Builder *b, Node *x, Node *y);

@@ -7,16 +7,30 @@
 
 #include "base/hash.h"
 #include "ir/ops/rules.h"
+#include "ir/sections.h"
 
 Builder builder_new(Arena *names, Error *error) {
-    return (Builder){
-        .graph = graph_new(names), .error = error, .placeholder = {.op = &op_full, .dtype = F32}};
+    static const Attr zeros[SOURCE_VALUE + 1];
+    return (Builder){.graph = graph_new(names),
+                     .error = error,
+                     .placeholder = {.op = &op_full, .attrs = zeros, .dtype = F32}};
 }
 
 Graph *builder_finish(Builder *b) {
-    if (!builder_failed(b)) return b->graph;
-    graph_free(b->graph);
-    return NULL;
+    if (builder_failed(b)) {
+        graph_free(b->graph);
+        return NULL;
+    }
+    sort_sections(b->graph);
+    return b->graph;
+}
+
+void builder_follow(Builder *b, const Node *node) {
+    b->origin = node->origin;
+    b->phase = node->phase;
+    b->section = node->section;
+    b->in_chunk = node->in_chunk;
+    b->recomputed = node->recomputed;
 }
 
 Node *reject(Builder *b, const char *format, ...) {
@@ -32,9 +46,9 @@ Node *reject(Builder *b, const char *format, ...) {
 
 Attr int_attr(int64_t value) { return (Attr){.given = true, .whole = true, .i = value, .f = (double)value}; }
 
-Attr number_attr(double value) {
-    bool whole = fabs(value) < 0x1p63 && value == floor(value);
-    return (Attr){.given = true, .whole = whole, .i = whole ? (int64_t)value : 0, .f = value};
+Attr number_attr(long double value) {
+    bool whole = value >= -0x1p63 && value < 0x1p63 && value == (long double)(int64_t)value;
+    return (Attr){.given = true, .whole = whole, .i = whole ? (int64_t)value : 0, .f = (double)value};
 }
 
 Attr ints_attr(const int64_t *values, int count) {
@@ -57,17 +71,17 @@ static uint64_t hash_node(const Node *node) {
     uint64_t hash = (uintptr_t)node->op;
     for (int i = 0; i < node->count; i++) hash = hash_combine(hash, (uint64_t)node->in[i]->id);
     Digest attrs = {0};
-    for (int i = 0; i < op_attr_count(node->op); i++)
+    for (int i = 0; i < node->op->attr_count; i++)
         digest_add(&attrs, attr_bytes(&node->attrs[i], node->op->attrs[i].kind));
     return hash_combine(hash, attrs.low ^ attrs.high);
 }
 
 static bool same_node(const Node *a, const Node *b) {
-    if (a->op != b->op || a->count != b->count) return false;
+    if (a->op != b->op || a->count != b->count || !can_stand_for(a, b)) return false;
     if (a->op->narrow_operands && a->origin.precision != b->origin.precision) return false;
     for (int i = 0; i < a->count; i++)
         if (a->in[i] != b->in[i]) return false;
-    for (int i = 0; i < op_attr_count(a->op); i++) {
+    for (int i = 0; i < a->op->attr_count; i++) {
         Bytes x = attr_bytes(&a->attrs[i], a->op->attrs[i].kind),
               y = attr_bytes(&b->attrs[i], a->op->attrs[i].kind);
         if (x.length != y.length || a->attrs[i].i != b->attrs[i].i ||
@@ -106,11 +120,15 @@ static Node *append(Graph *graph, const Node *prototype) {
     Arena *arena = &graph->arena;
     Node *node = arena_copy(arena, prototype, sizeof *node);
     node->in = arena_copy(arena, node->in, (size_t)node->count * sizeof(Node *));
-    for (Attr *attr = node->attrs; attr < node->attrs + MAX_ATTRS; attr++) {
+    Attr *attrs = arena_copy(arena, node->attrs, (size_t)node->op->attr_count * sizeof *attrs);
+    node->attrs = attrs;
+    for (int i = 0; i < node->op->attr_count; i++) {
+        Attr *attr = &attrs[i];
         if (attr->ints) attr->ints = arena_copy(arena, attr->ints, (size_t)attr->count * sizeof *attr->ints);
         if (attr->numbers)
             attr->numbers = arena_copy(arena, attr->numbers, (size_t)attr->count * sizeof *attr->numbers);
     }
+    node->base = beneath_views(node);
     node->id = graph->nodes.count;
     VEC_PUSH(arena, graph->nodes, node);
     return node;
@@ -126,10 +144,24 @@ static Node *simpler(Builder *b, const Node *node) {
     return folded || !node->op->simplify ? folded : node->op->simplify(b, node);
 }
 
+const Attr *call_attrs(const Call *call, Arena *arena) {
+    if (call->attr_count >= call->op->attr_count) return call->attrs;
+    Attr *attrs = op_default_attrs(call->op, arena);
+    for (int i = 0; i < call->attr_count; i++) attrs[i] = call->attrs[i];
+    return attrs;
+}
+
 Node *emit(Builder *b, Call call) {
     if (builder_failed(b)) return &b->placeholder;
-    Node node = {.op = call.op, .count = call.count, .in = call.in, .origin = b->origin, .phase = b->phase};
-    memcpy(node.attrs, call.attrs, sizeof node.attrs);
+    Node node = {.op = call.op,
+                 .count = call.count,
+                 .in = call.in,
+                 .attrs = call_attrs(&call, &b->graph->arena),
+                 .origin = b->origin,
+                 .phase = b->phase,
+                 .in_chunk = b->in_chunk,
+                 .recomputed = b->recomputed};
+    node.section = choose_section(b->graph, &node, b->section);
     if (!call.op->infer(b, &node)) return &b->placeholder;
     if (!shape_is_valid(node.shape))
         return reject(b, "a result of shape %s is too large", phrase_shape(node.shape).text);
@@ -139,13 +171,18 @@ Node *emit(Builder *b, Call call) {
     if (2 * b->graph->nodes.count >= b->table_capacity) grow_table(b);
     uint32_t hash = (uint32_t)hash_node(&node);
     NodeSlot *slot = find_slot(b, hash, &node);
-    // A copy exists to give a value one more place in memory, so two are never merged.
-    if (!slot->after_id || node.op == &op_copy) *slot = (NodeSlot){hash, append(b->graph, &node)->id + 1};
+    if (!slot->after_id || node.op->owns_memory) *slot = (NodeSlot){hash, append(b->graph, &node)->id + 1};
     return b->graph->nodes.items[slot->after_id - 1];
 }
 
 Node *emit_like(Builder *b, const Node *node, Node *const *in) {
-    Call call = {node->op, node->count, in};
-    memcpy(call.attrs, node->attrs, sizeof call.attrs);
-    return emit(b, call);
+    return emit(b, (Call){node->op, node->count, in, node->op->attr_count, node->attrs});
+}
+
+Node node_with_attr(const Node *node, int index, Attr attr, Arena *arena) {
+    Attr *attrs = arena_copy(arena, node->attrs, (size_t)node->op->attr_count * sizeof *attrs);
+    attrs[index] = attr;
+    Node changed = *node;
+    changed.attrs = attrs;
+    return changed;
 }

@@ -9,8 +9,10 @@
 struct Builder {
     Graph *graph;
     Error *error;
-    Origin origin; // of the nodes to come
+    Origin origin; // this and the next four are of the nodes to come
     Phase phase;
+    int section;
+    bool in_chunk, recomputed;
     bool training;          // dropout is active
     bool generating;        // retention stays whole, for the decode pass
     bool simplifies;        // apply each op's simplify rule
@@ -25,18 +27,31 @@ static inline bool builder_failed(const Builder *b) { return b->error->status !=
 // Returns the graph, or frees it and returns NULL after an error.
 Graph *builder_finish(Builder *b);
 
+// The nodes to come stand for that one, of this graph or an earlier.
+void builder_follow(Builder *b, const Node *node);
+
 // Reports an error at the current origin, and returns the placeholder.
 PRINTF_LIKE(2) __attribute__((returns_nonnull)) Node *reject(Builder *b, const char *format, ...);
 #define REJECT(b, ...) (reject(b, __VA_ARGS__), false)
 
 #define OPERANDS(...)                                                                                        \
     .count = COUNT_OF(((Node *[]){__VA_ARGS__})), .in = (Node *[]) { __VA_ARGS__ }
+#define ATTRS(...)                                                                                           \
+    .attr_count = COUNT_OF(((Attr[]){__VA_ARGS__})), .attrs = (Attr[]) { __VA_ARGS__ }
 __attribute__((returns_nonnull)) Node *emit(Builder *b, Call call);
+// All of its op's, with defaults for those that it leaves out.
+const Attr *call_attrs(const Call *call, Arena *arena);
 // The same op and attributes as `node`, on other operands.
 Node *emit_like(Builder *b, const Node *node, Node *const *in);
+// A copy to give `emit_like`, with one attribute changed.
+Node node_with_attr(const Node *node, int index, Attr attr, Arena *arena);
 
 Attr int_attr(int64_t value);
-Attr number_attr(double value);
+// It keeps every 64-bit integer exactly.
+Attr number_attr(long double value);
+static inline long double attr_number(const Attr *attr) {
+    return attr->whole && attr->i ? (long double)attr->i : attr->f;
+}
 Attr ints_attr(const int64_t *values, int count);
 Attr shape_attr(const Shape *shape);
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "ir/builder.h"
+#include "ir/sections.h"
 
 Graph *graph_new(Arena *names) {
     Graph *graph = must_realloc(NULL, sizeof *graph);
@@ -17,8 +18,7 @@ void graph_free(Graph *graph) {
 
 void graph_add_root(Graph *graph, Root root) { VEC_PUSH(&graph->arena, graph->roots, root); }
 
-int *graph_count_uses(const Graph *graph, Arena *arena) {
-    int *uses = NEW_ARRAY(arena, int, graph->nodes.count);
+static void add_uses(const Graph *graph, const bool *kept, int *uses) {
     for (int i = 0; i < graph->roots.count; i++) {
         const Root *root = &graph->roots.items[i];
         uses[root->value->id]++;
@@ -26,8 +26,28 @@ int *graph_count_uses(const Graph *graph, Arena *arena) {
     }
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
-        uses[id] += has_effect(node);
+        uses[id] += has_effect(node) || (kept && kept[id]);
         for (int i = 0; uses[id] && i < node->count; i++) uses[node->in[i]->id]++;
+    }
+}
+
+// Marks each `next` that only a later turn needs, and says whether it found any.
+static bool keep_for_later_turns(const Graph *graph, const int *uses, bool *kept) {
+    bool found = false;
+    for (int id = 0; id < graph->nodes.count; id++) {
+        const Node *node = graph->nodes.items[id];
+        if (node->op == &op_next && !uses[id] && uses[node->in[NEXT_CARRY]->id]) found = kept[id] = true;
+    }
+    return found;
+}
+
+int *graph_count_uses(const Graph *graph, Arena *arena) {
+    int *uses = NEW_ARRAY(arena, int, graph->nodes.count);
+    bool *kept = graph->loop_turns.count ? NEW_ARRAY(arena, bool, graph->nodes.count) : NULL;
+    add_uses(graph, kept, uses);
+    while (kept && keep_for_later_turns(graph, uses, kept)) {
+        memset(uses, 0, (size_t)graph->nodes.count * sizeof *uses);
+        add_uses(graph, kept, uses);
     }
     return uses;
 }
@@ -49,6 +69,8 @@ static bool verify_node(Builder *checker, const Graph *graph, int id) {
     for (int i = 0; i < node->count; i++)
         if (!defined_before(graph, node->in[i], id))
             return REJECT(checker, "value %d uses an undefined operand", id);
+    const char *fault = section_fault(graph, node);
+    if (fault) return REJECT(checker, "this %s is misplaced: %s", node->op->name, fault);
     Node expected = *node;
     if (!node->op->infer(checker, &expected)) return false;
     return (expected.dtype == node->dtype && shape_equal(expected.shape, node->shape)) ||
@@ -63,6 +85,8 @@ bool graph_verify(const Graph *graph, Error *error) {
         const Root *root = &graph->roots.items[i];
         if (!defined_before(graph, root->value, graph->nodes.count))
             return FAIL(error, "result '%s' is undefined", root->name);
+        if (is_loop(root->value->section) && !leaves_loop(root->value))
+            return FAIL(error, "result '%s' is inside a loop", root->name);
         if (root->kind == ROOT_UPDATE && (root->target->dtype != root->value->dtype ||
                                           !shape_equal(root->target->shape, root->value->shape)))
             return FAIL(error, "the update of '%s' changes its type", root->name);

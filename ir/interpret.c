@@ -1,6 +1,7 @@
 #include "ir/interpret.h"
 
 #include "ir/builder.h"
+#include "ir/interpreter.h"
 
 static void evaluate_pointwise(const Evaluation *e) {
     for (int64_t i = 0; i < node_size(e->node); i++) {
@@ -42,21 +43,73 @@ static const Scalar *evaluate(const Node *node, const Scalar **values, Feed feed
     return e.out;
 }
 
-Scalar **interpret(const Graph *graph, Feed feed, Arena *arena, Error *error) {
-    Graph *primitives = graph_decompose(graph, error);
-    if (!primitives) return NULL;
-    Arena scratch = {0};
-    const int *uses = graph_count_uses(primitives, &scratch);
-    const Scalar **values = NEW_ARRAY(&scratch, const Scalar *, primitives->nodes.count);
-    for (int id = 0; id < primitives->nodes.count && !error->status; id++)
-        if (uses[id]) values[id] = evaluate(primitives->nodes.items[id], values, feed, &scratch, error);
+static const Scalar *evaluate_loop_op(const Node *node, int64_t turn, const Scalar **values,
+                                      const Scalar **carried, Arena *arena) {
+    const Scalar *x = values[node->in[0]->id];
+    if (node->op == &op_carry) return turn && carried[node->id] ? carried[node->id] : x;
+    if (node->op == &op_part) return x + turn * node_size(node);
+    if (node->op == &op_next) return carried[node->in[NEXT_CARRY]->id] = values[node->in[NEXT_VALUE]->id];
+    Scalar *rows = turn ? (Scalar *)values[node->id] : NEW_ARRAY(arena, Scalar, node_size(node));
+    int64_t size = node_size(node->in[0]);
+    memcpy(rows + turn * size, x, (size_t)size * sizeof *rows);
+    return rows;
+}
 
-    Scalar **results = error->status ? NULL : NEW_ARRAY(arena, Scalar *, primitives->roots.count);
-    for (int i = 0; results && i < primitives->roots.count; i++) {
-        const Node *value = primitives->roots.items[i].value;
-        results[i] = arena_copy(arena, values[value->id], (size_t)node_size(value) * sizeof(Scalar));
+bool interpreter_start(Interpreter *it, const Graph *graph, Feed feed, Error *error) {
+    *it = (Interpreter){graph_decompose(graph, error), feed, error};
+    if (!it->graph) return false;
+    it->uses = graph_count_uses(it->graph, &it->arena);
+    it->values = NEW_ARRAY(&it->arena, const Scalar *, it->graph->nodes.count);
+    it->carried = NEW_ARRAY(&it->arena, const Scalar *, it->graph->nodes.count);
+    return true;
+}
+
+// To the next node, or from a loop's last one back to its first.
+static void move_on(Interpreter *it) {
+    const Nodes nodes = it->graph->nodes;
+    int section = nodes.items[it->next++]->section;
+    if (it->next < nodes.count && nodes.items[it->next]->section == section) return;
+    if (++it->turn < section_turns(it->graph, section)) {
+        it->next = it->section_start;
+        return;
     }
-    arena_free(&scratch);
-    graph_free(primitives);
+    it->section_start = it->next;
+    it->turn = 0;
+}
+
+const Node *interpreter_run(Interpreter *it) {
+    for (; it->next < it->graph->nodes.count && !it->error->status; move_on(it)) {
+        const Node *node = it->graph->nodes.items[it->next];
+        if (!it->uses[node->id] || !section_turns(it->graph, node->section)) continue;
+        if (node->op->kind == KIND_COLLECTIVE) return node;
+        it->values[node->id] = node->op->kind == KIND_LOOP
+                                   ? evaluate_loop_op(node, it->turn, it->values, it->carried, &it->arena)
+                                   : evaluate(node, it->values, it->feed, &it->arena, it->error);
+    }
+    return NULL;
+}
+
+void interpreter_receive(Interpreter *it, const Scalar *received) {
+    it->values[it->next] = received;
+    move_on(it);
+}
+
+Scalar **interpreter_finish(Interpreter *it, Arena *arena) {
+    Scalar **results = it->error->status ? NULL : NEW_ARRAY(arena, Scalar *, it->graph->roots.count);
+    for (int i = 0; results && i < it->graph->roots.count; i++) {
+        const Node *value = it->graph->roots.items[i].value;
+        results[i] = arena_copy(arena, it->values[value->id], (size_t)node_size(value) * sizeof(Scalar));
+    }
+    arena_free(&it->arena);
+    graph_free(it->graph);
     return results;
+}
+
+Scalar **interpret(const Graph *graph, Feed feed, Arena *arena, Error *error) {
+    Interpreter it;
+    const Node *collective = interpreter_start(&it, graph, feed, error) ? interpreter_run(&it) : NULL;
+    if (collective)
+        error_set(error, STATUS_BAD_INPUT, "%s cannot be interpreted without the other ranks' graphs",
+                  collective->op->name);
+    return interpreter_finish(&it, arena);
 }

@@ -6,9 +6,10 @@
 #include "ir/ops/rules.h"
 
 static const Op *const *const families[] = {
-    source_ops,  unary_ops,     binary_ops,   logic_ops,  activation_ops,  view_ops,   cat_ops,
-    reduce_ops,  scan_ops,      index_ops,    select_ops, precision_ops,   matmul_ops, norm_ops,
-    dropout_ops, attention_ops, sequence_ops, loss_ops,   convolution_ops, gemm_ops,   collective_ops,
+    source_ops,      unary_ops,  binary_ops,     logic_ops,     activation_ops,      view_ops,
+    cat_ops,         reduce_ops, scan_ops,       index_ops,     select_ops,          precision_ops,
+    matmul_ops,      norm_ops,   dropout_ops,    attention_ops, sequence_ops,        loss_ops,
+    convolution_ops, gemm_ops,   collective_ops, loop_ops,      custom_gradient_ops,
 };
 
 const Op *op_at(int i) {
@@ -25,12 +26,6 @@ const Op *op_find(const char *name) {
     return NULL;
 }
 
-int op_attr_count(const Op *op) {
-    int count = 0;
-    while (count < MAX_ATTRS && op->attrs[count].name) count++;
-    return count;
-}
-
 void op_operand_range(const Op *op, int *least, int *most) {
     int listed = *op->operands != '\0', optional = 0;
     for (const char *c = op->operands; *c; c++) {
@@ -42,11 +37,26 @@ void op_operand_range(const Op *op, int *least, int *most) {
     *most = open ? INT_MAX : listed;
 }
 
-Call op_default_call(const Op *op) {
-    Call call = {.op = op};
-    for (int i = 0; i < op_attr_count(op); i++) {
-        call.attrs[i] = number_attr(op->attrs[i].fallback);
-        call.attrs[i].given = false;
+Attr *op_default_attrs(const Op *op, Arena *arena) {
+    Attr *attrs = NEW_ARRAY(arena, Attr, op->attr_count);
+    for (int i = 0; i < op->attr_count; i++) {
+        attrs[i] = number_attr(op->attrs[i].fallback);
+        attrs[i].given = false;
     }
-    return call;
+    return attrs;
+}
+
+Shape slot_shape(const Node *node, int slot) {
+    if (slot < RESULT) return node->op->library.result_type(node, RESULT - slot).shape;
+    return slot == RESULT ? node->shape : node->in[slot]->shape;
+}
+
+static bool is_elementwise(const Node *node) {
+    const Op *op = node->op;
+    return !node->count || op->kind == KIND_POINTWISE || (op->kind == KIND_COMPOSITE && !op->mixes_elements);
+}
+
+int factor_of(const Node *node, int slot, int axis) {
+    if (node->op->factor) return node->op->factor(node, slot, axis);
+    return is_elementwise(node) ? axis : WHOLE;
 }

@@ -5,6 +5,7 @@
 #include "base/map.h"
 #include "ir/build.h"
 #include "ir/text.h"
+#include "ir/variables.h"
 
 enum { LAST_INDEX = 1 << 20 };
 
@@ -68,8 +69,12 @@ static Node *make_constant(Parser *p, Literal literal, const Node *typical) {
     if (!literal.typed && !typical) return reject(&p->b, "this constant needs a type, as in 1:f32[]");
     TensorSpec type = literal.typed ? literal.type : (TensorSpec){NULL, typical->dtype, typical->shape};
     Scalar value = {.f = strtod(literal.text, NULL)};
-    if (!dtype_is_float(type.dtype))
-        value = scalar_cast((Scalar){.i = strtoll(literal.text, NULL, 10)}, I64, type.dtype);
+    if (!dtype_is_float(type.dtype)) {
+        Attr number = number_attr(strtold(literal.text, NULL));
+        value = scalar_cast((Scalar){.i = number.i}, I64, type.dtype);
+        if (!number.whole || value.i != number.i)
+            return reject(&p->b, "this constant is no %s", dtype_names[type.dtype]);
+    }
     return ir_full_scalar(&p->b, type.shape, type.dtype, value);
 }
 
@@ -91,13 +96,19 @@ static Nodes parse_operands(Parser *p, const Op *op) {
     return in;
 }
 
+static Attr parse_number(Scanner *s) {
+    const char *digits = s->at;
+    double number = scan_number(s);
+    return number_attr(fabs(number) < 0x1p53 ? number : strtold(digits, NULL));
+}
+
 static Attr parse_attr(Scanner *s, const AttrSpec *spec) {
     VEC(int64_t) ints = {0};
     VEC(double) numbers = {0};
     scan_expect(s, "=");
     switch (spec->kind) {
     case ATTR_INT: return int_attr(scan_integer(s, -MAX_ELEMENTS * 8, MAX_ELEMENTS * 8));
-    case ATTR_NUMBER: return number_attr(scan_number(s));
+    case ATTR_NUMBER: return parse_number(s);
     case ATTR_BOOL: return int_attr(scan_word(s, (const char *const[]){"false", "true", NULL}, spec->name));
     case ATTR_WORD: return int_attr(scan_word(s, spec->words, spec->name));
     default: scan_expect(s, "[");
@@ -115,8 +126,8 @@ static Attr parse_attr(Scanner *s, const AttrSpec *spec) {
 
 // Shape rules trust the axes that passes give them.
 static void check_axes(Parser *p, const Call *call) {
+    if (!call->count || !call->attr_count || !starts_with(call->op->attrs[0].name, "dim")) return;
     const Attr *dim = &call->attrs[0];
-    if (!call->count || !call->op->attrs[0].name || !starts_with(call->op->attrs[0].name, "dim")) return;
     bool listed = call->op->attrs[0].kind == ATTR_INTS;
     for (int i = 0; i < (listed ? dim->count : 1); i++)
         if ((uint64_t)(listed ? dim->ints[i] : dim->i) >= (uint64_t)call->in[0]->shape.rank)
@@ -124,30 +135,38 @@ static void check_axes(Parser *p, const Call *call) {
 }
 
 // What follows the operands. `declared` gets what only an input or a parameter has.
-static void parse_attrs(Parser *p, Call *call, const TensorSpec *type, ParamSpec *declared, bool *batched) {
+static void parse_attrs(Parser *p, Call *call, const TensorSpec *type, Variable *declared, bool *batched) {
     Scanner *s = p->s;
     const Op *op = call->op;
-    for (int i = 0; i < op_attr_count(op); i++)
+    Attr *attrs = op_default_attrs(op, s->arena);
+    call->attrs = attrs;
+    call->attr_count = op->attr_count;
+    for (int i = 0; i < op->attr_count; i++)
         if (is_implied(op->attrs[i].name))
-            call->attrs[i] = op->attrs[i].kind == ATTR_INTS
-                                 ? shape_attr(&type->shape)
-                                 : int_attr(op->attrs[i].kind == ATTR_WORD ? type->dtype : 1);
+            attrs[i] = op->attrs[i].kind == ATTR_INTS
+                           ? shape_attr(&type->shape)
+                           : int_attr(op->attrs[i].kind == ATTR_WORD ? type->dtype : 1);
     while (!scan_line_ends(s)) {
         int i = 0;
-        while (i < op_attr_count(op) && (is_implied(op->attrs[i].name) || !scan_take(s, op->attrs[i].name)))
-            i++;
-        if (i < op_attr_count(op)) {
-            call->attrs[i] = parse_attr(s, &op->attrs[i]);
+        while (i < op->attr_count && (is_implied(op->attrs[i].name) || !scan_take(s, op->attrs[i].name))) i++;
+        if (i < op->attr_count) {
+            attrs[i] = parse_attr(s, &op->attrs[i]);
         } else if (scan_take(s, "@")) {
             p->b.origin.pos = (SourcePos){scan_name(s), .column = 1};
             scan_expect(s, ":");
             p->b.origin.pos.line = (int)scan_integer(s, 0, INT32_MAX);
         } else if (op->narrow_operands && scan_take(s, "precision=")) {
-            p->b.origin.precision = (DType)(F16 + scan_word(s, dtype_names + F16, "precision"));
+            p->b.origin.precision = float_named(float_names[scan_word(s, float_names, "precision")]);
+        } else if (scan_take(s, "in_chunk")) {
+            p->b.in_chunk = true;
+        } else if (scan_take(s, "recomputed")) {
+            p->b.recomputed = true;
         } else if (op == &op_input && scan_take(s, "batched")) {
             *batched = type->shape.rank;
         } else if (op == &op_param && scan_take(s, "frozen")) {
-            declared->trainable = false;
+            declared->role = VARIABLE_FROZEN;
+        } else if (op == &op_param && scan_take(s, "updated")) {
+            declared->role = VARIABLE_UPDATED;
         } else if (op == &op_param && scan_take(s, "no_decay")) {
             declared->decays = false;
         } else if (op == &op_param && scan_take(s, "tp=")) {
@@ -160,12 +179,12 @@ static void parse_attrs(Parser *p, Call *call, const TensorSpec *type, ParamSpec
 }
 
 // Those that the text leaves out, being unused, stay as empty entries.
-static void declare(Parser *p, const Node *node, ParamSpec param, bool batched) {
+static void declare(Parser *p, const Node *node, Variable param, bool batched) {
     const TensorSpec unused = {"", F32, SHAPE(0)};
     Signature *signature = p->signature;
     Arena *arena = p->s->arena;
-    int64_t index = node->attrs[SOURCE_VALUE].i;
     if (node->op->kind != KIND_STORED || node->op == &op_constant || node->op == &op_cache) return;
+    int64_t index = node->attrs[SOURCE_VALUE].i;
     const TensorSpec *slot = &unused;
     if (index < 0 || index > LAST_INDEX || (node->op != &op_setting && !node->name)) {
         reject(&p->b, "this needs a name, and an index from 0 to %d", LAST_INDEX);
@@ -174,15 +193,12 @@ static void declare(Parser *p, const Node *node, ParamSpec param, bool batched) 
         if (!*signature->inputs.items[index].tensor.name)
             signature->inputs.items[index] = (InputSpec){param.tensor, batched};
         slot = &signature->inputs.items[index].tensor;
-    } else if (node->op == &op_param) {
-        while (signature->params.count <= index) VEC_PUSH(arena, signature->params, (ParamSpec){unused});
-        if (!*signature->params.items[index].tensor.name) signature->params.items[index] = param;
-        slot = &signature->params.items[index].tensor;
-    } else if (node->op == &op_state) {
-        while (signature->states.count <= index) VEC_PUSH(arena, signature->states, (StateSpec){unused});
-        if (!*signature->states.items[index].tensor.name)
-            signature->states.items[index].tensor = param.tensor;
-        slot = &signature->states.items[index].tensor;
+    } else if (is_variable(node)) {
+        Variables *list = node->op == &op_param ? &signature->params : &signature->states;
+        Variable absent = {.tensor = unused, .role = VARIABLE_FROZEN};
+        while (list->count <= index) VEC_PUSH(arena, *list, absent);
+        if (!*list->items[index].tensor.name) list->items[index] = param;
+        slot = &list->items[index].tensor;
     }
     if (slot != &unused && slot->name != param.tensor.name)
         reject(&p->b, "another %s has the index %" PRId64, node->op->name, index);
@@ -213,11 +229,14 @@ static void parse_value(Parser *p, SourcePos line) {
     }
     scan_expect(s, "=");
     p->b.origin = (Origin){line};
-    Call call = op_default_call(parse_op(s));
+    p->b.in_chunk = p->b.recomputed = false;
+    Call call = {parse_op(s)};
     Nodes in = parse_operands(p, call.op);
     call.in = in.items;
     call.count = in.count;
-    ParamSpec param = {{name, type.dtype, type.shape}, .trainable = true, .decays = true};
+    Variable param = {.tensor = {name, type.dtype, type.shape},
+                      .role = call.op == &op_state ? VARIABLE_OF_OPTIMIZER : VARIABLE_TRAINED,
+                      .decays = true};
     bool batched = false;
     parse_attrs(p, &call, &type, &param, &batched);
 
@@ -230,6 +249,8 @@ static void parse_value(Parser *p, SourcePos line) {
     if (node->dtype != type.dtype || !shape_equal(node->shape, type.shape))
         reject(&p->b, "%s gives %s%s here", call.op->name, dtype_names[node->dtype],
                phrase_shape(node->shape).text);
+    if (is_loop(node->section) && node->section != p->b.section)
+        reject(&p->b, "a value leaves a loop only through next or stack");
     if (builder_failed(&p->b)) return;
     node->origin = source;
     node->placement = placement;
@@ -260,6 +281,19 @@ static void parse_root(Parser *p) {
     graph_add_root(p->b.graph, root);
 }
 
+// Loops do not nest.
+static bool parse_loop_border(Parser *p) {
+    if (is_loop(p->b.section)) {
+        if (!scan_take(p->s, "}")) return false;
+        ir_close_loop(&p->b);
+        return true;
+    }
+    if (!scan_take(p->s, "loop")) return false;
+    ir_open_loop(&p->b, scan_integer(p->s, 1, INT32_MAX));
+    scan_expect(p->s, "{");
+    return true;
+}
+
 Graph *graph_parse(Scanner *s, Signature *signature) {
     Parser p = {s, builder_new(s->arena, s->error), signature};
     for (bool in_results = false; scan_next_line(s) && !scan_take(s, "notes:"); scan_expect_line_end(s)) {
@@ -268,12 +302,15 @@ Graph *graph_parse(Scanner *s, Signature *signature) {
             parse_root(&p);
         } else if (scan_take(s, "%")) {
             parse_value(&p, line);
-        } else if (!(in_results = scan_take(s, "results:"))) {
+        } else if (!parse_loop_border(&p) && !(in_results = scan_take(s, "results:"))) {
             p.b.phase = (Phase)scan_word(s, phase_names, "a line that is no value or 'results:'");
             scan_expect(s, ":");
         }
     }
-    if (!builder_failed(&p.b) && !graph_verify(p.b.graph, s->error))
-        error_append(s->error, " (in %s)", s->line.file);
-    return builder_finish(&p.b);
+    if (is_loop(p.b.section)) scan_fail(s, "a loop lacks its closing brace");
+    Graph *graph = builder_finish(&p.b);
+    if (!graph || graph_verify(graph, s->error)) return graph;
+    error_append(s->error, " (in %s)", s->line.file);
+    graph_free(graph);
+    return NULL;
 }

@@ -63,7 +63,12 @@ static void print_attr(const AttrSpec *spec, const Attr *attr, Text *out) {
     text_printf(out, " %s=", spec->name);
     switch (spec->kind) {
     case ATTR_INT: text_printf(out, "%" PRId64, attr->i); break;
-    case ATTR_NUMBER: text_number(out, attr->f); break;
+    case ATTR_NUMBER:
+        if (attr->whole && fabs(attr->f) >= 0x1p53)
+            text_printf(out, "%" PRId64, attr->i);
+        else
+            text_number(out, attr->f);
+        break;
     case ATTR_BOOL: text_put(out, attr->i ? "true" : "false"); break;
     case ATTR_WORD: text_put(out, spec->words[attr->i]); break;
     default:
@@ -79,23 +84,25 @@ static void print_attr(const AttrSpec *spec, const Attr *attr, Text *out) {
     }
 }
 
-// What is left out reads back as its default. Only retention tells a default from the same value given.
+// What is left out reads back as its default.
 static bool is_worth_printing(const Node *node, int index) {
     const AttrSpec *spec = &node->op->attrs[index];
     const Attr *attr = &node->attrs[index];
     if (is_implied(spec->name)) return false;
-    if (node->op == &op_retention) return attr->given;
+    if (spec->computed) return attr->given;
     if (spec->kind == ATTR_INTS || spec->kind == ATTR_NUMBERS) return true;
     return (spec->kind == ATTR_INT && !spec->internal) ||
            (spec->kind == ATTR_NUMBER ? attr->f : (double)attr->i) != spec->fallback;
 }
 
 static void print_declaration(const Node *node, const Signature *signature, Text *out) {
+    if (node->op->kind != KIND_STORED) return;
     int64_t index = node->attrs[SOURCE_VALUE].i;
     if (node->op == &op_input && signature->inputs.items[index].batched) text_put(out, " batched");
     if (node->op != &op_param) return;
-    const ParamSpec *param = &signature->params.items[index];
-    text_printf(out, "%s%s", param->trainable ? "" : " frozen", param->decays ? "" : " no_decay");
+    const Variable *param = &signature->params.items[index];
+    const char *role = is_trained(param) ? "" : param->role == VARIABLE_UPDATED ? " updated" : " frozen";
+    text_printf(out, "%s%s", role, param->decays ? "" : " no_decay");
     if (param->annotated) text_printf(out, " tp=%d", param->tp_axis);
 }
 
@@ -111,10 +118,12 @@ static void print_line(const Node *node, const Signature *signature, const char 
         text_put(out, i ? ", " : " ");
         print_operand(node->in[i], typical, names, out);
     }
-    for (int i = 0; i < op_attr_count(node->op); i++)
+    for (int i = 0; i < node->op->attr_count; i++)
         if (is_worth_printing(node, i)) print_attr(&node->op->attrs[i], &node->attrs[i], out);
     if (node->op->narrow_operands && node->origin.precision)
         text_printf(out, " precision=%s", dtype_names[node->origin.precision]);
+    if (node->in_chunk) text_put(out, " in_chunk");
+    if (node->recomputed) text_put(out, " recomputed");
     if (signature) print_declaration(node, signature, out);
     if (node->origin.pos.file) {
         text_printf(out, "%*s@ ", (int)max64(SOURCE_COLUMN - (int64_t)(out->length - start), 1), "");
@@ -126,17 +135,25 @@ static void print_line(const Node *node, const Signature *signature, const char 
 
 void node_print(const Node *node, const char *const *names, Text *out) { print_line(node, NULL, names, out); }
 
+static void print_loop_borders(const Graph *graph, int from, int to, Text *out) {
+    if (from != to && is_loop(from)) text_put(out, "}\n");
+    if (from != to && is_loop(to)) text_printf(out, "loop %" PRId64 " {\n", section_turns(graph, to));
+}
+
 void graph_print(const Graph *graph, const Signature *signature, Text *out) {
     Arena scratch = {0};
     const char **names = graph_names(graph, &scratch);
-    int phase = -1;
+    int phase = -1, section = 0;
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
         if (!names[id]) continue;
+        print_loop_borders(graph, section, node->section, out);
+        section = node->section;
         if ((int)node->phase != phase) text_printf(out, "%s:\n", phase_names[node->phase]);
         phase = (int)node->phase;
         print_line(node, signature, names, out);
     }
+    print_loop_borders(graph, section, last_section(graph), out);
     text_put(out, "results:\n");
     for (const Root *root = graph->roots.items; root < END_OF(graph->roots); root++) {
         text_printf(out, "  %s ", root_names[root->kind]);

@@ -3,6 +3,8 @@
 Rewriter rewriter_new(const Graph *from, Error *error) {
     Rewriter r = {.b = builder_new(from->names, error), .from = from};
     r.b.graph->random_keys = from->random_keys;
+    for (int i = 0; i < from->loop_turns.count; i++)
+        VEC_PUSH(&r.b.graph->arena, r.b.graph->loop_turns, from->loop_turns.items[i]);
     r.uses = graph_count_uses(from, &r.scratch);
     r.map = NEW_ARRAY(&r.scratch, Node *, from->nodes.count);
     return r;
@@ -14,11 +16,11 @@ void rewrite_nodes(Rewriter *r, RewriteRule *rule) {
         if (!r->uses[id]) continue;
         Node **in = NEW_ARRAY(&r->scratch, Node *, old->count);
         for (int i = 0; i < old->count; i++) in[i] = r->map[old->in[i]->id];
-        r->b.origin = old->origin;
-        r->b.phase = old->phase;
+        builder_follow(&r->b, old);
         Node *fresh = r->map[id] = node_name(rule ? rule(r, old, in) : emit_like(&r->b, old, in), old->name);
         if (!fresh->placement) fresh->placement = old->placement;
     }
+    r->b.section = last_section(r->b.graph);
 }
 
 Root rewritten_root(const Rewriter *r, int index) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/scanner.h"
-#include "model/signature.h"
 #include "ir/graph.h"
+#include "model/signature.h"
 
 // By id: how each live value is written, as in %hidden, %hidden#2 or %12.
 const char **graph_names(const Graph *graph, Arena *arena);

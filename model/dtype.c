@@ -3,76 +3,95 @@
 #include <math.h>
 #include <string.h>
 
-const char *const dtype_names[] = {"bool", "i32", "i64", "f16", "bf16", "f32", NULL};
+#include "base/text.h"
+#include "model/blocks.h"
 
-int64_t dtype_bytes(DType dtype) {
-    static const int64_t bytes[] = {[BOOL] = 1, [I32] = 4, [I64] = 8, [F16] = 2, [BF16] = 2, [F32] = 4};
-    return bytes[dtype];
+// An element need not be aligned.
+#define ACCESSORS(name, type, loaded, stored)                                                                \
+    static Scalar load_##name(const void *element) {                                                         \
+        type x;                                                                                              \
+        memcpy(&x, element, sizeof x);                                                                       \
+        return (Scalar){loaded};                                                                             \
+    }                                                                                                        \
+    static void store_##name(void *element, Scalar x) {                                                      \
+        memcpy(element, &(type){(type)(stored)}, sizeof(type));                                              \
+    }
+
+ACCESSORS(bool, uint8_t, .i = x != 0, x.i != 0)
+ACCESSORS(i32, int32_t, .i = x, x.i)
+ACCESSORS(i64, int64_t, .i = x, x.i)
+ACCESSORS(f16, uint16_t, .f = from_f16(x), to_f16(x.f))
+ACCESSORS(bf16, uint16_t, .f = from_bf16(x), to_bf16((float)x.f))
+ACCESSORS(f32, float, .f = x, x.f)
+
+// The type, its name, and then its DTypeInfo.
+// clang-format off
+#define ELEMENTS(ROW)                                                        \
+    ROW(BOOL, "bool", "BOOL", TRUTH_VALUE,  1, BOOL, load_bool, store_bool)  \
+    ROW(I32,  "i32",  "I32",  WHOLE_NUMBER, 4, I32,  load_i32,  store_i32)   \
+    ROW(I64,  "i64",  "I64",  WHOLE_NUMBER, 8, I64,  load_i64,  store_i64)   \
+    ROW(F16,  "f16",  "F16",  REAL_NUMBER,  2, F32,  load_f16,  store_f16)   \
+    ROW(BF16, "bf16", "BF16", REAL_NUMBER,  2, F32,  load_bf16, store_bf16)  \
+    ROW(F32,  "f32",  "F32",  REAL_NUMBER,  4, F32,  load_f32,  store_f32)
+#define BLOCKS(ROW)                                                                                  \
+    ROW(Q8_0, "q8_0", NULL, REAL_NUMBER, sizeof(BlockQ8), F32, .unpack = unpack_q8, .pack = pack_q8) \
+    ROW(Q4_0, "q4_0", NULL, REAL_NUMBER, sizeof(BlockQ4), F32, .unpack = unpack_q4, .pack = pack_q4)
+// clang-format on
+
+#define AS_INFO(dtype, name, ...) [dtype] = {__VA_ARGS__},
+#define AS_NAME(dtype, name, ...) [dtype] = (name),
+
+const DTypeInfo dtype_info[DTYPE_COUNT] = {ELEMENTS(AS_INFO) BLOCKS(AS_INFO)};
+const char *const dtype_names[DTYPE_COUNT + 1] = {ELEMENTS(AS_NAME) BLOCKS(AS_NAME)};
+const char *const element_names[] = {ELEMENTS(AS_NAME) NULL};
+const char *const float_names[] = {"f16", "bf16", "f32", NULL};
+
+DType float_named(const char *name) {
+    int found = name ? word_index(dtype_names, name) : -1;
+    return found >= 0 && dtype_is_float((DType)found) ? (DType)found : NO_DTYPE;
 }
 
+// Of two types as wide as each other, neither holds all the other's values.
 DType dtype_promote(DType a, DType b) {
-    if (a != b && dtype_is_half(a) && dtype_is_half(b)) return F32;
-    return a > b ? a : b;
+    const DTypeInfo *left = &dtype_info[a], *right = &dtype_info[b];
+    if (left->family != right->family) return left->family > right->family ? a : b;
+    if (left->bytes != right->bytes) return left->bytes > right->bytes ? a : b;
+    return a == b ? a : left->widened;
 }
 
-static uint16_t to_f16(double value) {
-    int sign = signbit(value) ? 0x8000 : 0;
-    double size = fabs(value);
-    if (isnan(value)) return 0x7e00;
-    if (size >= 65520) return (uint16_t)(sign | 0x7c00);
-    int exponent = size < 0x1p-14 ? -14 : ilogb(size);
-    // The leading 1 of a normal significand carries into the exponent field.
-    return (uint16_t)(sign | (((exponent + 14) << 10) + (int)nearbyint(ldexp(size, 10 - exponent))));
+void pack_blocks(DType dtype, void *blocks, const float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i += BLOCK_ELEMENTS)
+        dtype_info[dtype].pack((char *)blocks + dtype_size(dtype, i), values + i);
 }
 
-static double from_f16(uint16_t half) {
-    int exponent = half >> 10 & 31, fraction = half & 1023;
-    double size =
-        exponent ? (1024 + fraction) * 0x1p-25 * (double)(INT64_C(1) << exponent) : fraction * 0x1p-24;
-    if (exponent == 31) size = fraction ? NAN : INFINITY;
-    return half & 0x8000 ? -size : size;
+void unpack_blocks(DType dtype, const void *blocks, float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i += BLOCK_ELEMENTS)
+        dtype_info[dtype].unpack((const char *)blocks + dtype_size(dtype, i), values + i);
 }
-
-typedef union {
-    uint8_t boolean;
-    int32_t i32;
-    int64_t i64;
-    uint16_t half;
-    float f32;
-} Element;
 
 Scalar scalar_load(DType dtype, const void *data, int64_t index) {
-    Element element = {0};
-    memcpy(&element, (const char *)data + index * dtype_bytes(dtype), (size_t)dtype_bytes(dtype));
-    switch (dtype) {
-    case BOOL: return (Scalar){.i = element.boolean != 0};
-    case I32: return (Scalar){.i = element.i32};
-    case I64: return (Scalar){.i = element.i64};
-    case F16: return (Scalar){.f = from_f16(element.half)};
-    case BF16: return (Scalar){.f = from_bf16(element.half)};
-    default: return (Scalar){.f = element.f32};
-    }
+    if (!dtype_has_blocks(dtype))
+        return dtype_info[dtype].load((const char *)data + index * dtype_bytes(dtype));
+    float values[BLOCK_ELEMENTS];
+    int64_t within = index % BLOCK_ELEMENTS;
+    dtype_info[dtype].unpack((const char *)data + dtype_size(dtype, index - within), values);
+    return (Scalar){.f = values[within]};
 }
 
 void scalar_store(DType dtype, void *data, int64_t index, Scalar value) {
-    Element element;
-    switch (dtype) {
-    case BOOL: element.boolean = value.i != 0; break;
-    case I32: element.i32 = (int32_t)value.i; break;
-    case I64: element.i64 = value.i; break;
-    case F16: element.half = to_f16(value.f); break;
-    case BF16: element.half = to_bf16((float)value.f); break;
-    default: element.f32 = (float)value.f;
-    }
-    memcpy((char *)data + index * dtype_bytes(dtype), &element, (size_t)dtype_bytes(dtype));
+    dtype_info[dtype].store((char *)data + index * dtype_bytes(dtype), value);
 }
 
+// A floating type narrower than f32 is reached through f32, as in a kernel.
 Scalar scalar_cast(Scalar value, DType from, DType to) {
     double number = scalar_number(value, from);
     if (to == BOOL) return (Scalar){.i = number != 0};
-    if (to == F32) return (Scalar){.f = number};
-    if (to == BF16) return (Scalar){.f = from_bf16(to_bf16((float)number))};
-    if (to == F16) return (Scalar){.f = from_f16(to_f16((float)number))};
-    int64_t whole = !dtype_is_float(from) ? value.i : fabs(number) < 0x1p63 ? (int64_t)number : INT64_MIN;
-    return (Scalar){.i = to == I32 ? (int32_t)whole : whole};
+    if (dtype_unpacked(to) == F32) return (Scalar){.f = number};
+    if (dtype_is_float(to))
+        value.f = (float)number;
+    else if (dtype_is_float(from))
+        value.i = fabs(number) < 0x1p63 ? (int64_t)number : INT64_MIN;
+    Scalar element;
+    scalar_store(to, &element, 0, value);
+    return scalar_load(to, &element, 0);
 }

@@ -5,14 +5,13 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "model/halves.h"
 
-// In order of promotion. Plans store these numbers.
-typedef enum { BOOL, I32, I64, F16, BF16, F32 } DType;
+// A new type goes at the end, with a row in dtype.c. Nothing but a plan's programs depends on the numbers.
+typedef enum { BOOL, I32, I64, F16, BF16, F32, Q8_0, Q4_0, DTYPE_COUNT } DType;
 
 // Where a floating type is optional. Being zero, it is what an omitted field holds.
 #define NO_DTYPE BOOL
-
-extern const char *const dtype_names[]; // NULL-terminated
 
 // One element at full width: `f` for the floating types, `i` for the rest.
 typedef union {
@@ -20,29 +19,55 @@ typedef union {
     int64_t i;
 } Scalar;
 
-static inline bool dtype_is_float(DType dtype) { return dtype >= F16; }
-static inline bool dtype_is_half(DType dtype) { return dtype == F16 || dtype == BF16; }
-static inline bool dtype_is_integer(DType dtype) { return dtype == I32 || dtype == I64; }
-// The type that arithmetic on `dtype` is done in.
-static inline DType dtype_widened(DType dtype) { return dtype_is_half(dtype) ? F32 : dtype; }
-int64_t dtype_bytes(DType dtype);
+enum { BLOCK_ELEMENTS = 32 };
+
+// In order of promotion.
+typedef enum { TRUTH_VALUE, WHOLE_NUMBER, REAL_NUMBER } DTypeFamily;
+
+typedef struct {
+    const char *safetensors_name;
+    DTypeFamily family;
+    int bytes;     // of an element, or of a block
+    DType widened; // that arithmetic on it is done in
+    Scalar (*load)(const void *element);
+    void (*store)(void *element, Scalar value);
+    // In place of those two, for a type that holds BLOCK_ELEMENTS neighbours together. Only parameters have
+    // one.
+    void (*unpack)(const void *block, float *values);
+    void (*pack)(void *block, const float *values);
+} DTypeInfo;
+
+extern const DTypeInfo dtype_info[DTYPE_COUNT];
+// All are NULL-terminated. The first two are by type, and the second has only those that a model may name.
+extern const char *const dtype_names[], *const element_names[], *const float_names[];
+
+static inline bool dtype_is_float(DType dtype) { return dtype_info[dtype].family == REAL_NUMBER; }
+static inline bool dtype_is_half(DType dtype) {
+    return dtype_is_float(dtype) && dtype_info[dtype].bytes == 2;
+}
+static inline bool dtype_is_integer(DType dtype) { return dtype_info[dtype].family == WHOLE_NUMBER; }
+static inline DType dtype_widened(DType dtype) { return dtype_info[dtype].widened; }
+static inline bool dtype_has_blocks(DType dtype) { return dtype_info[dtype].pack; }
+// Of that many elements.
+static inline int64_t dtype_size(DType dtype, int64_t count) {
+    return (dtype_has_blocks(dtype) ? ceil_div(count, BLOCK_ELEMENTS) : count) * dtype_info[dtype].bytes;
+}
+// Of one, rounded up.
+static inline int64_t dtype_bytes(DType dtype) {
+    return dtype_has_blocks(dtype) ? 1 : dtype_info[dtype].bytes;
+}
+// What files and callers see in place of blocks.
+static inline DType dtype_unpacked(DType dtype) { return dtype_has_blocks(dtype) ? F32 : dtype; }
 DType dtype_promote(DType a, DType b);
+// NO_DTYPE unless the name is that of a floating type. It accepts NULL.
+DType float_named(const char *name);
 
-static inline uint16_t to_bf16(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return isnan(value) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
-static inline float from_bf16(uint16_t half) {
-    uint32_t bits = (uint32_t)half << 16;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
+// `count` is a multiple of BLOCK_ELEMENTS.
+void pack_blocks(DType dtype, void *blocks, const float *values, int64_t count);
+void unpack_blocks(DType dtype, const void *blocks, float *values, int64_t count);
 
 Scalar scalar_load(DType dtype, const void *data, int64_t index);
-// Floats round to nearest, ties to even.
+// Floats round to nearest, ties to even. Not for blocks.
 void scalar_store(DType dtype, void *data, int64_t index, Scalar value);
 // As a `cast` op, except that a result of type f32 keeps its f64 precision.
 Scalar scalar_cast(Scalar value, DType from, DType to);

@@ -4,6 +4,19 @@
 
 #include "model/signature.h"
 
+Cursor program_next(const Program *program, Cursor at) {
+    const Launch *launch = &program->launches.items[at.launch];
+    if (!launch->closes) return (Cursor){.launch = at.launch + 1, .turn = at.turn};
+    if (at.turn + 1 == launch->turns) return (Cursor){.launch = at.launch + 1};
+    return (Cursor){.launch = at.launch + 1 - (int)launch->closes, .turn = at.turn + 1, .went_back = true};
+}
+
+int64_t program_launches_run(const Program *program) {
+    int64_t count = 0;
+    for (int i = 0; i < program->launches.count; i++) count += program->launches.items[i].turns;
+    return count;
+}
+
 int64_t program_scratch(const Program *program) {
     enum { PAGE = 4096 };
     int64_t bytes = 0;

@@ -1,12 +1,13 @@
 // A compiled step: machine code, a list of launches, and where everything lies. Running it is walking the
-// list.
+// list, and going round its loops.
 #pragma once
 
 #include "model/gemm.h"
 #include "model/mesh.h"
+#include "model/target.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/6"
+#define PROGRAM_ABI TPCC_VERSION "/10"
 
 typedef enum {
     SPACE_NONE,  // a null pointer
@@ -29,6 +30,7 @@ typedef struct {
     int64_t offset;
     int64_t start, bytes; // of the tensor that it points into, for tools that check accesses
     Use use;
+    int64_t advance; // bytes that it moves on with each turn of a loop. Only a copy's addresses do.
 } Address;
 
 // What only CUDA kernels have.
@@ -48,8 +50,15 @@ typedef struct {
     int64_t nanoseconds; // modelled: on one CPU thread, for deciding how to divide it, or on an H100
     CudaKernel cuda;
     Collective collective; // in place of code; its arguments are what it sends and where it receives
+    int64_t copied_bytes;  // in place of code too, with the same arguments
+    int64_t streams;       // CPU: it reads its large operand once, from memory
+    int64_t multiplies;    // it is a matmul or attention
+    // CPU: the one whose code it calls, and its multiplier's if any. Only compiling needs them, so plans do
+    // not keep them.
+    const char *template, *multiplier;
 } KernelInfo;
 
+static inline bool is_copy(const KernelInfo *kernel) { return kernel->copied_bytes; }
 static inline bool is_collective(const KernelInfo *kernel) { return kernel->collective.total; }
 
 static inline bool is_gemm(const KernelInfo *kernel) { return kernel->cuda.gemm.batch; }
@@ -61,6 +70,8 @@ typedef struct {
     int64_t checks_end; // index checks [0, checks_end) have run by the end of this launch
     int64_t awaits;     // how many collectives must have finished before it starts
     int64_t updates;    // it changes the weights or the state
+    int64_t turns;      // of its loop, or 1
+    int64_t closes;     // if it is the last launch of a loop, how many launches that has
 } Launch;
 
 typedef enum { ROLE_PLAIN, ROLE_LOSS, ROLE_GRADIENT } Role;
@@ -89,9 +100,10 @@ typedef struct {
     Arena arena;
     const char *key;    // which specialisation of the model this is
     const char *target; // "cpu:avx2", "cuda:sm_90"
-    Bytes image;        // a shared object or a cubin
+    TargetKind kind;
+    Bytes image; // a shared object or a cubin
     Bytes ptx;
-    int64_t toolkit; // the major version of CUDA that compiled it, or 0 for a CPU
+    int64_t toolkit; // the major version of CUDA that compiled it, if any did
     Bytes constants;
     VEC(KernelInfo) kernels;
     VEC(Launch) launches;
@@ -106,10 +118,24 @@ typedef struct {
     int64_t weight_bytes, state_bytes; // the stores that it was compiled against
 } Program;
 
+static inline bool on_accelerator(const Program *program) {
+    return target_traits[program->kind].is_accelerator;
+}
+
 static inline const KernelInfo *launch_kernel(const Program *program, int launch) {
     return &program->kernels.items[program->launches.items[launch].kernel];
 }
 
+// A place in a step's order of execution. A zeroed one is the start, and the end is past the last launch.
+typedef struct {
+    int launch;
+    int64_t turn;
+    bool went_back; // from the end of a turn to the start of the next
+} Cursor;
+
+Cursor program_next(const Program *program, Cursor at);
+// With those of a loop counted once for each turn.
+int64_t program_launches_run(const Program *program);
 // The most scratch memory that a kernel needs.
 int64_t program_scratch(const Program *program);
 // With each of them aligned.

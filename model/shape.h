@@ -1,8 +1,8 @@
 // Static tensor shapes.
 #pragma once
 
-#include "model/dtype.h"
 #include "base/text.h"
+#include "model/dtype.h"
 
 // Some ops add an axis or two inside, so users get fewer than a Shape holds.
 enum { MAX_USER_RANK = 8, MAX_RANK = 10 };
@@ -40,5 +40,5 @@ typedef struct {
 } TensorSpec;
 
 static inline int64_t tensor_bytes(const TensorSpec *spec) {
-    return shape_size(spec->shape) * dtype_bytes(spec->dtype);
+    return dtype_size(spec->dtype, shape_size(spec->shape));
 }

@@ -13,44 +13,46 @@ void signature_add_state(Signature *signature, Arena *arena) {
     const char *const *kinds = train->optimizer != OPTIMIZER_SGD ? moments
                                : train->momentum != 0            ? momentum
                                                                  : none;
+    DType dtype = signature->precision.state ? signature->precision.state : F32;
     for (int i = 0; i < signature->params.count; i++) {
-        ParamSpec *param = &signature->params.items[i];
-        for (const char *const *kind = kinds; param->trainable && *kind; kind++) {
+        const Variable *param = &signature->params.items[i];
+        for (const char *const *kind = kinds; is_trained(param) && *kind; kind++) {
             const char *name = arena_format(arena, "%s/%s", *kind, param->tensor.name);
-            StateSpec state = {
-                {name, signature->precision.state ? signature->precision.state : F32, param->tensor.shape},
-                i};
+            Variable state = {
+                .tensor = {name, dtype, param->tensor.shape}, .role = VARIABLE_OF_OPTIMIZER, .follows = i};
             VEC_PUSH(arena, signature->states, state);
         }
     }
 }
 
-Shape param_part(const ParamSpec *param, Mesh mesh) {
-    return split_shape(split_shape(param->tensor.shape, param->splits[BY_TP], mesh), param->splits[BY_DATA],
-                       mesh);
+// Returns the bytes that they take.
+static int64_t lay_end_to_end(Variables *variables, Mesh mesh) {
+    int64_t used = 0;
+    for (Variable *variable = variables->items; variable < END_OF(*variables); variable++) {
+        variable->offset = used;
+        used += round_up(variable_part_bytes(variable, mesh), TENSOR_ALIGNMENT);
+    }
+    return used;
 }
 
-static int64_t place(int64_t *used, const ParamSpec *param, DType dtype, Mesh mesh) {
-    int64_t offset = *used;
-    *used += round_up(shape_size(param_part(param, mesh)) * dtype_bytes(dtype), TENSOR_ALIGNMENT);
-    return offset;
+static void lay_like(Variables *variables, const Variables *lent) {
+    for (Variable *variable = variables->items; variable < END_OF(*variables); variable++) {
+        int index = variables_find(lent, variable->tensor.name);
+        if (index >= 0) variable->offset = lent->items[index].offset;
+    }
 }
 
 void signature_lay_out(Signature *s) {
-    const Signature *all = s->lender ? s->lender : s;
-    s->weight_bytes = s->state_bytes = 0;
-    for (int i = 0; i < all->params.count; i++) {
-        const ParamSpec *param = &all->params.items[i];
-        int64_t offset = place(&s->weight_bytes, param, param->tensor.dtype, s->mesh);
-        int own = s->lender ? signature_find_param(s, param->tensor.name) : i;
-        if (own >= 0) s->params.items[own].offset = offset;
-    }
-    for (int i = 0; i < all->states.count; i++) {
-        const StateSpec *state = &all->states.items[i];
-        int64_t offset =
-            place(&s->state_bytes, &all->params.items[state->param], state->tensor.dtype, s->mesh);
-        int own = s->lender ? signature_find_state(s, state->tensor.name) : i;
-        if (own >= 0) s->states.items[own].offset = offset;
+    for (Variable *state = s->states.items; state < END_OF(s->states); state++)
+        memcpy(state->splits, s->params.items[state->follows].splits, sizeof state->splits);
+    if (s->lender) {
+        lay_like(&s->params, &s->lender->params);
+        lay_like(&s->states, &s->lender->states);
+        s->weight_bytes = s->lender->weight_bytes;
+        s->state_bytes = s->lender->state_bytes;
+    } else {
+        s->weight_bytes = lay_end_to_end(&s->params, s->mesh);
+        s->state_bytes = lay_end_to_end(&s->states, s->mesh);
     }
 }
 
@@ -68,18 +70,5 @@ int signature_find_input(const Signature *signature, const char *name) {
 }
 
 int signature_find_param(const Signature *signature, const char *name) {
-    for (int i = 0; i < signature->params.count; i++)
-        if (!strcmp(signature->params.items[i].tensor.name, name)) return i;
-    return -1;
-}
-
-int signature_find_state(const Signature *signature, const char *name) {
-    for (int i = 0; i < signature->states.count; i++)
-        if (!strcmp(signature->states.items[i].tensor.name, name)) return i;
-    return -1;
-}
-
-const char *adapter_name(Arena *arena, const char *weight, char letter) {
-    size_t stem = strlen(weight) - (ends_with(weight, ".weight") ? strlen(".weight") : 0);
-    return arena_format(arena, "%.*s.lora_%c.weight", (int)stem, weight, letter);
+    return variables_find(&signature->params, name);
 }

@@ -1,35 +1,13 @@
 // What a model shows the outside: the compiler derives it, and the runtime feeds and stores by it.
 #pragma once
 
-#include "model/mesh.h"
+#include "model/variable.h"
 
 typedef struct {
     TensorSpec tensor;
     bool batched;
     const char *axis_dims[MAX_RANK]; // the dim that each axis names, if it is just a name
 } InputSpec;
-
-typedef enum { INIT_UNSPECIFIED, INIT_CONSTANT, INIT_NORMAL, INIT_UNIFORM } InitKind;
-
-// With an adapter, a weight W acts as W + scale B A, or if it is stored [in, out], as the transpose of that.
-typedef struct {
-    double scale; // 0 without one
-    bool transposed;
-} Lora;
-
-typedef struct {
-    TensorSpec tensor;
-    InitKind init;
-    double init_value; // the constant, the standard deviation or the bound
-    bool trainable, decays;
-    int64_t offset; // of this rank's part, in the store of weights
-    bool annotated; // with `tp_axis`, which is -1 to keep it whole
-    int tp_axis;
-    Split splits[MESH_AXES]; // its optimizer state has them too
-    const char *why_whole;   // under tensor parallelism
-    Lora lora;
-    bool adapter; // it is another's A or B
-} ParamSpec;
 
 typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAM, OPTIMIZER_ADAMW } Optimizer;
 typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } LrSchedule;
@@ -56,22 +34,16 @@ typedef struct {
     DType autocast;
     DType params; // how they are stored, in place of their declared types
     DType state;  // how optimizer state is stored, in place of f32
+    DType frozen; // how matrices that do not train are stored
 } Precision;
-
-// Optimizer state: one of the tensors kept beside a parameter.
-typedef struct {
-    TensorSpec tensor;
-    int param;
-    int64_t offset; // in the store of state
-} StateSpec;
 
 typedef struct Signature {
     const char *name;
     const char *batch_dim; // NULL when the model has none
     int64_t batch_size;
     VEC(InputSpec) inputs;
-    VEC(ParamSpec) params;
-    VEC(StateSpec) states; // those of one parameter are adjacent
+    Variables params; // the model's
+    Variables states; // the optimizer's; those of one parameter are adjacent
     int64_t weight_bytes, state_bytes;
     TrainSpec train;
     Precision precision;
@@ -100,11 +72,7 @@ enum { TENSOR_ALIGNMENT = 256 };
 void signature_add_state(Signature *signature, Arena *arena);
 // Gives this rank's parts of the parameters and the state their places.
 void signature_lay_out(Signature *signature);
-Shape param_part(const ParamSpec *param, Mesh mesh);
 int64_t signature_parameter_count(const Signature *signature);
-// PEFT's name for a weight's matrix A or B.
-const char *adapter_name(Arena *arena, const char *weight, char letter);
 // Its place, or -1.
 int signature_find_param(const Signature *signature, const char *name);
-int signature_find_state(const Signature *signature, const char *name);
 int signature_find_input(const Signature *signature, const char *name);

@@ -9,9 +9,30 @@ typedef struct {
     const char *name, *needs;
     const char *const *flags; // for the C compiler, NULL-terminated
     bool (*supported)(void);
+    bool (*gains)(void);   // optional: unless this processor does, "cpu" passes over the kind
+    bool multiplies_pairs; // of bf16, in one instruction
+    bool multiplies_bytes; // in fours
 } CpuKind;
 
+typedef enum { TARGET_CPU, TARGET_CUDA, TARGET_KINDS } TargetKind;
+
+// How a kind of target differs, for the passes and for reports. Some of these fix the order of sums, so none
+// depends on the machine.
 typedef struct {
+    bool multiplies_by_library; // so nothing fuses into a product but that library's epilogues
+    bool batches_launches;      // which cost enough that light kernels should share one
+    bool has_tf32;
+    bool is_accelerator;         // it has memory and threads of its own, and its times are modelled
+    int most_chunks;             // of logits
+    int most_column_blocks;      // of rows, in a sum down columns
+    int link_bytes_a_nanosecond; // between ranks, for a modelled timeline
+} TargetTraits;
+
+extern const TargetTraits target_traits[TARGET_KINDS];
+extern const char *const target_kind_names[]; // NULL-terminated
+
+typedef struct {
+    TargetKind kind;
     const CpuKind *cpu; // NULL for CUDA
     int sm;             // 90 for sm_90
 } Target;

@@ -2,18 +2,13 @@
 #include "ir/build.h"
 #include "passes/pipeline.h"
 
-static const ParamSpec *spec_of(const Node *param, const Signature *signature) {
-    return &signature->params.items[param->attrs[SOURCE_VALUE].i];
-}
-
 // By id: whether the value moves with a trainable parameter. Nothing else needs a gradient.
 static bool *find_varying(const Graph *graph, const Signature *signature, Arena *arena) {
     bool *varies = NEW_ARRAY(arena, bool, graph->nodes.count);
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
-        varies[id] = node->op == &op_param && spec_of(node, signature)->trainable;
-        for (int i = 0; i < node->count && node->op->gradient && dtype_is_float(node->dtype); i++)
-            varies[id] |= varies[node->in[i]->id];
+        varies[id] = is_variable(node) && is_trained(variable_of(signature, node));
+        for (int i = 0; i < node->count && passes_gradients(node); i++) varies[id] |= varies[node->in[i]->id];
     }
     return varies;
 }
@@ -22,20 +17,27 @@ static const char *gradient_name(const Builder *b, const char *name) {
     return name ? arena_format(b->graph->names, "grad.%s", name) : NULL;
 }
 
+static Node *gradient_of_operand(Builder *b, Node *node, Node *g, int operand) {
+    Node *part = node->op->gradient ? node->op->gradient(b, node, g, operand) : NULL;
+    return part ? part
+                : reject(b, "a gradient must pass through %s, which has no rule for its operand %d",
+                         node->op->name, operand + 1);
+}
+
 // By id: the gradient of the loss, or NULL where none flows.
 static Node **backpropagate(Builder *b, Node *loss, Node *scale, const bool *varies, Arena *arena) {
     int count = b->graph->nodes.count;
     Node **gradients = NEW_ARRAY(arena, Node *, count);
     if (varies[loss->id]) gradients[loss->id] = ir_broadcast(b, scale, loss->shape);
-    for (int id = count - 1; id >= 0; id--) {
+    for (int id = count - 1; id >= 0 && !builder_failed(b); id--) {
         Node *node = b->graph->nodes.items[id], *g = gradients[id];
         if (!g) continue;
         b->origin = node->origin;
         if (g->op != &op_full) node_name(g, gradient_name(b, node->name));
         for (int i = 0; i < node->count; i++) {
-            Node *part = varies[node->in[i]->id] ? node->op->gradient(b, node, g, i) : NULL;
-            Node **total = &gradients[node->in[i]->id];
-            if (part) *total = *total ? ir_add(b, *total, part) : part;
+            if (!varies[node->in[i]->id]) continue;
+            Node *part = gradient_of_operand(b, node, g, i), **total = &gradients[node->in[i]->id];
+            *total = *total ? ir_add(b, *total, part) : part;
         }
     }
     return gradients;
@@ -67,9 +69,9 @@ Graph *autodiff(const Graph *graph, const PassContext *context) {
     Node *scale = loss_scale(b), *unscale = ir_from(b, 1, &op_div, scale);
     Node **gradients =
         backpropagate(b, loss, scale, find_varying(b->graph, signature, &r.scratch), &r.scratch);
-    for (int i = 0; i < signature->params.count; i++) {
-        const ParamSpec *param = &signature->params.items[i];
-        if (!param->trainable) continue;
+    for (int i = 0; i < signature->params.count && !builder_failed(b); i++) {
+        const Variable *param = &signature->params.items[i];
+        if (!is_trained(param)) continue;
         Node *gradient = gradients[params[i]->id];
         if (!gradient)
             sink_printf(context->warnings,

@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     Rewriter r; // first, so that the rule can reach the rest
     Window window;
+    DType autocast;
     Factors *factors; // by old id; those that depend on the tokens have time
     int64_t examples, capacity, cache_bytes;
     Node *is_token, *positions; // [examples, window]; padding has position 0
@@ -67,7 +68,7 @@ static Node *pick_window(Decoder *d, Node *x, Factors f) {
 static Node *window_of_constant(Decoder *d, Node *x, Factors f) {
     Builder *b = &d->r.b;
     Shape shape = in_window(d, x->shape, f);
-    if (x->op == &op_full) return ir_full_scalar(b, shape, x->dtype, full_value(x));
+    if (x->op->kind == KIND_FULL) return ir_full_scalar(b, shape, x->dtype, full_value(x));
     if (x->op != &op_expand) return pick_window(d, x, f);
     Node *small = x->in[0];
     int axis = f.of[EXAMPLES].axis;
@@ -90,8 +91,8 @@ static Node *operand_with(Decoder *d, const Node *old, Factors wanted) {
     return x;
 }
 
-static Node *new_cache(Decoder *d, Shape shape) {
-    Node *cache = ir_cache(&d->r.b, d->cache_bytes, shape);
+static Node *new_cache(Decoder *d, Shape shape, DType dtype) {
+    Node *cache = ir_cache(&d->r.b, d->cache_bytes, shape, dtype);
     d->cache_bytes += round_up(node_bytes(cache), TENSOR_ALIGNMENT);
     return cache;
 }
@@ -101,13 +102,16 @@ static void update_cache(Decoder *d, Node *cache, Node *next) {
 }
 
 // A cache starts as zeros, so adding to it is writing, and padding can add zeros anywhere.
-static Node *append_to_cache(Decoder *d, const Node *old) {
+static Node *append_to_cache(Decoder *d, const Node *old, DType dtype) {
     Builder *b = &d->r.b;
     Factors f = on_axes(d, 0, 1);
     Shape rows = SHAPE(d->examples, d->capacity, shape_span(old->shape, 2, 4));
-    Node *cache = new_cache(d, rows), *fresh = ir_reshape(b, operand_with(d, old, f), in_window(d, rows, f));
-    Node *next = ir_scatter_add(b, cache, over_window(d, d->positions, rows, f),
-                                ir_keep_if(b, over_window(d, d->is_token, rows, f), fresh), 1);
+    if (!dtype_is_half(dtype) || shape_last(rows) == 1) dtype = F32; // kernels add halves only by rows
+    Node *cache = new_cache(d, rows, dtype),
+         *fresh = ir_reshape(b, operand_with(d, old, f), in_window(d, rows, f));
+    Node *next =
+        ir_scatter_add(b, cache, over_window(d, d->positions, rows, f),
+                       ir_cast(b, ir_keep_if(b, over_window(d, d->is_token, rows, f), fresh), dtype), 1);
     update_cache(d, cache, next);
     return ir_reshape(b, next, old->shape);
 }
@@ -120,14 +124,14 @@ static Node *attend_to_cache(Decoder *d, const Node *old) {
         return refuse(d, TIME);
     d->factors[old->id] = on_axes(d, 0, 1);
     Node *in[FLASH_START + 1] = {operand_with(d, q, on_axes(d, 0, 1))};
-    for (int i = FLASH_K; i <= FLASH_V; i++) in[i] = append_to_cache(d, old->in[i]);
+    DType dtype = old->origin.precision ? old->origin.precision : d->autocast;
+    for (int i = FLASH_K; i <= FLASH_V; i++) in[i] = append_to_cache(d, old->in[i], dtype);
     in[FLASH_BIAS] = operand_with(d, bias, bias->shape.rank ? on_axes(d, 0, 2) : (Factors){0});
     in[FLASH_START] =
         ir_broadcast(b, ir_reshape(b, ir_slice(b, d->positions, 1, 0, 1), SHAPE(d->examples, 1, 1, 1)),
                      SHAPE(d->examples, 1, q->shape.dims[2], 1));
-    return emit(
-        b,
-        (Call){&op_cached_attention, COUNT_OF(in), in, {old->attrs[FLASH_CAUSAL], old->attrs[FLASH_SCALE]}});
+    return emit(b, (Call){&op_cached_attention, COUNT_OF(in), in,
+                          ATTRS(old->attrs[FLASH_CAUSAL], old->attrs[FLASH_SCALE])});
 }
 
 static Node *retain_in_cache(Decoder *d, const Node *old, Node **in) {
@@ -136,7 +140,7 @@ static Node *retain_in_cache(Decoder *d, const Node *old, Node **in) {
     d->factors[old->id] = on_axes(d, 0, 2);
     for (int i = 0; i < old->count; i++) in[i] = operand_with(d, old->in[i], on_axes(d, 0, 2));
     if (builder_failed(b)) return &b->placeholder;
-    Node *cache = new_cache(d, shape_with(old->shape, 2, shape_last(in[0]->shape))), *state = cache;
+    Node *cache = new_cache(d, shape_with(old->shape, 2, shape_last(in[0]->shape)), F32), *state = cache;
     Node *y = ir_resume_retention(b, old, in, ir_sum(b, ir_cast(b, d->is_token, F32), axis_bit(1)), &state);
     update_cache(d, cache, state);
     return y;
@@ -146,8 +150,7 @@ static Node *emit_in_window(Decoder *d, const Node *old, Node **in) {
     Builder *b = &d->r.b;
     Factors f = d->factors[old->id];
     Shape shape = in_window(d, old->shape, f);
-    if (old->op == &op_reshape) return ir_reshape(b, in[0], shape);
-    if (old->op == &op_expand) return ir_broadcast(b, in[0], shape);
+    if (old->op->resize) return old->op->resize(b, old, in, shape);
     if (old->op == &op_check_index) return ir_check_index(b, in[1], old->attrs[CHECK_BOUND].i);
     if (old->op != &op_slice || node_axis(old) != f.of[TIME].axis) return emit_like(b, old, in);
     int64_t start = old->attrs[SLICE_START].i / d->capacity * d->window.length;
@@ -208,7 +211,7 @@ Graph *decode(const Graph *whole, const PassContext *context) {
     Window window = context->window;
     const InputSpec *inputs = context->signature->inputs.items;
     Shape tokens = inputs[window.tokens].tensor.shape;
-    Decoder d = {rewriter_new(graph, context->error), window, .examples = tokens.dims[0],
+    Decoder d = {rewriter_new(graph, context->error), window, context->autocast, .examples = tokens.dims[0],
                  .capacity = tokens.dims[1]};
     Builder *b = &d.r.b;
     d.factors = NEW_ARRAY(&d.r.scratch, Factors, graph->nodes.count);

@@ -8,7 +8,7 @@ enum {
     AFTER,
     GOAL,
     LOSS,
-    CUDA,
+    TARGET,
     AUTOCAST,
     TF32,
     WINDOW,
@@ -45,7 +45,7 @@ static const struct {
     {"after", pass_names},
     {"goal", goals},
     {"loss", .most = INT32_MAX},
-    {"cuda", truths},
+    {"target", target_kind_names},
     {"autocast", halves},
     {"tf32", truths},
     {"window", .most = 1 << 16},
@@ -67,15 +67,15 @@ static const struct {
     {"eps_first", truths},
 };
 
-static double float_number(DType dtype) { return dtype ? dtype - F16 + 1 : 0; }
-static DType numbered_float(double number) { return number != 0 ? (DType)(F16 - 1 + (int)number) : NO_DTYPE; }
+static double float_number(DType dtype) { return dtype ? word_index(halves, dtype_names[dtype]) : 0; }
+static DType numbered_float(double number) { return float_named(halves[(int)number]); }
 
 static void print_heading(const PassContext *c, const char *pass, const Graph *graph, Text *out) {
     const Signature *s = c->signature;
     const double values[FIELD_COUNT] = {word_index(pass_names, pass),
                                         c->goal,
                                         (double)max64(c->loss_root, 0),
-                                        c->cuda,
+                                        c->target,
                                         float_number(c->autocast),
                                         c->tf32,
                                         (double)c->window.length,
@@ -141,12 +141,12 @@ static void parse_heading(Scanner *s, double *values) {
 
 // State that the text has is known by its name, as in exp_avg/w.
 static bool complete_signature(Signature *signature, Arena *arena, Error *error) {
-    for (StateSpec *state = signature->states.items; state < END_OF(signature->states); state++) {
+    for (Variable *state = signature->states.items; state < END_OF(signature->states); state++) {
         const char *slash = strchr(state->tensor.name, '/');
-        state->param = slash ? signature_find_param(signature, slash + 1)
-                       : *state->tensor.name || !signature->params.count ? -1
-                                                                         : 0;
-        if (state->param < 0)
+        state->follows = slash ? signature_find_param(signature, slash + 1)
+                         : *state->tensor.name || !signature->params.count ? -1
+                                                                           : 0;
+        if (state->follows < 0)
             return FAIL(error, "the state '%s' is not named after a parameter, as in exp_avg/w",
                         state->tensor.name);
     }
@@ -175,7 +175,7 @@ bool dump_parse(Dump *dump, const char *file, const char *text, Error *error) {
                                   (int)v[LOSS],
                                   .error = error,
                                   numbered_float(v[AUTOCAST]),
-                                  v[CUDA] != 0,
+                                  (TargetKind)v[TARGET],
                                   v[TF32] != 0,
                                   {(int)v[MICRO_BATCHES], v[RECOMPUTE] != 0, v[KEEP_GATHERED] != 0},
                                   {(int64_t)v[WINDOW]},

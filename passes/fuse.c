@@ -62,6 +62,7 @@ static const char *why_not_in_loop(const Group *group, const Node *node) {
     bool product = anchor->op->kind == KIND_MATMUL;
     if (!product && !is_joinable(anchor))
         return "the first one's kernel has a loop of its own, which takes no more work";
+    if (anchor->section != node->section) return "a loop begins or ends between them";
     if ((anchor->phase == PHASE_UPDATE) != (node->phase == PHASE_UPDATE))
         return "updates wait until all else has read the old values";
     if (node->op->kind != KIND_REDUCE)
@@ -210,7 +211,7 @@ Fusion *fuse(Graph *graph) {
         if (!f->of[id].placed) continue;
         Reads reads = {0};
         collect_reads(f, node, &reads);
-        Group *group = node->op == &op_result                     ? f->of[node->in[0]->id].group
+        Group *group = node->op->kind == KIND_RESULT              ? f->of[node->in[0]->id].group
                        : is_joinable(node) && !stands_apart(node) ? choose_group(&u, node, reads)
                                                                   : NULL;
         join(&u, group ? group : new_group(f, node), node, reads);

@@ -79,7 +79,7 @@ void fusion_print(const Fusion *fusion, Text *out);
 void memory_print(const Fusion *fusion, Text *out);
 
 static inline const Node *group_anchor(const Group *group) { return group->members.items[0]; }
-static inline bool stands_apart(const Node *node) { return node->op == &op_pin && node->attrs[0].i; }
+static inline int group_section(const Group *group) { return group_anchor(group)->section; }
 static inline bool reduces_a_row(const Node *node) {
     return node->op->kind == KIND_REDUCE && !node->attrs[REDUCE_BLOCK].i;
 }

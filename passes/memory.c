@@ -3,7 +3,8 @@
 #include <stdlib.h>
 
 #include "ir/text.h"
-#include "passes/fusion.h"
+#include "passes/buffer_reuse.h"
+#include "passes/loop_memory.h"
 #include "passes/occupancy.h"
 
 static Placement *placement_under(Fusion *f, const Node *node) {
@@ -57,46 +58,40 @@ static void assign_homes(Fusion *f) {
         if (!f->of[id].stored) continue;
         if (!f->of[id].buffer) give_own_buffer(f, node);
         if (node->op->kind == KIND_CAT) house_parts(f, node);
-        if (node->op->kind == KIND_SCATTER) share_home(placement_under(f, node->in[0]), &f->of[id]);
+        if (node->op->kind == KIND_SCATTER || node->op == &op_carry || node->op == &op_next)
+            share_home(placement_under(f, node->in[0]), &f->of[id]);
     }
-}
-
-static void touch(Buffer *buffer, int time) {
-    if (!buffer) return;
-    buffer->first = (int)min64(buffer->first, time);
-    buffer->last = (int)max64(buffer->last, time);
 }
 
 static void find_lifetimes(Fusion *f) {
     for (int g = 0; g < f->groups.count; g++) {
         const Group *group = f->groups.items[g];
         for (int i = 0; i < group->members.count; i++)
-            touch(f->of[group->members.items[i]->id].buffer, group->time);
+            touch_buffer(f->of[group->members.items[i]->id].buffer, group->time);
         for (int i = 0; i < group->reads.count; i++)
-            touch(f->of[group->reads.items[i].view->base->id].buffer, group->time);
+            touch_buffer(f->of[group->reads.items[i].view->base->id].buffer, group->time);
         if (!group->awaited) continue;
-        touch(f->of[group_anchor(group)->id].buffer, group->awaited);
-        touch(f->of[group->reads.items[0].view->base->id].buffer, group->awaited);
+        touch_buffer(f->of[group_anchor(group)->id].buffer, group->awaited);
+        touch_buffer(f->of[group->reads.items[0].view->base->id].buffer, group->awaited);
     }
     for (int i = 0; i < f->graph->roots.count; i++)
-        touch(placement_under(f, f->graph->roots.items[i].value)->buffer, INT_MAX);
+        touch_buffer(placement_under(f, f->graph->roots.items[i].value)->buffer, INT_MAX);
 }
 
-static Buffer *memory_of(Buffer *buffer) { return buffer->host ? buffer->host : buffer; }
+static Buffer *memory_of(Buffer *buffer) { return buffer->host ? memory_of(buffer->host) : buffer; }
 
-// Whether the group is the last to need `value`, and reads each element only where it would overwrite it.
+// By the next turn of the group's loop.
+static bool is_needed_again(const Group *group, const Node *value) {
+    return is_loop(group_section(group)) &&
+           (value->section != group_section(group) || value->op == &op_carry);
+}
+
+// Whether the group is the last to need `value`, and `with` can take its place.
 static bool can_overwrite(const Fusion *f, const Group *group, const Node *value, const Node *with) {
-    const Placement *own = &f->of[with->id];
     const Buffer *buffer = memory_of(f->of[value->id].buffer);
-    if (!buffer->in_arena || buffer->last != group->time || buffer->bytes != own->buffer->bytes ||
-        dtype_bytes(value->dtype) != dtype_bytes(with->dtype))
-        return false;
-    for (int i = 0; i < group->reads.count; i++) {
-        Read read = group->reads.items[i];
-        if (read.view->base == value && !(read.aligned && layout_equal(&read.view->layout, &own->home)))
-            return false;
-    }
-    return true;
+    return buffer->in_arena && buffer->last == group->time &&
+           buffer->bytes == f->of[with->id].buffer->bytes && !is_needed_again(group, value) &&
+           overwrites_in_step(f, group, value, with);
 }
 
 static bool shares_buffer(const Fusion *f, const Group *group, const Node *member) {
@@ -113,7 +108,6 @@ static void reuse_in_place(Fusion *f, const Group *group) {
         const Node *member = group->members.items[m];
         const Placement *own = &f->of[member->id];
         if (!own->stored || !own->buffer->in_arena || own->buffer->first != group->time ||
-            member->op->kind != KIND_POINTWISE || own->per_row || own->stage < group->last_stage ||
             shares_buffer(f, group, member))
             continue;
         for (int i = 0; i < group->reads.count; i++) {
@@ -121,7 +115,7 @@ static void reuse_in_place(Fusion *f, const Group *group) {
             if (!can_overwrite(f, group, value, member)) continue;
             own->buffer->in_arena = false;
             own->buffer->host = memory_of(f->of[value->id].buffer);
-            touch(own->buffer->host, own->buffer->last);
+            touch_buffer(own->buffer->host, own->buffer->last);
             break;
         }
     }
@@ -162,7 +156,9 @@ static void assign_offsets(Fusion *f) {
 void plan_memory(Fusion *f, bool reuses) {
     assign_homes(f);
     find_lifetimes(f);
-    for (int i = 0; !reuses && i < f->buffers.count; i++) touch(f->buffers.items[i], INT_MAX);
+    extend_over_loops(f);
+    if (reuses) carry_in_place(f);
+    for (int i = 0; !reuses && i < f->buffers.count; i++) touch_buffer(f->buffers.items[i], INT_MAX);
     for (int i = 0; i < f->groups.count; i++) reuse_in_place(f, f->groups.items[i]);
     for (int id = 0; id < f->graph->nodes.count; id++)
         if (f->of[id].buffer) f->of[id].buffer = memory_of(f->of[id].buffer);

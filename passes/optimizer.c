@@ -38,16 +38,17 @@ static Node *bias_correction(Builder *b, double beta) {
     return ir_div(b, ir_scale(b, t, 2), ir_shift(b, t, 1));
 }
 
-// By root. The gradient of sum(p * q) is q itself, which must be read before q is updated; hence the copy.
-static Node **settle_gradients(Rewriter *r) {
-    Node **gradients = NEW_ARRAY(&r->scratch, Node *, r->from->roots.count);
+// By root of that kind. The gradient of sum(p * q) is q itself, and the model's updates may read any
+// parameter. Those must be read before anything is updated; hence the copy.
+static Node **settle(Rewriter *r, RootKind kind) {
+    Node **values = NEW_ARRAY(&r->scratch, Node *, r->from->roots.count);
     for (int i = 0; i < r->from->roots.count; i++) {
         Root root = rewritten_root(r, i);
-        if (root.kind != ROOT_GRADIENT) continue;
+        if (root.kind != kind) continue;
         r->b.origin = root.target->origin;
-        gradients[i] = ir_unary(&r->b, &op_copy, root.value);
+        values[i] = ir_unary(&r->b, &op_copy, root.value);
     }
-    return gradients;
+    return values;
 }
 
 static Node *global_norm(Rewriter *r, Node *const *gradients) {
@@ -122,6 +123,19 @@ static void update_param(Builder *b, const Step *step, Root gradient, bool decay
     update(b, step, gradient.target, ir_sub(b, weight, change));
 }
 
+static void apply_models_updates(Rewriter *r, const Step *step, Node *const *values) {
+    r->b.phase = PHASE_UPDATE;
+    for (int i = 0; i < r->from->roots.count; i++) {
+        if (!values[i]) continue;
+        Root root = rewritten_root(r, i);
+        r->b.origin = root.target->origin;
+        Node *next =
+            ir_where(&r->b, step->healthy, ir_cast(&r->b, values[i], F32), ir_cast(&r->b, root.target, F32));
+        root.value = ir_cast(&r->b, next, root.target->dtype);
+        graph_add_root(r->b.graph, root);
+    }
+}
+
 Graph *add_optimizer(const Graph *graph, const PassContext *context) {
     const Signature *signature = context->signature;
     Rewriter r = rewriter_new(graph, context->error);
@@ -129,7 +143,8 @@ Graph *add_optimizer(const Graph *graph, const PassContext *context) {
     rewrite_nodes(&r, NULL);
 
     b->phase = PHASE_CLIP;
-    Node **gradients = settle_gradients(&r);
+    Node **gradients = settle(&r, ROOT_GRADIENT);
+    Node **next_values = settle(&r, ROOT_UPDATE);
     Root loss = rewritten_root(&r, context->loss_root);
     Node *norm = node_name(global_norm(&r, gradients), "grad_norm");
     Step step = shared_scalars(b, &signature->train, loss.value, norm);
@@ -146,13 +161,14 @@ Graph *add_optimizer(const Graph *graph, const PassContext *context) {
         int param = (int)root.target->attrs[SOURCE_VALUE].i, states = 0;
         b->origin = root.target->origin;
         Node *state[2] = {&b->placeholder, &b->placeholder};
-        for (; next_state < signature->states.count && signature->states.items[next_state].param <= param;
+        for (; next_state < signature->states.count && signature->states.items[next_state].follows <= param;
              next_state++)
-            if (signature->states.items[next_state].param == param)
+            if (signature->states.items[next_state].follows == param)
                 state[states++] =
                     ir_stored(b, &op_state, next_state, signature->states.items[next_state].tensor);
         root.value = gradients[i];
         update_param(b, &step, root, signature->params.items[param].decays, state);
     }
+    apply_models_updates(&r, &step, next_values);
     return rewriter_finish(&r);
 }

@@ -16,6 +16,10 @@ static bool needs(const Group *group, const Group *other) {
     return false;
 }
 
+static bool may_precede(Group *const *order, int place, const Group *gather) {
+    return place && group_section(order[place - 1]) == group_section(gather);
+}
+
 // Moves a gather, with the casts that only prepare its operand, to before the last product.
 void prefetch_gathers(Fusion *f) {
     Group **order = f->groups.items;
@@ -23,11 +27,14 @@ void prefetch_gathers(Fusion *f) {
         Group *gather = order[at];
         if (!communicates(gather) || collective_of(group_anchor(gather)).kind != ALL_GATHER) continue;
         int first = at;
-        while (first && needs(gather, order[first - 1]) && !order[first - 1]->needs.count &&
-               !communicates(order[first - 1]) && !is_long(order[first - 1]))
+        while (may_precede(order, first, gather) && needs(gather, order[first - 1]) &&
+               !order[first - 1]->needs.count && !communicates(order[first - 1]) &&
+               !is_long(order[first - 1]))
             first--;
         int to = first;
-        while (to && !needs(gather, order[to - 1]) && (to == first || !is_long(order[to]))) to--;
+        while (may_precede(order, to, gather) && !needs(gather, order[to - 1]) &&
+               (to == first || !is_long(order[to])))
+            to--;
         for (; first <= at; first++, to++) {
             Group *moved = order[first];
             memmove(order + to + 1, order + to, (size_t)(first - to) * sizeof(Group *));
@@ -38,13 +45,17 @@ void prefetch_gathers(Fusion *f) {
 }
 
 // A collective is awaited by its first reader. So that its buffers are not held for long, it is also awaited
-// before the next but one starts; and before any update, which might overwrite what it sends.
+// before the next but one starts; before any update, which might overwrite what it sends; and by the end of
+// its section.
 void place_waits(Fusion *f) {
     int end = f->groups.count, update = end, next = end, next_but_one = end;
     for (int i = f->groups.count - 1; i >= 0; i--) {
         Group *group = f->groups.items[i];
+        if (i + 1 < end && group_section(f->groups.items[i + 1]) != group_section(group))
+            update = f->groups.items[i + 1]->time;
         if (!communicates(group)) {
-            if (group_anchor(group)->phase == PHASE_UPDATE) update = group->time;
+            if (group_anchor(group)->phase == PHASE_UPDATE || group_anchor(group)->op == &op_next)
+                update = group->time;
             continue;
         }
         group->awaited = (int)min64(update, next_but_one);

@@ -9,63 +9,78 @@ static Graph *decompose(const Graph *graph, const PassContext *context) {
     return graph_decompose(graph, context->error);
 }
 
+// The passes of each stage decide what the step computes, then how, and then its kernels.
+typedef enum { BUILDS, PLANS, MAKES_KERNELS } PassStage;
+
 typedef struct {
     const char *name;
-    Graph *(*run)(const Graph *, const PassContext *);
+    PassStage stage;
+    Graph *(*run)(const Graph *, const PassContext *); // of a pass that makes a new graph
     Goal least_goal;
-    bool (*is_wanted)(const PassContext *); // optional
+    bool (*is_wanted)(const PassContext *);      // optional
+    void (*plan)(Fusion *, const PassContext *); // of a pass that works on the groups
+    void (*describe)(const Fusion *, Text *);    // the notes of its dump
 } Pass;
 
 static bool generates(const PassContext *context) { return context->window.length; }
 static bool takes_whole_sequences(const PassContext *context) { return !generates(context); }
-static bool on_cuda(const PassContext *context) { return context->cuda; }
+static bool uses_blas(const PassContext *context) { return traits_of(context)->multiplies_by_library; }
+static bool packs_operands(const PassContext *context) { return !uses_blas(context); }
 static bool recomputes(const PassContext *context) {
     return context->memory.recomputes && context->goal != GOAL_FORWARD;
-}
-bool divides_step(const PassContext *context) {
-    return context->memory.micro_batches > 1 ||
-           (context->signature && mesh_size(context->signature->mesh) > 1);
 }
 static bool divides_or_recomputes(const PassContext *context) {
     return divides_step(context) || recomputes(context);
 }
 
-static const Pass building[] = {
-    {"decode", decode, .is_wanted = generates},
-    {"autocast", autocast},
-    {"autodiff", autodiff, GOAL_GRADIENTS},
-    {"optimizer", add_optimizer, GOAL_TRAIN},
-    {0},
-};
+static void order_groups(Fusion *fusion, const PassContext *context) {
+    schedule(fusion);
+    prefetch_gathers(fusion);
+    if (traits_of(context)->batches_launches) batch_light_groups(fusion);
+    place_waits(fusion);
+}
 
-static const Pass planning[] = {
-    {"expand", expand_mixing_ops, .is_wanted = divides_or_recomputes},
-    {"recompute", recompute, .is_wanted = recomputes},
-    {"chunk", chunk_logits, .is_wanted = takes_whole_sequences},
-    {"shard", shard, .is_wanted = divides_step},
-    {"epilogues", add_epilogues, .is_wanted = on_cuda},
-    {"decompose", decompose},
-    {"simplify", simplify},
-    {"casts", move_casts, .is_wanted = on_cuda},
-    {"legalize", legalize},
-    {0},
-};
+static void place_values(Fusion *fusion, const PassContext *context) {
+    plan_memory(fusion, !context->keeps_values);
+}
 
-const char *const pass_names[] = {"lower",     "decode",    "autocast", "autodiff", "optimizer",
-                                  "expand",    "recompute", "chunk",    "shard",    "epilogues",
-                                  "decompose", "simplify",  "casts",    "legalize", "fuse",
-                                  "schedule",  "memory",    "emit",     NULL};
+// Every pass, in order. The first is the front end's work and the last is codegen's, so they have only dumps.
+// clang-format off
+#define PASSES(PASS)                                                                           \
+    PASS("lower",     BUILDS,        .run = NULL)                                              \
+    PASS("decode",    BUILDS,        .run = decode, .is_wanted = generates)                    \
+    PASS("autocast",  BUILDS,        .run = autocast)                                          \
+    PASS("autodiff",  BUILDS,        .run = autodiff, .least_goal = GOAL_GRADIENTS)            \
+    PASS("optimizer", BUILDS,        .run = add_optimizer, .least_goal = GOAL_TRAIN)           \
+    PASS("expand",    PLANS,         .run = expand_mixing_ops, .is_wanted = divides_or_recomputes) \
+    PASS("recompute", PLANS,         .run = recompute, .is_wanted = recomputes)                \
+    PASS("chunk",     PLANS,         .run = chunk_logits, .is_wanted = takes_whole_sequences)  \
+    PASS("shard",     PLANS,         .run = shard, .is_wanted = divides_step)                  \
+    PASS("products",  PLANS,         .run = fuse_products, .is_wanted = packs_operands)        \
+    PASS("epilogues", PLANS,         .run = add_epilogues, .is_wanted = uses_blas)             \
+    PASS("decompose", PLANS,         .run = decompose)                                         \
+    PASS("simplify",  PLANS,         .run = simplify)                                          \
+    PASS("casts",     PLANS,         .run = move_casts, .is_wanted = uses_blas)                \
+    PASS("legalize",  PLANS,         .run = legalize)                                          \
+    PASS("fuse",      MAKES_KERNELS, .describe = fusion_print)                                 \
+    PASS("schedule",  MAKES_KERNELS, .plan = order_groups, .describe = fusion_print)           \
+    PASS("memory",    MAKES_KERNELS, .plan = place_values, .describe = memory_print)           \
+    PASS("emit",      MAKES_KERNELS, .plan = NULL)
+// clang-format on
+
+#define AS_PASS(pass_name, its_stage, ...) {.name = (pass_name), .stage = (its_stage), __VA_ARGS__},
+#define AS_NAME(pass_name, ...) pass_name,
+
+static const Pass passes[] = {PASSES(AS_PASS)};
+const char *const pass_names[] = {PASSES(AS_NAME) NULL};
 
 static bool applies(const Pass *pass, const PassContext *context) {
     return context->goal >= pass->least_goal && (!pass->is_wanted || pass->is_wanted(context));
 }
 
 static const Pass *find_pass(const char *name) {
-    const Pass *const lists[] = {building, planning};
-    for (int i = 0; i < COUNT_OF(lists); i++)
-        for (const Pass *pass = lists[i]; pass->name; pass++)
-            if (!strcmp(pass->name, name)) return pass;
-    return NULL;
+    int index = word_index(pass_names, name);
+    return index < 0 ? NULL : &passes[index];
 }
 
 bool skips_pass(const PassContext *context, const char *name) {
@@ -96,14 +111,14 @@ static Graph *apply_pass(const Pass *pass, const Graph *graph, const PassContext
 
 Graph *run_pass(const char *name, const Graph *graph, const PassContext *context) {
     const Pass *pass = find_pass(name);
-    INVARIANT(pass);
+    INVARIANT(pass && pass->run);
     return apply_pass(pass, graph, context);
 }
 
 // It starts from `graph`, which it frees, or failing that from one that it leaves alone.
-static Graph *run_passes(Graph *graph, const Graph *from, const Pass *passes, const PassContext *context) {
-    for (const Pass *pass = passes; pass->name; pass++) {
-        if (!applies(pass, context)) continue;
+static Graph *run_passes(Graph *graph, const Graph *from, PassStage stage, const PassContext *context) {
+    for (const Pass *pass = passes; pass < passes + COUNT_OF(passes); pass++) {
+        if (pass->stage != stage || !pass->run || !applies(pass, context)) continue;
         Graph *next = apply_pass(pass, graph ? graph : from, context);
         graph_free(graph);
         graph = next;
@@ -114,29 +129,24 @@ static Graph *run_passes(Graph *graph, const Graph *from, const Pass *passes, co
 
 Graph *build_step(const Graph *lowered, const PassContext *context) {
     check_graph(lowered, context, "lower");
-    return run_passes(NULL, lowered, building, context);
+    return run_passes(NULL, lowered, BUILDS, context);
 }
 
 Fusion *plan_step(const Graph *step, const PassContext *context) {
-    Graph *graph = run_passes(NULL, step, planning, context);
+    Graph *graph = run_passes(NULL, step, PLANS, context);
     return graph ? plan_kernels(graph, context) : NULL;
 }
 
 Fusion *plan_kernels(Graph *legal, const PassContext *context) {
     Fusion *fusion = fuse(legal);
-    dump_fusion(fusion, context, "fuse", fusion_print);
-    schedule(fusion);
-    prefetch_gathers(fusion);
-    if (context->cuda) batch_light_groups(fusion);
-    place_waits(fusion);
-    dump_fusion(fusion, context, "schedule", fusion_print);
-    plan_memory(fusion, !context->keeps_values);
-    dump_fusion(fusion, context, "memory", memory_print);
+    for (const Pass *pass = passes; pass < passes + COUNT_OF(passes); pass++) {
+        if (pass->plan) pass->plan(fusion, context);
+        if (pass->describe) dump_fusion(fusion, context, pass->name, pass->describe);
+    }
     return fusion;
 }
 
 Fusion *run_pipeline(const Graph *lowered, const PassContext *context) {
-    Graph *step = build_step(lowered, context),
-          *legal = step ? run_passes(step, NULL, planning, context) : NULL;
+    Graph *step = build_step(lowered, context), *legal = step ? run_passes(step, NULL, PLANS, context) : NULL;
     return legal ? plan_kernels(legal, context) : NULL;
 }

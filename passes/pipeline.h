@@ -1,7 +1,8 @@
 // The passes, and the order that they run in.
 #pragma once
 
-#include "model/signature.h"
+#include "ir/variables.h"
+#include "model/target.h"
 #include "passes/fusion.h"
 
 typedef enum { GOAL_FORWARD, GOAL_GRADIENTS, GOAL_TRAIN } Goal;
@@ -47,7 +48,8 @@ typedef struct {
     Sink warnings;
     Error *error;
     DType autocast; // or NO_DTYPE
-    bool cuda, tf32;
+    TargetKind target;
+    bool tf32;
     MemoryChoices memory;
     Window window;
     bool only_sizes;   // so kernels are not compiled
@@ -55,6 +57,10 @@ typedef struct {
     Observer observer;
     EmitNotes *notes; // optional
 } PassContext;
+
+static inline const TargetTraits *traits_of(const PassContext *context) {
+    return &target_traits[context->target];
+}
 
 // Each makes a new graph, or returns NULL after an error.
 Graph *decode(const Graph *whole, const PassContext *context);
@@ -65,6 +71,7 @@ Graph *expand_mixing_ops(const Graph *graph, const PassContext *context);
 Graph *recompute(const Graph *graph, const PassContext *context);
 Graph *chunk_logits(const Graph *graph, const PassContext *context);
 Graph *shard(const Graph *graph, const PassContext *context);
+Graph *fuse_products(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);
 Graph *move_casts(const Graph *graph, const PassContext *context);
@@ -92,6 +99,9 @@ Fusion *plan_kernels(Graph *legal, const PassContext *context);
 // One of the passes up to legalize, by name.
 Graph *run_pass(const char *name, const Graph *graph, const PassContext *context);
 // Among ranks, or into micro-batches.
-bool divides_step(const PassContext *context);
+static inline bool divides_step(const PassContext *context) {
+    return context->memory.micro_batches > 1 ||
+           (context->signature && mesh_size(context->signature->mesh) > 1);
+}
 // Whether this goal or target has no use for the pass.
 bool skips_pass(const PassContext *context, const char *name);

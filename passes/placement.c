@@ -65,8 +65,9 @@ static void place_required(Fusion *f, int *readers) {
         const Node *node = graph->nodes.items[id];
         if (!f->uses[id] || !is_computed(node)) continue;
         // Whoever needs a narrowed value again should load it narrow, not recompute it from something wide.
-        f->of[id].placed |= !can_float(node) || node->op == &op_pin || has_effect(node) ||
-                            (node->op == &op_cast && dtype_is_half(node->dtype));
+        f->of[id].placed |=
+            !can_float(node) || node->op == &op_pin || has_effect(node) ||
+            (node->op == &op_cast && dtype_is_half(node->dtype) && !dtype_has_blocks(node->in[0]->dtype));
         for (int i = 0; i < node->count; i++) {
             const View *view = view_of(&f->views, node->in[i]);
             readers[view->base->id] += !i || node->in[i] != node->in[i - 1];

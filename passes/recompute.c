@@ -3,6 +3,7 @@
 #include "passes/shard/shard.h"
 
 enum { FEWEST_PRODUCTS = 2, PRODUCTS_FOR_EACH_KEPT = 12 }; // between two cuts
+enum { MOST_CUTS = 32 }; // past which another cut keeps more than its shorter stretches save
 
 typedef struct {
     Rewriter r; // first, so that the rule can reach the rest
@@ -15,10 +16,19 @@ static bool is_activation(const Analysis *a, const Node *node) {
     return a->uses[node->id] && node->phase == PHASE_FORWARD && a->provenance[node->id] == COMPUTED;
 }
 
+static int count_products(const Analysis *a) {
+    int products = 0;
+    for (int id = 0; id < a->graph->nodes.count; id++)
+        products +=
+            is_activation(a, a->graph->nodes.items[id]) && a->graph->nodes.items[id]->op->narrow_operands;
+    return products;
+}
+
 // A cut that several values cross is taken only when no better one has come for a while.
 static void choose_dropped(Recomputer *c) {
     const Analysis *a = &c->a;
     int count = a->graph->nodes.count, live = 0, products = 0, last_cut = -1;
+    int spacing = count_products(a) / MOST_CUTS;
     int *last_read = NEW_ARRAY(a->arena, int, count), *dying = NEW_ARRAY(a->arena, int, count);
     for (int id = 0; id < count; id++)
         for (int i = 0; is_activation(a, a->graph->nodes.items[id]) && i < a->graph->nodes.items[id]->count;
@@ -30,8 +40,9 @@ static void choose_dropped(Recomputer *c) {
         live += (last_read[id] > id) - dying[id];
         dying[last_read[id]] += last_read[id] > id;
         products += node->op->narrow_operands > 0;
-        if (products < FEWEST_PRODUCTS || live > 1 + products / PRODUCTS_FOR_EACH_KEPT ||
-            last_read[id] <= id || node->op->kind != KIND_POINTWISE)
+        if (products < max64(spacing, FEWEST_PRODUCTS) ||
+            live > 1 + (products - spacing) / PRODUCTS_FOR_EACH_KEPT || last_read[id] <= id ||
+            node->op->kind != KIND_POINTWISE)
             continue;
         while (++last_cut < id)
             c->dropped[last_cut] =
@@ -49,6 +60,7 @@ static Node *computed_again(Recomputer *c, const Node *old) {
     Node **in = NEW_ARRAY(&c->r.scratch, Node *, old->count);
     for (int i = 0; i < old->count; i++) in[i] = computed_again(c, old->in[i]);
     b->origin = old->origin;
+    b->recomputed = true;
     return c->again[old->id] = node_name(emit_like(b, old, in), old->name);
 }
 
@@ -56,7 +68,7 @@ static Node *recompute_operands(Rewriter *r, const Node *old, Node **in) {
     Recomputer *c = (Recomputer *)r;
     for (int i = 0; i < old->count && old->phase == PHASE_BACKWARD; i++)
         if (c->dropped[old->in[i]->id]) in[i] = computed_again(c, old->in[i]);
-    r->b.origin = old->origin;
+    builder_follow(&r->b, old);
     return emit_like(&r->b, old, in);
 }
 

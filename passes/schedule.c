@@ -1,5 +1,6 @@
-// Orders the groups. They keep the graph's order, with two exceptions: a group that frees more memory than
-// it takes runs as soon as it can, and updates come last, after everything that reads the old values.
+// Orders the groups. They keep the graph's order, with two exceptions within each section: a group that frees
+// more memory than it takes runs as soon as it can, and what replaces a parameter or a carry comes last,
+// after everything that reads the old value.
 #include "passes/fusion.h"
 
 typedef struct {
@@ -35,7 +36,7 @@ static Group *heap_pop(Heap *heap) {
 static bool shrinks(const Fusion *f, const Group *group) {
     int64_t balance = 0;
     OpKind kind = group_anchor(group)->op->kind;
-    if (kind == KIND_MATMUL || kind == KIND_LIBRARY || kind == KIND_COLLECTIVE ||
+    if (kind == KIND_MATMUL || kind == KIND_LIBRARY || kind == KIND_COLLECTIVE || kind == KIND_LOOP ||
         stands_apart(group_anchor(group)))
         return false;
     for (int i = 0; i < group->reads.count; i++) {
@@ -48,6 +49,14 @@ static bool shrinks(const Fusion *f, const Group *group) {
     return balance > 0;
 }
 
+typedef enum { AT_ONCE, IN_ORDER, AT_THE_END, TIER_COUNT } Tier;
+
+static Tier tier_of(const Fusion *f, const Group *group) {
+    const Node *anchor = group_anchor(group);
+    if (anchor->phase == PHASE_UPDATE || anchor->op == &op_next) return AT_THE_END;
+    return shrinks(f, group) ? AT_ONCE : IN_ORDER;
+}
+
 void schedule(Fusion *f) {
     int count = f->groups.count;
     int64_t *rank = NEW_ARRAY(&f->arena, int64_t, count);
@@ -55,7 +64,7 @@ void schedule(Fusion *f) {
     Heap ready = {NEW_ARRAY(&f->arena, Group *, count), 0, rank};
     for (int i = 0; i < count; i++) {
         Group *group = f->groups.items[i];
-        int64_t tier = group_anchor(group)->phase == PHASE_UPDATE ? 2 : !shrinks(f, group);
+        int64_t tier = (int64_t)group_section(group) * TIER_COUNT + tier_of(f, group);
         rank[i] = tier * count + i;
         waiting[i] = group->needs.count;
         if (!waiting[i]) heap_push(&ready, group);

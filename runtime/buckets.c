@@ -49,12 +49,19 @@ bool buckets_open(Buckets *buckets, Dataset *data, const Signature *signature, E
     return true;
 }
 
-// 16, 24, 32, 48, 64 and so on.
+// The powers of two, and the lengths halfway between them: 16, 24, 32, 48, 64 and so on.
+static int64_t round_up_to_bucket(int64_t length) {
+    for (int64_t power = SHORTEST_BUCKET;; power *= 2) {
+        int64_t halfway = power + power / 2;
+        if (length <= power) return power;
+        if (length <= halfway) return halfway;
+    }
+}
+
 int64_t bucket_for(const Buckets *buckets, const int64_t *rows, int64_t count) {
-    int64_t length = SHORTEST_BUCKET;
-    for (int64_t i = 0; i < count; i++)
-        while (length < buckets->lengths[rows[i]]) length += length / (length % 3 ? 2 : 3);
-    return min64(length, buckets->longest);
+    int64_t longest_row = 0;
+    for (int64_t i = 0; i < count; i++) longest_row = max64(longest_row, buckets->lengths[rows[i]]);
+    return min64(round_up_to_bucket(longest_row), buckets->longest);
 }
 
 typedef struct {
@@ -66,25 +73,33 @@ static int shortest_first(const void *left, const void *right) {
     return (int)(a->length != b->length ? a->length - b->length : a->place - b->place);
 }
 
-// Each pool of shuffled rows is sorted and cut into batches, which are shuffled again.
+// Fills it with that span of the shuffled rows, shortest first.
+static void fill_pool(const Buckets *buckets, uint64_t order, Span span, Pooled *pool) {
+    for (int64_t place = 0; place < span.count; place++) {
+        int64_t row = shuffled_index(span.first + place, buckets->rows, order);
+        pool[place] = (Pooled){buckets->lengths[row], place, row};
+    }
+    qsort(pool, (size_t)span.count, sizeof *pool, shortest_first);
+}
+
+// Each pool of shuffled rows is sorted and cut into batches, which are shuffled again. A short one stays
+// last.
 void shuffle_by_length(const Buckets *buckets, int64_t batch, uint64_t order, int64_t first, int64_t count,
                        int64_t *rows) {
-    int64_t room = POOLED_BATCHES * batch, start = -1, size = 0;
+    int64_t room = POOLED_BATCHES * batch;
     Pooled *pool = must_realloc(NULL, (size_t)room * sizeof *pool);
+    Span pooled = {0};
     for (int64_t at = first; at < first + count; at++) {
-        if (start != at - at % room) {
-            start = at - at % room;
-            size = min64(room, buckets->rows - start);
-            for (int64_t i = 0; i < size; i++) {
-                int64_t row = shuffled_index(start + i, buckets->rows, order);
-                pool[i] = (Pooled){buckets->lengths[row], i, row};
-            }
-            qsort(pool, (size_t)size, sizeof *pool, shortest_first);
+        if (at >= pooled.first + pooled.count) {
+            pooled.first = at - at % room;
+            pooled.count = min64(room, buckets->rows - pooled.first);
+            fill_pool(buckets, order, pooled, pool);
         }
-        int64_t turn = (at - start) / batch;
-        if (turn < size / batch)
-            turn = shuffled_index(turn, size / batch, hash_combine(order, (uint64_t)start));
-        *rows++ = pool[turn * batch + at % batch].row;
+        int64_t full_batches = pooled.count / batch;
+        int64_t turn = (at - pooled.first) / batch;
+        uint64_t order_of_turns = hash_combine(order, (uint64_t)pooled.first);
+        if (turn < full_batches) turn = shuffled_index(turn, full_batches, order_of_turns);
+        rows[at - first] = pool[turn * batch + at % batch].row;
     }
     free(pool);
 }

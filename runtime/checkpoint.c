@@ -5,20 +5,18 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "runtime/weights.h"
-
-typedef VEC(StoreEntry) Entries;
+#include "runtime/checkpoint_changes.h"
 
 // Under their names in the file.
-static Entries list_entries(const Signature *signature, Arena *arena) {
-    Entries entries = {0};
+static Variables list_variables(const Signature *signature, Arena *arena) {
+    Variables variables = {0};
     for (int i = 0; i < signature->params.count; i++) {
-        VEC_PUSH(arena, entries, param_entry(signature, i));
-        entries.items[i].tensor.name =
-            arena_format(arena, "param/%s", signature->params.items[i].tensor.name);
+        VEC_PUSH(arena, variables, signature->params.items[i]);
+        variables.items[i].tensor.name =
+            arena_format(arena, PARAM_PREFIX "%s", signature->params.items[i].tensor.name);
     }
-    for (int i = 0; i < signature->states.count; i++) VEC_PUSH(arena, entries, state_entry(signature, i));
-    return entries;
+    for (int i = 0; i < signature->states.count; i++) VEC_PUSH(arena, variables, signature->states.items[i]);
+    return variables;
 }
 
 static const struct {
@@ -41,46 +39,43 @@ static uint32_t counters_checksum(const Progress *progress) {
     return sum;
 }
 
-typedef struct {
-    const StoredTensor *source; // if the pieces are to be read first
-    uint32_t sum;
-} Summing;
-
-static bool sum_piece(void *context, const StoreEntry *entry, Piece piece, Error *error) {
-    Summing *s = context;
-    if (s->source && !read_piece((void *)s->source, entry, piece, error)) return false;
-    s->sum = checksum(s->sum, piece.data, (size_t)(piece.count * dtype_bytes(entry->tensor.dtype)));
+static bool sum_piece(void *context, const Variable *variable, Piece piece, Error *error) {
+    uint32_t *sum = context;
+    *sum = checksum(*sum, piece.data, (size_t)(piece.count * dtype_bytes(variable->tensor.dtype)));
     return true;
 }
 
 bool checkpoint_save(const char *path, const Signature *signature, Device *device, const Progress *progress,
                      Error *error) {
     TensorWriter writer = {0};
-    Entries entries = list_entries(signature, &writer.arena);
+    Variables variables = list_variables(signature, &writer.arena);
     writer_seal(&writer);
     writer_note(&writer, "tpcc_checkpoint", "%d", CHECKPOINT_FORMAT_VERSION);
     writer_note(&writer, "optimizer", "%s", optimizer_names[signature->train.optimizer]);
     for (int i = 0; i < COUNT_OF(counters); i++)
         writer_note(&writer, counters[i].key, "%" PRId64, *counter(progress, i));
+    if (progress->first_step) writer_note(&writer, "first_step", "%" PRId64, progress->first_step);
+    if (progress->first_epoch) writer_note(&writer, "first_epoch", "%" PRId64, progress->first_epoch);
     writer_note(&writer, "loss_scale", "%.17g", progress->scaler->scale);
     writer_note(&writer, "clean_steps", "%" PRId64, progress->scaler->clean_steps);
     Text curve = {0};
     curve_encode(&progress->curve, &curve);
     writer_long_note(&writer, "curve", text_finish(&curve, &writer.arena).data);
     writer_note(&writer, "best", "%" PRId64 " %.17g", progress->best_step, progress->best_loss);
+    note_training(&writer, signature);
     for (const Fact *fact = progress->facts.items; fact < END_OF(progress->facts); fact++)
         writer_long_note(&writer, fact->key, fact->value);
     for (int i = 0; i < progress->sum_names.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "sum/%s", progress->sum_names.items[i]), "%.17g",
                     progress->sums[i]);
-    for (int i = 0; i < entries.count; i++) {
-        Summing summing = {0};
-        if (!store_visit(device, entries.items[i], (PieceHandler){sum_piece, &summing}, error))
+    for (int i = 0; i < variables.count; i++) {
+        uint32_t sum = 0;
+        if (!store_visit(device, &variables.items[i], (PieceHandler){sum_piece, &sum}, error))
             return writer_finish(&writer, false, error);
-        writer_note(&writer, arena_format(&writer.arena, "crc32/%s", entries.items[i].tensor.name),
-                    "%" PRIu32, summing.sum);
+        writer_note(&writer, arena_format(&writer.arena, "crc32/%s", variables.items[i].tensor.name),
+                    "%" PRIu32, sum);
     }
-    return write_entries(device, entries.items, entries.count, &writer, path, error);
+    return write_variables(device, variables.items, variables.count, &writer, path, error);
 }
 
 // -1 when it is absent.
@@ -102,25 +97,23 @@ static bool check_header(const TensorFile *file, const Progress *progress, Error
         return FAIL(error, "%s is damaged: its header fails its checksum", file->path);
     bool sound = json_get_string(file->metadata, "optimizer") &&
                  progress->row <= max64(progress->data_rows - 1, 0) && progress->step <= INT32_MAX &&
-                 progress->epoch <= progress->step;
+                 progress->epoch <= progress->step && progress->first_step <= progress->step &&
+                 progress->first_epoch <= progress->epoch;
     for (int i = 0; i < COUNT_OF(counters); i++) sound &= *counter(progress, i) >= 0;
     return sound || FAIL(error, "%s is damaged: its counters make no sense", file->path);
 }
 
-static void list_changes(const TensorFile *file, const Facts *facts, Text *changes) {
-    for (const Fact *fact = facts->items; fact < END_OF(*facts); fact++) {
-        const char *saved = json_get_string(file->metadata, fact->key);
-        if (!saved || !strcmp(saved, fact->value)) continue;
-        if (fact->what)
-            text_printf(changes, "\n  %s", fact->what);
-        else
-            text_printf(changes, "\n  %s was %s, but is now %s", path_name(fact->key), saved, fact->value);
-    }
+static bool read_counters(TensorFile *file, Progress *progress, Error *error) {
+    for (int i = 0; i < COUNT_OF(counters); i++) *counter(progress, i) = noted_number(file, counters[i].key);
+    progress->first_step = max64(noted_number(file, "first_step"), 0);
+    progress->first_epoch = max64(noted_number(file, "first_epoch"), 0);
+    if (!check_header(file, progress, error)) return false;
+    borrow_lora_notes(file);
+    return true;
 }
 
 static bool read_progress(TensorFile *file, const Signature *signature, Progress *progress, Error *error) {
-    for (int i = 0; i < COUNT_OF(counters); i++) *counter(progress, i) = noted_number(file, counters[i].key);
-    if (!check_header(file, progress, error)) return false;
+    if (!read_counters(file, progress, error)) return false;
     const char *optimizer = json_get_string(file->metadata, "optimizer"),
                *wanted = optimizer_names[signature->train.optimizer];
     char *best = (char *)json_get_string(file->metadata, "best");
@@ -135,33 +128,50 @@ static bool read_progress(TensorFile *file, const Signature *signature, Progress
     if (scale) *progress->scaler = (LossScaler){strtod(scale, NULL), noted_number(file, "clean_steps")};
     if (!isnormal(progress->scaler->scale))
         return FAIL(error, "%s is damaged: its loss scale is %s", file->path, scale);
+    return true;
+}
+
+static void read_sums(TensorFile *file, const Progress *progress) {
     for (int i = 0; i < progress->sum_names.count; i++) {
         // A metric that was added since has no mean for this epoch.
         const char *sum = json_get_string(file->metadata,
                                           arena_format(&file->arena, "sum/%s", progress->sum_names.items[i]));
         progress->sums[i] = sum ? strtod(sum, NULL) : progress->row ? NAN : 0;
     }
-    return true;
 }
 
-static bool read_entry(TensorFile *file, const StoreEntry *entry, Device *device, Error *error) {
-    const char *name = entry->tensor.name;
+// NO_DTYPE unless it is one that parameters have.
+static DType stored_dtype(const StoredTensor *tensor) {
+    if (tensor->kind == STORED_BF16) return BF16;
+    if (tensor->kind != STORED_FLOAT || tensor->width > 4) return NO_DTYPE;
+    return tensor->width == 4 ? F32 : F16;
+}
+
+static bool is_intact(TensorFile *file, const StoredTensor *tensor, Error *error) {
+    uint32_t sum = 0;
+    DType dtype = stored_dtype(tensor);
+    if (dtype != NO_DTYPE && !checksum_tensor(tensor, dtype, &sum, error)) return false;
+    int64_t noted = noted_number(file, arena_format(&file->arena, "crc32/%s", tensor->name));
+    return (dtype != NO_DTYPE && noted == sum) ||
+           FAIL(error, "%s is damaged: '%s' fails its checksum", file->path, tensor->name);
+}
+
+static bool check_variable(TensorFile *file, const Variable *variable, Error *error) {
+    const char *name = variable->tensor.name;
     const StoredTensor *tensor = tensor_find(file, name);
     if (!tensor) return FAIL(error, "%s is from another model: it has no '%s'", file->path, name);
-    if (!shape_equal(tensor->shape, entry->tensor.shape) || tensor->width != dtype_bytes(entry->tensor.dtype))
+    if (!shape_equal(tensor->shape, variable->tensor.shape) ||
+        stored_dtype(tensor) != dtype_unpacked(variable->tensor.dtype))
         return FAIL(error, "%s is from another model: '%s' is %s %s there, but %s %s now", file->path, name,
-                    tensor->type_name, phrase_shape(tensor->shape).text, dtype_names[entry->tensor.dtype],
-                    phrase_shape(entry->tensor.shape).text);
-    Summing summing = {tensor};
-    return store_fill(device, *entry, true, (PieceHandler){sum_piece, &summing}, error) &&
-           (noted_number(file, arena_format(&file->arena, "crc32/%s", name)) == summing.sum ||
-            FAIL(error, "%s is damaged: '%s' fails its checksum", file->path, name));
+                    tensor->type_name, phrase_shape(tensor->shape).text, dtype_names[variable->tensor.dtype],
+                    phrase_shape(variable->tensor.shape).text);
+    return is_intact(file, tensor, error);
 }
 
-static bool has_no_others(TensorFile *file, Entries entries, Error *error) {
+static bool has_no_others(TensorFile *file, Variables variables, Error *error) {
     Map wanted = {0};
-    for (int i = 0; i < entries.count; i++)
-        map_put(&file->arena, &wanted, entries.items[i].tensor.name, file);
+    for (int i = 0; i < variables.count; i++)
+        map_put(&file->arena, &wanted, variables.items[i].tensor.name, file);
     for (int i = 0; i < file->tensors.count; i++)
         if (!map_get(&wanted, file->tensors.items[i]->name))
             return FAIL(error, "%s is from another model: it has '%s', which this one lacks", file->path,
@@ -169,15 +179,66 @@ static bool has_no_others(TensorFile *file, Entries entries, Error *error) {
     return true;
 }
 
+static bool review_changes(TensorFile *file, const Signature *signature, const Progress *progress,
+                           Text *changes, Sink warnings, Error *error) {
+    Text refused = {0}, allowed = {0};
+    list_rescaled_adapters(file, signature, changes ? changes : &refused);
+    list_other_changes(file, signature, &progress->facts, changes ? changes : &allowed);
+    list_optimizer_changes(file, signature, &allowed);
+    bool ok = !refused.length ||
+              FAIL(error, "since %s was saved,%s\nrepeat the run's --lora flags", file->path, refused.data);
+    if (ok && allowed.length) sink_printf(warnings, "since %s was saved:%s", file->path, allowed.data);
+    text_free(&refused);
+    text_free(&allowed);
+    return ok;
+}
+
 bool checkpoint_load(const char *path, const Signature *signature, Device *device, Progress *progress,
                      Text *changes, Error *error) {
+    return checkpoint_load_if(path, signature, device, progress, changes, (CheckpointJudge){0}, error);
+}
+
+bool checkpoint_load_if(const char *path, const Signature *signature, Device *device, Progress *progress,
+                        Text *changes, CheckpointJudge judge, Error *error) {
     TensorFile file;
+    LossScaler scaler = *progress->scaler;
+    Progress saved = *progress;
+    saved.scaler = &scaler;
     bool ok =
-        tensor_file_open(&file, path, AS_TENSORS, error) && read_progress(&file, signature, progress, error);
-    if (ok && changes) list_changes(&file, &progress->facts, changes);
-    Entries entries = list_entries(signature, &file.arena);
-    for (int i = 0; ok && i < entries.count; i++) ok = read_entry(&file, &entries.items[i], device, error);
-    ok = ok && has_no_others(&file, entries, error);
+        tensor_file_open(&file, path, AS_TENSORS, error) && read_progress(&file, signature, &saved, error);
+    Variables variables = list_variables(signature, &file.arena);
+    for (int i = 0; ok && i < variables.count; i++) ok = check_variable(&file, &variables.items[i], error);
+    ok = ok && has_no_others(&file, variables, error) &&
+         review_changes(&file, signature, &saved, changes, device->warnings, error);
+    ok = ok && (!judge.accepts || judge.accepts(judge.context, &saved, changes));
+    ok = all_ranks_can_load(device, ok, error);
+    for (const Variable *variable = variables.items; ok && variable < END_OF(variables); variable++)
+        ok = store_fill(device, variable,
+                        (PieceHandler){read_piece, (void *)tensor_find(&file, variable->tensor.name)}, error);
+    if (ok) {
+        read_sums(&file, &saved);
+        saved.scaler = progress->scaler;
+        *saved.scaler = scaler;
+        *progress = saved;
+    }
     tensor_file_close(&file);
     return ok;
+}
+
+bool is_checkpoint(const TensorFile *file) { return json_get(file->metadata, "tpcc_checkpoint"); }
+
+bool checkpoint_as_weights(TensorFile *file, Error *error) {
+    if (!read_counters(file, &(Progress){0}, error)) return false;
+    int kept = 0;
+    file->by_name = (Map){0};
+    for (int i = 0; i < file->tensors.count; i++) {
+        StoredTensor *tensor = file->tensors.items[i];
+        if (!starts_with(tensor->name, PARAM_PREFIX)) continue;
+        if (!is_intact(file, tensor, error)) return false;
+        tensor->name += strlen(PARAM_PREFIX);
+        map_put(&file->arena, &file->by_name, tensor->name, tensor);
+        file->tensors.items[kept++] = tensor;
+    }
+    file->tensors.count = kept;
+    return true;
 }

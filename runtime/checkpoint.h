@@ -4,9 +4,12 @@
 
 #include "model/signature.h"
 #include "runtime/curve.h"
+#include "runtime/files/tensor_file.h"
 #include "runtime/loss_scale.h"
 
 enum { CHECKPOINT_FORMAT_VERSION = 2 };
+
+#define PARAM_PREFIX "param/"
 
 // Something about the model or the data that must be the same when the run resumes.
 typedef struct {
@@ -14,7 +17,12 @@ typedef struct {
     const char *what; // for a message; NULL if the value is worth showing
 } Fact;
 
-typedef VEC(Fact) Facts;
+// A VEC of them, and one thing more.
+typedef struct {
+    Fact *items;
+    int count, capacity;
+    Strings base_weights; // as --weights gives them; not saved, but held against the frozen parameters
+} Facts;
 
 // With the seed, this fixes the rest of the run: every random number is a function of seed and position.
 typedef struct {
@@ -22,6 +30,7 @@ typedef struct {
     int64_t epoch; // from 0
     int64_t row;   // rows of this epoch done
     int64_t data_rows;
+    int64_t first_step, first_epoch; // those done before the run began, which only a library's caller has
     int64_t seed, shuffle;
     LossScaler *scaler;
     Strings sum_names; // the loss and the metrics,
@@ -34,6 +43,22 @@ typedef struct {
 
 MUST_USE bool checkpoint_save(const char *path, const Signature *signature, Device *device,
                               const Progress *progress, Error *error);
-// `progress->sum_names` says which sums to read. Facts that differ from the file's are listed in `changes`.
+// `progress->sum_names` says which sums to read. What has changed since the save is listed in `changes`, for
+// the caller to judge. If that is NULL, rescaled adapters are refused, and the rest draws a warning. Unless
+// the device itself fails, a failure changes neither it nor `progress`.
 MUST_USE bool checkpoint_load(const char *path, const Signature *signature, Device *device,
                               Progress *progress, Text *changes, Error *error);
+
+// Sees the saved progress, once the changes are listed and before anything is loaded. It sets the error if
+// it refuses.
+typedef struct {
+    bool (*accepts)(void *context, const Progress *saved, const Text *changes);
+    void *context;
+} CheckpointJudge;
+
+MUST_USE bool checkpoint_load_if(const char *path, const Signature *signature, Device *device,
+                                 Progress *progress, Text *changes, CheckpointJudge judge, Error *error);
+
+bool is_checkpoint(const TensorFile *file);
+// Checks an open checkpoint, and leaves only its parameters in view, under their own names.
+MUST_USE bool checkpoint_as_weights(TensorFile *file, Error *error);

@@ -1,8 +1,10 @@
 #include "runtime/dataset.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/hash.h"
+#include "runtime/files/readers.h"
 
 bool dataset_open(Dataset *data, const char *path, DataUse use, Sink warnings, Error *error) {
     *data = (Dataset){.use = use};
@@ -18,6 +20,15 @@ bool dataset_open(Dataset *data, const char *path, DataUse use, Sink warnings, E
                               error))
             return false;
     }
+    return true;
+}
+
+bool dataset_of_tensors(Dataset *data, const char *name, const StoredTensors *tensors, DataUse use,
+                        Error *error) {
+    *data = (Dataset){.path = name, .use = use, .in_memory = true};
+    VEC_PUSH(&data->arena, data->shards, (Shard){.file.path = name});
+    for (int i = 0; i < tensors->count; i++)
+        if (!tensor_file_add(&data->shards.items[0].file, tensors->items[i], SIZE_MAX, error)) return false;
     return true;
 }
 
@@ -68,9 +79,10 @@ static bool match_shard(Dataset *data, Shard *shard, const Signature *signature,
         const InputSpec *input = &signature->inputs.items[i];
         if (!needed[i]) continue;
         if (data->stream && !takes_stream(input, file->path, error)) return false;
-        shard->tensors[i] = !file->unnamed                      ? tensor_find(file, input->tensor.name)
-                            : data->stream || needed_count == 1 ? file->tensors.items[0]
-                                                                : NULL;
+        if (!file->unnamed)
+            shard->tensors[i] = tensor_find(file, input->tensor.name);
+        else if (data->stream || needed_count == 1)
+            shard->tensors[i] = file->tensors.items[0];
         if (!shard->tensors[i]) return report_missing(file, input->tensor.name, data->use, error);
         if (data->shards.count > 1 && !input->batched)
             return FAIL(error,
@@ -91,14 +103,19 @@ bool dataset_match(Dataset *data, const Signature *signature, const bool *needed
     return true;
 }
 
+// The last token is only a target.
+static int64_t count_windows(int64_t tokens, int64_t length) {
+    return max64(tokens - 1, 0) / max64(length, 1);
+}
+
 static bool count_rows(const Dataset *data, Shard *shard, const Signature *signature, Error *error) {
     const char *counted_by = NULL, *path = shard->file.path;
     for (int i = 0; i < signature->inputs.count; i++) {
         const InputSpec *input = &signature->inputs.items[i];
         if (!shard->tensors[i]) continue;
         Shape stored = shard->tensors[i]->shape, declared = input->tensor.shape;
-        int64_t rows = data->stream ? max64(stored.dims[0] - 1, 0) / max64(data->columns[i].row_size, 1)
-                                    : stored.dims[0];
+        int64_t rows = stored.dims[0];
+        if (data->stream) rows = count_windows(stored.dims[0], data->columns[i].row_size);
         if (!data->stream && !shape_equal(stored, input->batched ? shape_with(declared, 0, rows) : declared))
             return FAIL(error, "%s: '%s' has the shape %s, but the model takes %s%s", path,
                         input->tensor.name, phrase_shape(stored).text, phrase_shape(declared).text,
@@ -154,13 +171,48 @@ static bool read_in_row(const Dataset *data, int input, DType dtype, int64_t row
                        elements.count, dtype, to, error);
 }
 
+static int earliest_first(const void *left, const void *right) {
+    const Run *a = left, *b = right;
+    return (a->first > b->first) - (a->first < b->first);
+}
+
+static bool is_in_order(const Run *runs, int64_t count) {
+    for (int64_t i = 1; i < count; i++)
+        if (runs[i].first < runs[i - 1].first) return false;
+    return true;
+}
+
+// Each run's `first` comes in as a row of the whole data set, and becomes an element of its shard.
+static bool read_in_file_order(const Dataset *data, int input, DType dtype, Run *runs, int64_t count,
+                               int64_t size, Error *error) {
+    const Column *column = &data->columns[input];
+    if (!is_in_order(runs, count)) qsort(runs, (size_t)count, sizeof *runs, earliest_first);
+    for (int64_t start = 0, end; start < count; start = end) {
+        const Shard *shard = shard_of_row(data, runs[start].first);
+        for (end = start; end < count && runs[end].first < shard->first_row + shard->rows; end++)
+            runs[end].first = (runs[end].first - shard->first_row) * column->row_size + column->shift;
+        if (!tensor_read_runs(shard->tensors[input], runs + start, end - start, size, dtype, error))
+            return false;
+    }
+    return true;
+}
+
 bool dataset_read(const Dataset *data, int input, DType dtype, const int64_t *rows, int64_t count,
                   int64_t size, char *to, Error *error) {
     const Column *column = &data->columns[input];
-    if (!column->batched) return tensor_read(column->tensor, 0, column->row_size, dtype, to, error);
-    for (int64_t i = 0; i < count; i++, to += size * dtype_bytes(dtype))
-        if (!read_in_row(data, input, dtype, rows[i], (Span){0, size}, to, error)) return false;
-    return true;
+    if (!column->batched) return tensor_read(column->tensor, 0, size, dtype, to, error);
+    int64_t row_bytes = size * dtype_bytes(dtype);
+    bool ok = true;
+    if (column->tensor->data) {
+        for (int64_t i = 0; ok && i < count; i++)
+            ok = read_in_row(data, input, dtype, rows[i], (Span){0, size}, to + i * row_bytes, error);
+    } else if (count) {
+        Run *runs = must_realloc(NULL, (size_t)count * sizeof *runs);
+        for (int64_t i = 0; i < count; i++) runs[i] = (Run){rows[i], to + i * row_bytes};
+        ok = read_in_file_order(data, input, dtype, runs, count, size, error);
+        free(runs);
+    }
+    return ok;
 }
 
 // Checkpoints store the result, so these numbers are part of their format.
@@ -169,17 +221,22 @@ bool dataset_checksum(const Dataset *data, int input, uint32_t *sum, Error *erro
     const Column *column = &data->columns[input];
     int64_t rows = column->batched ? data->rows : 1;
     bool whole = rows <= WHOLE_ROWS && rows * column->row_size <= WHOLE_ELEMENTS;
-    int64_t taken = whole ? rows : min64(rows, SAMPLED_ROWS),
-            size = whole ? column->row_size : min64(column->row_size, PIECE);
-    float values[PIECE];
+    int64_t taken = whole ? rows : min64(rows, SAMPLED_ROWS);
+    int64_t stride = whole ? 1 : (rows - 1) / max64(taken - 1, 1);
+    int64_t size = whole ? column->row_size : min64(column->row_size, PIECE);
     *sum = 0;
-    for (int64_t i = 0; i < taken; i++)
-        for (Span part = {0}; (part.count = min64(size - part.first, PIECE)); part.first += part.count) {
-            int64_t row = whole ? i : (rows - 1) / max64(taken - 1, 1) * i;
-            if (!read_in_row(data, input, F32, row, part, values, error)) return false;
-            *sum = checksum(*sum, values, (size_t)part.count * sizeof *values);
-        }
-    return true;
+    if (!size) return true;
+    int64_t at_once = max64(PIECE / size, 1), chosen[PIECE];
+    float *values = must_realloc(NULL, (size_t)(at_once * size) * sizeof *values);
+    bool ok = true;
+    for (int64_t done = 0; ok && done < taken; done += at_once) {
+        int64_t count = min64(taken - done, at_once);
+        for (int64_t i = 0; i < count; i++) chosen[i] = (done + i) * stride;
+        ok = dataset_read(data, input, F32, chosen, count, size, (char *)values, error);
+        if (ok) *sum = checksum(*sum, values, (size_t)(count * size) * sizeof *values);
+    }
+    free(values);
+    return ok;
 }
 
 void dataset_close(Dataset *data) {

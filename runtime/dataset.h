@@ -1,5 +1,5 @@
-// A file of inputs, or a folder of them, seen as rows: named tensors, one unnamed array, or a token stream
-// cut into windows.
+// A file of inputs, a folder of them, or tensors in memory, seen as rows: named tensors, one unnamed array,
+// or a token stream cut into windows.
 #pragma once
 
 #include "model/signature.h"
@@ -25,7 +25,7 @@ typedef struct {
     const char *path;
     DataUse use;
     VEC(Shard) shards;
-    bool stream;
+    bool stream, in_memory;
     int64_t rows;    // 1 when no needed input is batched
     bool batched;    // some needed input is
     Column *columns; // one for each of the model's inputs
@@ -33,6 +33,10 @@ typedef struct {
 
 // Close it after a failure too.
 MUST_USE bool dataset_open(Dataset *data, const char *path, DataUse use, Sink warnings, Error *error);
+typedef VEC(StoredTensor) StoredTensors;
+// The same for tensors whose values outlive it. `name` stands for a path in messages.
+MUST_USE bool dataset_of_tensors(Dataset *data, const char *name, const StoredTensors *tensors, DataUse use,
+                                 Error *error);
 // Finds a tensor for each input that is `needed`.
 MUST_USE bool dataset_match(Dataset *data, const Signature *signature, const bool *needed, Error *error);
 // Checks the shapes against the signature, once the file has bound the dims, and counts the rows.

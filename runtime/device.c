@@ -2,10 +2,13 @@
 
 #include "base/hash.h"
 
+const DeviceKind *const device_kinds[TARGET_KINDS] = {
+    [TARGET_CPU] = &cpu_device, [TARGET_CUDA] = &cuda_device};
+
 Footprint program_footprint(const Program *program, int threads) {
     Footprint f = {program->weight_bytes, program->state_bytes, program->arena_bytes + program->cache_bytes,
                    program_scratch(program)};
-    if (program->toolkit) // the next batch waits on the card
+    if (on_accelerator(program)) // the next batch waits on the card
         f.arena += ports_bytes(program->inputs.items, program->inputs.count);
     else
         f.scratch *= threads;
@@ -90,9 +93,15 @@ bool device_write_back(Device *device, Error *error) {
     return !device->kind->write_back || device->kind->write_back(device, error);
 }
 
-void device_close(Device *device) {
-    if (device->own) device->kind->close(device);
+bool device_close(Device *device) {
+    bool released = !device->own || device->kind->close(device);
     for (int i = 0; i < device->loaded.count; i++) arena_free(&device->loaded.items[i]->arena);
     arena_free(&device->arena);
     *device = (Device){0};
+    return released;
+}
+
+void executable_start_timing(Executable *executable) {
+    if (!executable->seconds)
+        executable->seconds = NEW_ARRAY(&executable->arena, double, executable->program->launches.count);
 }

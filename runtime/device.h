@@ -1,9 +1,9 @@
 // Where programs run: a CPU or a GPU, with the stores that its programs share.
 #pragma once
 
+#include "model/program.h"
 #include "model/signature.h"
 #include "runtime/pages.h"
-#include "model/program.h"
 #include "runtime/ranks/ranks.h"
 
 // A program that is ready to run on one device. All these pointers are to the host's memory.
@@ -34,10 +34,11 @@ typedef struct {
     bool (*clear)(Device *device, Space space, int64_t bytes, Error *error);
     char *(*borrow)(Device *device, Space space, int64_t offset, int64_t bytes, bool read, Error *error);
     bool (*write_back)(Device *device, Error *error); // optional
-    void (*close)(Device *device);
+    bool (*close)(Device *device);
 } DeviceKind;
 
 extern const DeviceKind cpu_device, cuda_device;
+extern const DeviceKind *const device_kinds[TARGET_KINDS];
 
 // All programs of a model share one arena, since only one runs at a time.
 struct Device {
@@ -78,6 +79,8 @@ MUST_USE bool device_run(Device *device, Executable *executable, const StepSetti
 int executable_fault(const Executable *executable);
 // Where to write that input for the next run.
 void *executable_input(Executable *executable, int port);
+// From now on, each launch adds its time to `seconds`.
+void executable_start_timing(Executable *executable);
 double executable_scalar(const Executable *executable, int result);
 
 // Fills the start of a store with zeros. One that no loaded program uses is allocated first.
@@ -87,5 +90,6 @@ const char *device_read(Device *device, Space space, int64_t offset, int64_t byt
 // The caller must write all of it, and then call device_write_back.
 char *device_write(Device *device, Space space, int64_t offset, int64_t bytes, Error *error);
 MUST_USE bool device_write_back(Device *device, Error *error);
-// Accepts a zeroed or half-built device.
-void device_close(Device *device);
+// Accepts a zeroed or half-built device. False if a library call is stuck on it, so that it was left as it
+// is.
+bool device_close(Device *device);

@@ -70,8 +70,9 @@ static void code_shape(Codec *c, Shape *shape) {
 static void code_kernel(Codec *c, KernelInfo *kernel) {
     code_string(c, &kernel->symbol);
     code_string(c, &kernel->summary);
-    int64_t *numbers[] = {&kernel->pieces, &kernel->parts_each, &kernel->scratch_bytes,
-                          &kernel->flops,  &kernel->bytes,      &kernel->nanoseconds};
+    int64_t *numbers[] = {&kernel->pieces,       &kernel->parts_each, &kernel->scratch_bytes,
+                          &kernel->flops,        &kernel->bytes,      &kernel->nanoseconds,
+                          &kernel->copied_bytes, &kernel->multiplies, &kernel->streams};
     for (int i = 0; i < COUNT_OF(numbers); i++) code_number(c, numbers[i]);
     code_raw(c, &kernel->cuda, sizeof kernel->cuda);
     code_raw(c, &kernel->collective, sizeof kernel->collective);
@@ -82,6 +83,7 @@ static void code_address(Codec *c, Address *address) {
     code_number(c, &address->offset);
     code_number(c, &address->start);
     code_number(c, &address->bytes);
+    code_number(c, &address->advance);
     address->use = (Use)code_up_to(c, address->use, USE_FILL);
 }
 
@@ -92,11 +94,13 @@ static void code_launch(Codec *c, Launch *launch) {
     code_number(c, &launch->checks_end);
     code_number(c, &launch->awaits);
     code_number(c, &launch->updates);
+    code_number(c, &launch->turns);
+    code_number(c, &launch->closes);
 }
 
 static void code_port(Codec *c, Port *port) {
     code_string(c, &port->tensor.name);
-    port->tensor.dtype = (DType)code_up_to(c, port->tensor.dtype, F32);
+    port->tensor.dtype = (DType)code_up_to(c, port->tensor.dtype, DTYPE_COUNT - 1);
     code_shape(c, &port->tensor.shape);
     code_number(c, &port->offset);
     code_number(c, &port->bound);
@@ -116,6 +120,7 @@ static void code_program(Codec *c, Program **slot) {
     c->arena = &program->arena;
     code_string(c, &program->key);
     code_string(c, &program->target);
+    program->kind = (TargetKind)code_up_to(c, program->kind, TARGET_KINDS - 1);
     code_bytes(c, &program->image);
     code_bytes(c, &program->ptx);
     code_bytes(c, &program->constants);

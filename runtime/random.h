@@ -2,8 +2,8 @@
 // first.
 #pragma once
 
-#include "model/dtype.h"
 #include "base/hash.h"
+#include "model/dtype.h"
 
 uint64_t random_stream(uint64_t seed, const char *purpose);
 // Elements [first, first + count) of the stream; `first` is even.

@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     float weight;
     int32_t token;
+    float logit; // it orders those that a high temperature gives one weight
 } Candidate;
 
 // The token is -1 if the logits have a NaN, or no finite maximum.

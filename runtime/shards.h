@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/text.h"
 
-// A folder may hold both kinds, as llm.c's and nanoGPT's do, with `val` in the names of one.
+// A folder may hold both kinds, as llm.c's and nanoGPT's do, which their names tell apart.
 typedef enum { ALL_DATA, TRAINING_DATA, EVALUATION_DATA } DataUse;
 
 // Paths, in the order of their names, with numbers in them compared as numbers.

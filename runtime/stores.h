@@ -1,32 +1,28 @@
-// Parameters and optimizer state as whole tensors, a piece at a time, however the ranks hold them. No rank
+// Variables as whole tensors, a piece at a time, however the ranks hold them. No rank
 // ever has more than its own part and one piece.
 #pragma once
 
+#include "model/variable.h"
 #include "runtime/device.h"
 
-typedef struct {
-    TensorSpec tensor;      // whole
-    const ParamSpec *param; // whose splits it has
-    Space space;
-    int64_t offset;
-} StoreEntry;
-
-StoreEntry param_entry(const Signature *signature, int param);
-StoreEntry state_entry(const Signature *signature, int state);
-
-// Elements [first, first + count) of the whole tensor. Pieces come in order, and begin at even places.
+// Elements [first, first + count) of the whole tensor. Pieces come in order, and begin at even places. A
+// handler is given the variable as `unpacked` makes it, and so never meets blocks.
 typedef struct {
     int64_t first, count;
     char *data;
 } Piece;
 
 typedef struct {
-    bool (*run)(void *context, const StoreEntry *entry, Piece piece, Error *error);
+    bool (*run)(void *context, const Variable *variable, Piece piece, Error *error);
     void *context;
 } PieceHandler;
 
-// `produce` writes each piece that this rank has some of, or with `every_piece` all of them.
-MUST_USE bool store_fill(Device *device, StoreEntry entry, bool every_piece, PieceHandler produce,
-                         Error *error);
+static inline Variable unpacked(Variable variable) {
+    variable.tensor.dtype = dtype_unpacked(variable.tensor.dtype);
+    return variable;
+}
+
+// `produce` writes each piece that this rank has some of.
+MUST_USE bool store_fill(Device *device, const Variable *variable, PieceHandler produce, Error *error);
 // Every rank must call it, but only the first one's `consume` runs.
-MUST_USE bool store_visit(Device *device, StoreEntry entry, PieceHandler consume, Error *error);
+MUST_USE bool store_visit(Device *device, const Variable *variable, PieceHandler consume, Error *error);

@@ -4,10 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
+#include "runtime/checkpoint.h"
 #include "runtime/random.h"
 
-static bool initialize(void *seed, const StoreEntry *entry, Piece piece, Error *error) {
-    const ParamSpec *param = entry->param;
+static bool initialize(void *seed, const Variable *param, Piece piece, Error *error) {
     DType dtype = param->tensor.dtype;
     uint64_t stream = random_stream(*(const uint64_t *)seed, param->tensor.name);
     if (param->init == INIT_UNSPECIFIED || param->init == INIT_NORMAL)
@@ -21,11 +22,43 @@ static bool initialize(void *seed, const StoreEntry *entry, Piece piece, Error *
     return true;
 }
 
-bool read_piece(void *stored_tensor, const StoreEntry *entry, Piece piece, Error *error) {
-    if (!tensor_read(stored_tensor, piece.first, piece.count, entry->tensor.dtype, piece.data, error))
+bool read_piece(void *stored_tensor, const Variable *variable, Piece piece, Error *error) {
+    if (!tensor_read(stored_tensor, piece.first, piece.count, variable->tensor.dtype, piece.data, error))
         return false;
     tensor_release(stored_tensor, piece.first, piece.count);
     return true;
+}
+
+static void round_to_blocks(DType dtype, float *values, int64_t count) {
+    for (int64_t i = 0; i + BLOCK_ELEMENTS <= count; i += BLOCK_ELEMENTS) {
+        float block[BLOCK_ELEMENTS]; // more room than any type needs
+        pack_blocks(dtype, block, values + i, BLOCK_ELEMENTS);
+        unpack_blocks(dtype, block, values + i, BLOCK_ELEMENTS);
+    }
+}
+
+bool checksum_tensor(const StoredTensor *tensor, DType held, uint32_t *sum, Error *error) {
+    enum { PIECE_ELEMENTS = 1 << 18 };
+    DType dtype = dtype_unpacked(held);
+    int64_t size = shape_size(tensor->shape), width = dtype_bytes(dtype);
+    char *piece = must_realloc(NULL, (size_t)(min64(size + 1, PIECE_ELEMENTS) * width));
+    bool ok = true;
+    *sum = 0;
+    for (int64_t first = 0; ok && first < size; first += PIECE_ELEMENTS) {
+        int64_t count = min64(PIECE_ELEMENTS, size - first);
+        ok = tensor_read(tensor, first, count, dtype, piece, error);
+        if (ok && held != dtype) round_to_blocks(held, (float *)piece, count);
+        if (ok) *sum = checksum(*sum, piece, (size_t)(count * width));
+        tensor_release(tensor, first, count);
+    }
+    free(piece);
+    return ok;
+}
+
+bool all_ranks_can_load(Device *device, bool this_one_can, Error *error) {
+    int64_t any_cannot = !this_one_can;
+    return ranks_largest(device->ranks, &any_cannot, error) && this_one_can &&
+           (!any_cannot || FAIL(error, "another rank cannot load its copy of the file"));
 }
 
 typedef struct {
@@ -33,19 +66,20 @@ typedef struct {
     int number;
 } Destination;
 
-static bool write_piece(void *context, const StoreEntry *entry, Piece piece, Error *error) {
+static bool write_piece(void *context, const Variable *variable, Piece piece, Error *error) {
     const Destination *to = context;
-    int64_t width = dtype_bytes(entry->tensor.dtype);
+    int64_t width = dtype_bytes(variable->tensor.dtype);
     return writer_put(to->writer, to->number, piece.first * width, piece.data, piece.count * width, error);
 }
 
-bool write_entries(Device *device, const StoreEntry *entries, int count, TensorWriter *writer,
-                   const char *path, Error *error) {
+bool write_variables(Device *device, const Variable *variables, int count, TensorWriter *writer,
+                     const char *path, Error *error) {
     bool writes = !device->mesh.rank;
-    for (int i = 0; i < count; i++) writer_declare(writer, entries[i].tensor);
+    for (int i = 0; i < count; i++) writer_declare(writer, unpacked(variables[i]).tensor);
     bool ok = !writes || writer_begin(writer, path, error);
     for (int i = 0; ok && i < count; i++)
-        ok = store_visit(device, entries[i], (PieceHandler){write_piece, &(Destination){writer, i}}, error);
+        ok =
+            store_visit(device, &variables[i], (PieceHandler){write_piece, &(Destination){writer, i}}, error);
     return writer_finish(writer, ok && new_file_sync(&writer->file, error), error);
 }
 
@@ -110,6 +144,22 @@ typedef struct {
     bool missing;
 } Loader;
 
+// A run that was killed during its first save has only its checkpoint.
+static const char *file_to_open(const char *path, Arena *arena) {
+    const char *checkpoint = path_join(arena, path, "checkpoint.safetensors");
+    bool has_weights = path_exists(path_join(arena, path, "model.safetensors")) ||
+                       path_exists(path_join(arena, path, "model.safetensors.index.json"));
+    return !has_weights && path_exists(checkpoint) ? checkpoint : path;
+}
+
+bool weights_open(TensorFile *file, const char *path, Error *error) {
+    Arena scratch = {0};
+    bool ok = tensor_file_open(file, file_to_open(path, &scratch), AS_TENSORS, error) &&
+              (!is_checkpoint(file) || checkpoint_as_weights(file, error));
+    arena_free(&scratch);
+    return ok;
+}
+
 // A path that exists is never taken apart.
 static bool mount(Loader *l, const char *given, Error *error) {
     const char *equals = path_exists(given) ? NULL : strchr(given, '='), *path = equals ? equals + 1 : given;
@@ -119,7 +169,21 @@ static bool mount(Loader *l, const char *given, Error *error) {
     for (const Mount *other = l->mounts.items; other < END_OF(l->mounts); other++)
         if (!strcmp(other->file->path, path)) m = (Mount){m.prefix, other->file, other->used, true};
     VEC_PUSH(&l->arena, l->mounts, m);
-    return m.repeats || tensor_file_open(m.file, path, AS_TENSORS, error);
+    return m.repeats || weights_open(m.file, path, error);
+}
+
+static bool loader_open(Loader *l, const Strings *paths, Error *error) {
+    *l = (Loader){0};
+    for (int i = 0; i < paths->count; i++)
+        if (!mount(l, paths->items[i], error)) return false;
+    return true;
+}
+
+static void loader_close(Loader *l) {
+    for (const Mount *m = l->mounts.items; m < END_OF(l->mounts); m++)
+        if (!m->repeats) tensor_file_close(m->file);
+    text_free(&l->faults.text);
+    arena_free(&l->arena);
 }
 
 Lora noted_lora(TensorFile *file, const char *weight) {
@@ -129,12 +193,15 @@ Lora noted_lora(TensorFile *file, const char *weight) {
 
 // Running without the adapter that a weight was trained with, or with it scaled otherwise, would be quietly
 // wrong.
-static void check_tensor(Loader *l, const ParamSpec *param, TensorFile *file, const StoredTensor *tensor) {
+static void check_tensor(Loader *l, const Variable *param, TensorFile *file, const StoredTensor *tensor) {
     double scale = noted_lora(file, tensor->name).scale;
     if (!shape_equal(tensor->shape, param->tensor.shape))
         list(&l->faults,
              arena_format(&l->arena, "'%s' is %s in the file, but %s in the model", param->tensor.name,
                           phrase_shape(tensor->shape).text, phrase_shape(param->tensor.shape).text));
+    else if (tensor->kind == STORED_UNSUPPORTED)
+        list(&l->faults, arena_format(&l->arena, "'%s' has the type %s, which tpcc does not read",
+                                      param->tensor.name, tensor->type_name));
     else if (scale != 0 && scale != param->lora.scale)
         list(&l->faults, arena_format(&l->arena,
                                       "'%s' has an adapter with alpha / rank = %g; repeat the run's --lora "
@@ -143,7 +210,7 @@ static void check_tensor(Loader *l, const ParamSpec *param, TensorFile *file, co
 }
 
 // NULL for one to initialise.
-static const StoredTensor *match_param(Loader *l, const ParamSpec *param, const WeightSource *source,
+static const StoredTensor *match_param(Loader *l, const Variable *param, const WeightSource *source,
                                        int param_count) {
     const char *name = param->tensor.name;
     const StoredTensor *tensor = NULL;
@@ -176,71 +243,97 @@ static bool report_faults(const Loader *l, const Strings *paths, Error *error) {
                 l->missing ? "\nto initialise a missing parameter, name it with --init-missing" : "");
 }
 
+static bool is_adapter_name(const char *name) { return strstr(name, ".lora_A") || strstr(name, ".lora_B"); }
+
+// The model would run untuned.
+static bool uses_its_adapters(const Mount *m, Error *error) {
+    const char *unused = NULL;
+    for (int i = m->file->tensors.count - 1; i >= 0; i--) {
+        const char *name = m->file->tensors.items[i]->name;
+        if (!is_adapter_name(name)) continue;
+        if (map_get(m->used, name)) return true;
+        unused = name;
+    }
+    return !unused || FAIL(error,
+                           "%s holds adapters, such as '%s', and the model uses none of them; it needs the "
+                           "run's --lora flags, and names of the form LAYER.lora_A.weight",
+                           m->file->path, unused);
+}
+
+static void warn_of_random_base(const Signature *signature, const StoredTensor *const *tensors,
+                                Sink warnings) {
+    for (int i = 0; i < signature->params.count; i++) {
+        const Variable *param = &signature->params.items[i];
+        if (tensors[i] || param->lora.scale == 0 || is_trained(param)) continue;
+        sink_printf(
+            warnings,
+            "--lora adapts '%s', which is frozen at its random initial values; give the model to tune "
+            "with --weights",
+            param->tensor.name);
+        return;
+    }
+}
+
+static void report_on_file(const Mount *m, Sink warnings) {
+    TensorFile *file = m->file;
+    warn_of_unused(file, m->used, warnings);
+    const char *peft = path_join(&file->arena, file->path, "adapter_model.safetensors");
+    if (path_exists(peft)) sink_printf(warnings, "the adapters in %s are not loaded", peft);
+}
+
 bool weights_load(const Signature *signature, const WeightSource *source, Device *device, Sink warnings,
                   Error *error) {
-    Loader l = {0};
+    Loader l;
+    bool ok = loader_open(&l, &source->paths, error);
     int count = signature->params.count;
     const StoredTensor **tensors = NEW_ARRAY(&l.arena, const StoredTensor *, count);
-    bool ok = true;
-    for (int i = 0; ok && i < source->paths.count; i++) ok = mount(&l, source->paths.items[i], error);
     for (int i = 0; ok && i < count; i++)
         tensors[i] = match_param(&l, &signature->params.items[i], source, count);
     ok = ok && report_faults(&l, &source->paths, error);
+    for (int i = 0; ok && i < l.mounts.count; i++) ok = uses_its_adapters(&l.mounts.items[i], error);
+    ok = all_ranks_can_load(device, ok, error);
     for (int i = 0; ok && i < count; i++)
-        ok = store_fill(device, param_entry(signature, i), false,
+        ok = store_fill(device, &signature->params.items[i],
                         tensors[i] ? (PieceHandler){read_piece, (void *)tensors[i]}
                                    : (PieceHandler){initialize, (void *)&source->seed},
                         error);
-    for (const Mount *m = l.mounts.items; m < END_OF(l.mounts); m++) {
-        if (ok && !m->repeats) warn_of_unused(m->file, m->used, warnings);
-        if (!m->repeats) tensor_file_close(m->file);
-    }
-    text_free(&l.faults.text);
-    arena_free(&l.arena);
+    for (const Mount *m = l.mounts.items; ok && m < END_OF(l.mounts); m++)
+        if (!m->repeats) report_on_file(m, warnings);
+    if (ok && !source->lenient) warn_of_random_base(signature, tensors, warnings);
+    loader_close(&l);
     return ok;
+}
+
+bool checksum_frozen_weights(const Signature *signature, const Strings *paths, int64_t *sums, Error *error) {
+    Loader l;
+    bool ok = loader_open(&l, paths, error);
+    for (int i = 0; ok && i < signature->params.count; i++) {
+        const Variable *param = &signature->params.items[i];
+        const StoredTensor *tensor =
+            param->role != VARIABLE_FROZEN
+                ? NULL
+                : match_param(&l, param, &(WeightSource){0}, signature->params.count);
+        uint32_t sum = 0;
+        ok = !tensor || checksum_tensor(tensor, param->tensor.dtype, &sum, error);
+        sums[i] = tensor ? (int64_t)sum : -1;
+    }
+    loader_close(&l);
+    return ok;
+}
+
+void note_adapters(TensorWriter *writer, const Signature *signature) {
+    for (const Variable *param = signature->params.items; param < END_OF(signature->params); param++)
+        if (param->lora.scale != 0)
+            writer_note(writer, arena_format(&writer->arena, "lora/%s", param->tensor.name), "%.17g%s",
+                        param->lora.scale, param->lora.transposed ? " transposed" : "");
+}
+
+bool weights_write(const Signature *signature, Device *device, TensorWriter *writer, const char *path,
+                   Error *error) {
+    note_adapters(writer, signature);
+    return write_variables(device, signature->params.items, signature->params.count, writer, path, error);
 }
 
 bool weights_save(const Signature *signature, Device *device, const char *path, Error *error) {
-    TensorWriter writer = {0};
-    StoreEntry *entries = NEW_ARRAY(&writer.arena, StoreEntry, signature->params.count);
-    for (int i = 0; i < signature->params.count; i++) {
-        entries[i] = param_entry(signature, i);
-        Lora lora = entries[i].param->lora;
-        if (lora.scale != 0)
-            writer_note(&writer, arena_format(&writer.arena, "lora/%s", entries[i].tensor.name), "%.17g%s",
-                        lora.scale, lora.transposed ? " transposed" : "");
-    }
-    return write_entries(device, entries, signature->params.count, &writer, path, error);
-}
-
-// transformers loads weights in the type that the config names, so an old half type there would round ours.
-static Bytes with_f32_dtype(Bytes config, Arena *arena) {
-    static const char *const stale[] = {"dtype\": \"float16", "dtype\": \"bfloat16"};
-    for (int i = 0; i < COUNT_OF(stale); i++)
-        for (const char *at; (at = strstr(config.data, stale[i]));)
-            config.data = arena_format(arena, "%.*sdtype\": \"float32%s", (int)(at - config.data),
-                                       config.data, at + strlen(stale[i]));
-    return (Bytes){config.data, strlen(config.data)};
-}
-
-bool copy_hugging_face_files(const Strings *sources, const char *folder, Error *error) {
-    static const char *const names[] = {"config.json",       "generation_config.json",
-                                        "tokenizer.json",    "tokenizer_config.json",
-                                        "tokenizer.model",   "vocab.json",
-                                        "merges.txt",        "special_tokens_map.json",
-                                        "added_tokens.json", "chat_template.jinja"};
-    Arena scratch = {0};
-    const char *source = NULL;
-    for (int i = sources->count - 1; i >= 0; i--)
-        if (path_exists(path_join(&scratch, sources->items[i], names[0]))) source = sources->items[i];
-    bool ok = true;
-    for (int i = 0; ok && source && i < COUNT_OF(names); i++) {
-        const char *from = path_join(&scratch, source, names[i]);
-        Bytes contents;
-        ok = !path_exists(from) || (read_file(&scratch, from, &contents, error) &&
-                                    write_file(path_join(&scratch, folder, names[i]),
-                                               i ? contents : with_f32_dtype(contents, &scratch), error));
-    }
-    arena_free(&scratch);
-    return ok;
+    return weights_write(signature, device, &(TensorWriter){0}, path, error);
 }

@@ -17,7 +17,7 @@ if(NOT CMOCKA_INCLUDE_DIR OR NOT CMOCKA_LIBRARY)
 endif()
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
-add_library(test_support STATIC ${support_sources})
+add_library(test_support STATIC ${support_sources} ir/op_cases.c)
 target_include_directories(test_support PUBLIC .)
 target_include_directories(test_support SYSTEM PUBLIC "${CMOCKA_INCLUDE_DIR}")
 target_compile_definitions(test_support PUBLIC "SOURCE_FOLDER=\"${PROJECT_SOURCE_DIR}\""
@@ -25,14 +25,18 @@ target_compile_definitions(test_support PUBLIC "SOURCE_FOLDER=\"${PROJECT_SOURCE
 target_link_libraries(test_support PUBLIC tpcc_core "${CMOCKA_LIBRARY}")
 
 # A real GPU is hidden, so the default target is the processor, or under with-sim the simulated GPU.
+# Compiling kernels is most of a test's time, so only the tests of kernels optimise them as a user's run does.
 function(register name)
   add_test(NAME ${name} COMMAND ${ARGN})
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 ENVIRONMENT
-    "TPCC_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache;TPCC_SIM=${PROJECT_BINARY_DIR}/sim;CUDA_VISIBLE_DEVICES=")
+  set(environment TPCC_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache TPCC_SIM=${PROJECT_BINARY_DIR}/sim CUDA_VISIBLE_DEVICES=)
+  if(NOT TPCC_SANITIZE AND NOT name MATCHES "^test_(golden|ops|numbers|products|quantize|manual|execution)$")
+    list(APPEND environment TPCC_CFLAGS=-Og)
+  endif()
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 ENVIRONMENT "${environment}")
 endfunction()
 
 function(register_on_sim name program)
-  if(name MATCHES "nccl|sharding|generate|library" AND NOT NCCL_INCLUDE_DIR)
+  if(name MATCHES "nccl|loops|updates|sharding|generate|library|quantize" AND NOT NCCL_INCLUDE_DIR)
     register(${name} sh -c "echo 'skipped: ${name} needs the CUDA toolkit and nccl.h' && exit 77")
   elseif(TARGET sim)
     register(${name} "${PROJECT_SOURCE_DIR}/scripts/with-sim" $<TARGET_FILE:${program}> ${ARGN})
@@ -57,11 +61,24 @@ foreach(source IN LISTS test_sources)
 endforeach()
 
 # What these expect holds on any target.
-foreach(name test_ops test_run test_train test_check test_sharding test_generate test_library)
+foreach(name test_ops test_numbers test_loops test_run test_train test_updates test_check test_sharding test_generate test_library test_quantize)
   register_on_sim(${name}_on_sim ${name})
 endforeach()
 register_on_sim(test_golden_on_sim test_golden --any-target)
 register(test_golden_divided test_golden --divided)
+
+file(GLOB models CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/models/*.json")
+foreach(model IN LISTS models)
+  get_filename_component(name "${model}" NAME_WLE)
+  register(test_cuda_${name} test_cuda "${model}")
+endforeach()
+set_tests_properties(test_cuda PROPERTIES DEPENDS test_cuda_gpt2-124m) # whose kernels it then finds in the cache
+
+# The second tier, which `scripts/test --slow` runs: full-size compiles and long simulations.
+get_directory_property(slow_tests TESTS)
+list(FILTER slow_tests INCLUDE REGEX
+     "^test_(cuda|limits|golden_divided|sim_(kernels|nccl)|(ops|golden|train|loops|check|sharding|generate|quantize)_on_sim)")
+set_tests_properties(${slow_tests} PROPERTIES LABELS slow)
 
 add_executable(tpcc-interpret fuzz/interpret.c)
 set_target_properties(tpcc-interpret PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
@@ -73,7 +90,9 @@ target_link_libraries(tpcc-planted PRIVATE tpcc_core)
 target_link_options(tpcc-planted PRIVATE -Wl,--wrap=simplify,--wrap=cpu_print,--wrap=plan_memory)
 add_dependencies(test_pinning tpcc-planted)
 add_dependencies(test_manual tpcc_static grpo)
-target_link_libraries(test_library PRIVATE tpcc_shared)
+foreach(name test_library test_training test_released_header)
+  target_link_libraries(${name} PRIVATE tpcc_shared)
+endforeach()
 add_dependencies(test_library tpcc_static)
 # Counts calls to the allocator.
 target_link_options(test_execution PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=mmap)

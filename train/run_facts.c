@@ -1,6 +1,7 @@
 // The facts come from the user's source and not from the IR, so that they mean the same to a later tpcc.
 #include "train/run_facts.h"
 
+#include <ctype.h>
 #include <string.h>
 
 #include "base/hash.h"
@@ -27,7 +28,8 @@ static void add_source(const Sources *sources, Arena *arena, Facts *facts) {
     if (json_get(main, "nodes"))
         add_hash(arena, facts, "model/nodes", hash_json(json_get(main, "nodes")),
                  "the model's nodes have changed");
-    VEC_PUSH(arena, *facts, (Fact){"model/loss", json_get_string(main, "loss")});
+    if (json_get_string(main, "loss"))
+        VEC_PUSH(arena, *facts, (Fact){"model/loss", json_get_string(main, "loss")});
     for (const SourceFile *file = sources->files.items; file < END_OF(sources->files); file++) {
         const Json *modules =
             starts_with(file->name, LIBRARY_PREFIX) ? NULL : json_get(file->json, "modules");
@@ -38,25 +40,76 @@ static void add_source(const Sources *sources, Arena *arena, Facts *facts) {
     }
 }
 
-// The batch size may change, and with it any dim that is an expression.
-static void add_dims(Feeder *feeder, Arena *arena, Facts *facts) {
-    const Json *dims = json_get(feeder->engine->sources.files.items[0].json, "dims");
-    const char *batch = feeder->model->signature.batch_dim;
-    for (int i = 0; dims && i < dims->count; i++) {
-        const Json *dim = &dims->items[i];
+static bool is_name_character(char c) { return isalnum((unsigned char)c) || c == '_'; }
+
+static bool mentions_any(const char *expression, const Strings *names) {
+    for (int i = 0; i < names->count; i++)
+        for (const char *at = expression; (at = strstr(at, names->items[i])); at++)
+            if ((at == expression || !is_name_character(at[-1])) &&
+                !is_name_character(at[strlen(names->items[i])]))
+                return true;
+    return false;
+}
+
+// The `varying` dims may change, and with them any dim that is worked out from one.
+static void add_dims(const Engine *engine, Model *model, Strings varying, Arena *arena, Facts *facts) {
+    const Json *dims = json_get(engine->sources.files.items[0].json, "dims");
+    if (!dims) return;
+    for (int known = 0; known < varying.count;) {
+        known = varying.count;
+        for (const Json *dim = dims->items; dim < END_OF(*dims); dim++)
+            if (dim->string && strings_find(&varying, dim->key) < 0 && !engine_sets_dim(engine, dim->key) &&
+                mentions_any(dim->string, &varying))
+                VEC_PUSH(arena, varying, dim->key);
+    }
+    for (const Json *dim = dims->items; dim < END_OF(*dims); dim++) {
         double value;
-        if ((!batch || strcmp(dim->key, batch) != 0) &&
-            (!dim->string || engine_has_flag(feeder->engine, dim->key)) &&
-            dims_get(&feeder->model->dims, dim->key, &value))
+        if (strings_find(&varying, dim->key) < 0 && dims_get(&model->dims, dim->key, &value))
             VEC_PUSH(arena, *facts,
                      (Fact){arena_format(arena, "dim/%s", dim->key), arena_format(arena, "%.15g", value)});
     }
 }
 
-bool gather_facts(Feeder *feeder, Arena *arena, Facts *facts, Error *error) {
-    add_source(&feeder->engine->sources, arena, facts);
-    add_dims(feeder, arena, facts);
+static void add_flags(const How *how, Arena *arena, Facts *facts) {
+    for (const Flag *flag = all_flags; flag->name; flag++) {
+        if (!(flag->traits & OF_RUN)) continue;
+        Strings values = how_values(how, flag, arena);
+        Text value = {0};
+        for (int i = 0; i < values.count; i++) text_printf(&value, "%s%s", i ? " " : "", values.items[i]);
+        if (!values.count) text_put(&value, "not given");
+        VEC_PUSH(arena, *facts,
+                 (Fact){arena_format(arena, "flag/%s", flag->name), text_finish(&value, arena).data});
+    }
+}
+
+static Strings batch_dims(const Signature *signature, Arena *arena) {
+    Strings dims = {0};
+    if (signature->batch_dim) VEC_PUSH(arena, dims, signature->batch_dim);
+    return dims;
+}
+
+void gather_model_facts(const Engine *engine, Arena *arena, Facts *facts) {
+    const Signature *signature = &engine->resident->signature;
+    Strings varying = batch_dims(signature, arena);
+    for (const InputSpec *input = signature->inputs.items; input < END_OF(signature->inputs); input++)
+        for (int axis = 0; axis < input->tensor.shape.rank; axis++)
+            if (input->axis_dims[axis]) VEC_PUSH(arena, varying, input->axis_dims[axis]);
+    add_source(&engine->sources, arena, facts);
+    add_flags(&engine->how, arena, facts);
+    add_dims(engine, engine->resident, varying, arena, facts);
+}
+
+bool gather_facts(const Batches *batches, Arena *arena, Facts *facts, Error *error) {
+    facts->base_weights = batches->engine->weights;
+    if (batches->maker.make) {
+        gather_model_facts(batches->engine, arena, facts);
+        return true;
+    }
+    const Feeder *feeder = &batches->feeder;
     const Signature *signature = &feeder->model->signature;
+    add_source(&feeder->engine->sources, arena, facts);
+    add_flags(&feeder->engine->how, arena, facts);
+    add_dims(feeder->engine, feeder->model, batch_dims(signature, arena), arena, facts);
     for (int i = 0; i < signature->inputs.count; i++) {
         const char *name = signature->inputs.items[i].tensor.name;
         uint32_t sum;

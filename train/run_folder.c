@@ -108,15 +108,38 @@ static const char *kept_name(Arena *arena, int64_t step) {
     return arena_format(arena, "%s%010" PRId64 ".safetensors", KEPT_PREFIX, step);
 }
 
+// Or -1 if it is no kept checkpoint.
+static int64_t step_of_kept(const char *name, Arena *scratch) {
+    int64_t step = starts_with(name, KEPT_PREFIX) ? strtoll(name + strlen(KEPT_PREFIX), NULL, 10) : -1;
+    return step >= 0 && !strcmp(name, kept_name(scratch, step)) ? step : -1;
+}
+
+// Their paths, oldest first.
+static Strings list_kept_checkpoints(const char *folder, Arena *arena) {
+    Strings names, kept = {0};
+    if (!list_folder(arena, folder, &names, &(Error){0})) return kept;
+    for (int i = 0; i < names.count; i++)
+        if (step_of_kept(names.items[i], arena) >= 0)
+            VEC_PUSH(arena, kept, path_join(arena, folder, names.items[i]));
+    return kept;
+}
+
+void will_write_run(FileUses *uses, const char *folder, bool with_config) {
+    static const char role[] = "the run in -o";
+    Arena *arena = &uses->arena;
+    will_write_weights(uses, folder, with_config, role);
+    will_write_weights(uses, path_join(arena, folder, BEST_FOLDER), with_config, role);
+    will_write(uses, path_join(arena, folder, CHECKPOINT_NAME), role);
+    will_write(uses, path_join(arena, folder, PLOT_NAME), role);
+    Strings kept = list_kept_checkpoints(folder, arena);
+    for (int i = 0; i < kept.count; i++) will_write(uses, kept.items[i], role);
+}
+
 static void prune_kept(const RunFolder *folder, int64_t last_step, int64_t count, Arena *scratch) {
-    Strings names;
-    if (!list_folder(scratch, folder->path, &names, &(Error){0})) return;
-    for (int i = names.count - 1; i >= 0; i--) {
-        const char *name = names.items[i];
-        int64_t step = starts_with(name, KEPT_PREFIX) ? strtoll(name + strlen(KEPT_PREFIX), NULL, 10) : -1;
-        if (step >= 0 && step <= last_step && !strcmp(name, kept_name(scratch, step)) && count-- <= 0)
-            unlink(path_join(scratch, folder->path, name));
-    }
+    Strings kept = list_kept_checkpoints(folder->path, scratch);
+    for (int i = kept.count - 1; i >= 0; i--)
+        if (step_of_kept(path_name(kept.items[i]), scratch) <= last_step && count-- <= 0)
+            unlink(kept.items[i]);
 }
 
 static bool copy_durably(const char *from, const char *to, Error *error) {
@@ -145,9 +168,23 @@ bool keep_checkpoint(const RunFolder *folder, int64_t step, int64_t count, Error
     return ok;
 }
 
-void forget_earlier_run(const RunFolder *folder) {
+static bool move_files(const char *from, const char *to, Arena *scratch, Error *error) {
+    Strings names;
+    if (!list_folder(scratch, from, &names, error) || !make_folders(to, 0777, error)) return false;
+    for (int i = 0; i < names.count; i++)
+        if (rename(path_join(scratch, from, names.items[i]), path_join(scratch, to, names.items[i])))
+            return fail_io(error, "write to the folder", to);
+    rmdir(from);
+    return true;
+}
+
+bool replace_earlier_run(const RunFolder *folder, Error *error) {
     Arena scratch = {0};
+    const char *best = path_join(&scratch, folder->path, BEST_FOLDER),
+               *new_best = path_join(&scratch, folder->path, BEST_FOLDER UNSAVED);
     prune_kept(folder, INT64_MAX, 0, &scratch);
-    unlink(path_join(&scratch, folder->path, BEST_FOLDER "/" WEIGHTS_NAME));
+    unlink(path_join(&scratch, best, WEIGHTS_NAME));
+    bool ok = !path_exists(new_best) || move_files(new_best, best, &scratch, error);
     arena_free(&scratch);
+    return ok;
 }

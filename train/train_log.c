@@ -6,7 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/files.h"
+#include "base/json_writer.h"
+#include "train/run_folder.h"
 
 static const char LINE_START[] = "{\"step\": ";
 
@@ -41,30 +42,55 @@ bool train_log_open(TrainLog *log, const char *path, int64_t steps_done, Error *
     return ok && (log->file || fail_to_write(log, error));
 }
 
-static void put_values(Text *line, const char *prefix, Strings names, const double *values) {
+bool train_log_open_beside(TrainLog *log, const char *path, Error *error) {
+    struct stat facts;
+    // Standard output may have been sent to a file, which is no earlier log.
+    bool has_earlier = path && !starts_with(path, "/dev/") && !starts_with(path, "/proc/") &&
+                       !stat(path, &facts) && S_ISREG(facts.st_mode) && facts.st_size;
+    if (!has_earlier) return train_log_open(log, path, 0, error);
+    log->final_path = path_resolve(&log->arena, path);
+    return train_log_open(log, arena_format(&log->arena, "%s" UNSAVED, log->final_path), 0, error);
+}
+
+bool train_log_take_place(TrainLog *log, Error *error) {
+    if (!log->final_path) return true;
+    const char *beside = log->path;
+    log->path = log->final_path;
+    log->final_path = NULL;
+    return !rename(beside, log->path) || fail_to_write(log, error);
+}
+
+static void add_values(JsonTree *record, const char *prefix, Strings names, const double *values) {
     static const char *const taken[] = {"step", "epoch", "loss", "grad_norm", "lr", "loss_scale", NULL};
-    for (int i = 0; values && i < names.count; i++) {
-        text_printf(line, ", \"%s%s", prefix, i && word_index(taken, names.items[i]) >= 0 ? "metric_" : "");
-        text_json_escaped(line, names.items[i]);
-        text_put(line, "\": ");
-        text_json_float(line, (float)values[i]);
+    Arena scratch = {0};
+    for (int i = 0; i < names.count; i++) {
+        bool clashes = i > 0 && word_index(taken, names.items[i]) >= 0;
+        const char *key = arena_format(&scratch, "%s%s%s", prefix, clashes ? "metric_" : "", names.items[i]);
+        json_add_f32(record, key, values[i]);
     }
+    arena_free(&scratch);
+}
+
+static void print_step(const StepReport *report, Text *line) {
+    JsonTree *record = json_new_object();
+    json_add_integer(record, "step", report->step);
+    json_add_integer(record, "epoch", report->epoch);
+    json_add_f32(record, "lr", report->lr);
+    json_add_f32(record, "grad_norm", report->grad_norm);
+    if (report->loss_scale > 0) json_add_double(record, "loss_scale", report->loss_scale);
+    add_values(record, "", report->names, report->values);
+    if (report->ends_epoch) add_values(record, "epoch_", report->names, report->epoch_means);
+    if (report->baseline) add_values(record, "initial_", report->names, report->baseline->values);
+    if (report->evaluation) add_values(record, "eval_", report->names, report->evaluation->values);
+    json_print_line(line, record);
+    json_free(record);
 }
 
 bool train_log_write(TrainLog *log, const StepReport *report, Error *error) {
     if (!log->file) return true;
     Text *line = &log->line;
     line->length = 0;
-    text_printf(line, "%s%" PRId64 ", \"epoch\": %" PRId64 ", \"lr\": ", LINE_START, report->step,
-                report->epoch);
-    text_json_float(line, (float)report->lr);
-    text_put(line, ", \"grad_norm\": ");
-    text_json_float(line, (float)report->grad_norm);
-    if (report->loss_scale > 0) text_printf(line, ", \"loss_scale\": %.17g", report->loss_scale);
-    put_values(line, "", report->names, report->values);
-    put_values(line, "epoch_", report->names, report->epoch_means);
-    put_values(line, "eval_", report->names, report->eval_means);
-    text_put(line, "}\n");
+    print_step(report, line);
     return (fputs(line->data, log->file) >= 0 && !fflush(log->file)) || fail_to_write(log, error);
 }
 
@@ -77,4 +103,5 @@ bool train_log_sync(TrainLog *log, Error *error) {
 void train_log_close(TrainLog *log) {
     if (log->file) fclose(log->file);
     text_free(&log->line);
+    arena_free(&log->arena);
 }

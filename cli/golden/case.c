@@ -1,59 +1,10 @@
-// A case is run through this program's own commands, as a user would run it, so a crash fails only that case.
+// Holds what a case gives against what it expects.
 #include "cli/golden/case.h"
 
 #include <string.h>
 
-#include "diagnose/bisect.h"
 #include "base/files.h"
-#include "base/process.h"
-
-const char *in_case(Case *c, const char *name) { return path_join(&c->arena, c->folder, name); }
-const char *in_scratch(Case *c, const char *name) { return path_join(&c->arena, c->scratch, name); }
-
-static bool call(Case *c, const char *const *words) {
-    Strings command = {0};
-    const char *log = in_scratch(c, arena_format(&c->arena, "%s.txt", words[0])),
-               *weights = in_case(c, "weights.safetensors");
-    VEC_PUSH(&c->arena, command, "/proc/self/exe");
-    for (const char *const *word = words; *word; word++) VEC_PUSH(&c->arena, command, *word);
-    for (int i = 0; i < c->arguments->how.count; i++)
-        VEC_PUSH(&c->arena, command, c->arguments->how.items[i]);
-    if (path_exists(weights)) VEC_PUSH(&c->arena, command, arena_format(&c->arena, "--weights=%s", weights));
-    int status;
-    Bytes said;
-    if (!run_command(&command, log, &status, &c->error)) return false;
-    if (status && read_file(&c->arena, log, &said, &c->error))
-        error_set(&c->error, status <= STATUS_ENVIRONMENT ? (Status)status : STATUS_FAILED,
-                  "`tpcc %s` ended with status %d:\n%.*s", words[0], status,
-                  (int)(said.length - (said.length > 0)), said.data);
-    return !c->error.status;
-}
-
-bool run_inputs(Case *c, bool gradients) {
-    return call(c, (const char *const[]){"run", c->options.path, "--inputs", in_case(c, "inputs.safetensors"),
-                                         "-o", in_scratch(c, "out.safetensors"), gradients ? "--grads" : NULL,
-                                         NULL});
-}
-
-bool run_training(Case *c) {
-    return call(c, (const char *const[]){"train", c->options.path, "--data", in_case(c, "data.safetensors"),
-                                         "--epochs", "2", "--no-shuffle", "--quiet", "--log",
-                                         in_scratch(c, "log"), "-o", in_scratch(c, "run"), NULL});
-}
-
-Elements logged(Case *c, const char *key, int64_t *count) {
-    VEC(Scalar) values = {0};
-    Bytes log;
-    for (char *rest = read_file(&c->arena, in_scratch(c, "log"), &log, &c->error) ? (char *)log.data : "",
-              *line;
-         *rest && (line = strtok_r(rest, "\n", &rest));) {
-        const Json *value =
-            json_get(json_parse(&c->arena, "log", (Bytes){line, strlen(line)}, &c->error), key);
-        VEC_PUSH(&c->arena, values, (Scalar){.f = value && value->kind == JSON_NUMBER ? value->number : NAN});
-    }
-    *count = values.count;
-    return (Elements){NULL, values.items, F32};
-}
+#include "diagnose/bisect.h"
 
 static void judge(Case *c, const char *what, Distance distance, Shape shape, double allowed) {
     if (distance.error > allowed)
@@ -127,7 +78,7 @@ static void compare_training(Case *c, const TensorFile *got, const TensorFile *e
         const StoredTensor *found = counterpart(c, got, want);
         Elements origin = first_value(first, want, found);
         int64_t size = shape_size(want->shape);
-        bool frozen = param >= 0 && !signature->params.items[param].trainable && origin.stored;
+        bool frozen = param >= 0 && signature->params.items[param].role == VARIABLE_FROZEN && origin.stored;
         if (found)
             judge(c, arena_format(&c->arena, "the update of %s", want->name),
                   distance_between((Elements){found}, (Elements){want}, origin.stored ? &origin : NULL, size,
@@ -146,9 +97,7 @@ static void bisect_case(Case *c, Goal goal, const TensorFile *expected) {
     Engine engine;
     Text verdict = {0};
     Error obstacle = {0};
-    bool divided = (double)max64(c->options.fsdp, 1) * (double)max64(c->options.tp, 1) *
-                       (double)max64(c->options.dp, 1) >
-                   1;
+    bool divided = how_ranks(&c->options.how) > 1;
     if (!engine_open(&engine, &c->options, &obstacle) || !bisect(&engine, &options, &verdict, &obstacle))
         text_printf(&c->faults, "cannot bisect: %s\n", obstacle.message);
     else
@@ -202,7 +151,7 @@ static void check_training(Case *c) {
 }
 
 void run_case(Case *c) {
-    const EngineOptions *how = &c->options;
+    const How *how = &c->options.how;
     bool half = (how->autocast && strcmp(how->autocast, "none") != 0) || how->tf32 ||
                 (how->param_dtype && strcmp(how->param_dtype, "f32") != 0) ||
                 (how->state_dtype && strcmp(how->state_dtype, "f32") != 0);

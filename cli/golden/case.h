@@ -1,8 +1,8 @@
 // One golden case: a folder with a model, its inputs, and what they should give.
 #pragma once
 
-#include "diagnose/compare.h"
 #include "cli/cli.h"
+#include "diagnose/compare.h"
 
 typedef struct {
     Arena arena;
@@ -18,7 +18,7 @@ typedef struct {
 // Checks it, or with --record writes its expected files.
 void run_case(Case *c);
 
-// For the files of this folder.
+// invoke.c
 const char *in_case(Case *c, const char *name);
 const char *in_scratch(Case *c, const char *name);
 // Leaves results in scratch/out.safetensors.
@@ -27,4 +27,6 @@ MUST_USE bool run_inputs(Case *c, bool gradients);
 MUST_USE bool run_training(Case *c);
 // A key's value on each line of that log.
 Elements logged(Case *c, const char *key, int64_t *count);
+
+// record.c
 void record_case(Case *c);

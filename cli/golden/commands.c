@@ -68,7 +68,7 @@ static void run_in_scratch(Case *c) {
 // The exit status is the gravest of the cases'.
 bool test_command(Arguments *arguments, Error *error) {
     EngineOptions options;
-    if (!engine_options(arguments, &options, error)) return false;
+    if (!engine_options(arguments, &options, error) || !guard_inputs(arguments, NULL, error)) return false;
     Text cases = {0}, xml = {0};
     int counts[STATUS_ENVIRONMENT + 1] = {0}, total = arguments->paths.count;
     Status gravest = STATUS_OK;

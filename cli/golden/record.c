@@ -1,7 +1,7 @@
 // --record: what tpcc computes now becomes what a case expects.
-#include "engine/feeder.h"
 #include "base/files.h"
 #include "cli/golden/case.h"
+#include "engine/feeder.h"
 
 // Pinning the weights keeps the case the same if a later version draws other initial ones.
 static bool settle_weights(Case *c, Strings *metrics, bool *has_loss) {

@@ -2,20 +2,24 @@
 
 #include <string.h>
 
+static void print_as_json(Inspection *in, const Arguments *arguments, Text *out) {
+    JsonTree *object = json_new_object();
+    summary_as_json(in, arguments->launches, object);
+    if (arguments->memory_map) buffers_as_json(in, object);
+    if (arguments->kernels) kernels_as_json(in, object);
+    json_print_line(out, object);
+    json_free(object);
+}
+
 static bool show(Inspection *in, const Arguments *arguments, Text *out, Error *error) {
     const char *comma = arguments->why ? strchr(arguments->why, ',') : NULL;
     if (arguments->why && !comma)
         return FAIL(error, "--why takes the names of two values, as in --why h,logits");
     if (arguments->json) {
-        summary_as_json(in, arguments->launches, out);
-        if (arguments->memory_map) buffers_as_json(in, out);
-        if (arguments->kernels) kernels_as_json(in, out);
-        text_put(out, "}\n");
+        print_as_json(in, arguments, out);
     } else if (comma) {
-        if (!explain_fusion(&in->anatomy,
-                            arena_substring(&in->arena, arguments->why, (size_t)(comma - arguments->why)),
-                            comma + 1, out, error))
-            return false;
+        const char *first = arena_substring(&in->arena, arguments->why, (size_t)(comma - arguments->why));
+        if (!explain_fusion(&in->anatomy, first, comma + 1, out, error)) return false;
     } else if (arguments->kernel) {
         if (!describe_kernels(in, arguments->kernel, out, error)) return false;
     } else if (arguments->dot) {

@@ -1,8 +1,8 @@
 // The views that `inspect` has of a plan.
 #pragma once
 
-#include "diagnose/anatomy.h"
 #include "cli/cli.h"
+#include "diagnose/anatomy.h"
 
 typedef struct {
     Anatomy anatomy;
@@ -13,24 +13,25 @@ typedef struct {
     Arena arena;
 } Inspection;
 
+// Each NAME_as_json adds members to the object that it is given.
+
 // summary.c
 void describe_summary(const Inspection *in, Text *out);
 void list_launches(const Program *program, Text *out);
-// It leaves the object open.
-void summary_as_json(const Inspection *in, bool launches, Text *out);
+void summary_as_json(const Inspection *in, bool launches, JsonTree *object);
 
 // mesh.c
 void describe_mesh(const Inspection *in, Text *out);
-void mesh_as_json(const Inspection *in, Text *out);
+void mesh_as_json(const Inspection *in, JsonTree *object);
 
 // The rest need the anatomy in depth.
 // memory.c
 void describe_memory(Inspection *in, Text *out);
-void buffers_as_json(Inspection *in, Text *out);
+void buffers_as_json(Inspection *in, JsonTree *object);
 // kernels.c
 void list_kernels(Inspection *in, Text *out);
 MUST_USE bool describe_kernels(Inspection *in, const char *which, Text *out, Error *error);
-void kernels_as_json(Inspection *in, Text *out);
+void kernels_as_json(Inspection *in, JsonTree *object);
 void write_dot(Inspection *in, Text *out);
 // page.c
 MUST_USE bool write_page(Inspection *in, const char *path, Error *error);

@@ -13,7 +13,7 @@ static Uses *find_uses(Inspection *in) {
     Uses *uses = NEW_ARRAY(&in->arena, Uses, in->program->kernels.count);
     for (int i = in->program->launches.count - 1; i >= 0; i--) {
         Uses *own = &uses[in->program->launches.items[i].kernel];
-        *own = (Uses){i, own->count + 1};
+        *own = (Uses){i, own->count + (int)in->program->launches.items[i].turns};
     }
     return uses;
 }
@@ -52,25 +52,19 @@ bool describe_kernels(Inspection *in, const char *which, Text *out, Error *error
     return true;
 }
 
-void kernels_as_json(Inspection *in, Text *out) {
+void kernels_as_json(Inspection *in, JsonTree *object) {
     const Uses *uses = find_uses(in);
-    text_put(out, ", \"kernels\": [");
+    JsonTree *list = json_add_list(object, "kernels");
     for (int k = 0; k < in->program->kernels.count; k++) {
         const KernelInfo *kernel = &in->program->kernels.items[k];
-        Strings nodes = nodes_of_launch(&in->anatomy, uses[k].first, &in->arena);
-        put_string(out, k ? ", {" : "{", "kernel", kernel->summary);
-        put_count(out, "launches", uses[k].count);
-        put_count(out, "flops", kernel->flops);
-        put_count(out, "bytes", kernel->bytes);
-        put_string(out, ", ", "source", in->anatomy.notes.sources.items[k]);
-        text_put(out, ", \"nodes\": [");
-        for (int i = 0; i < nodes.count; i++) {
-            text_put(out, i ? ", " : "");
-            text_json_string(out, nodes.items[i]);
-        }
-        text_put(out, "]}");
+        JsonTree *entry = json_add_object(list, NULL);
+        json_add_string(entry, "kernel", kernel->summary);
+        json_add_integer(entry, "launches", uses[k].count);
+        json_add_integer(entry, "flops", kernel->flops);
+        json_add_integer(entry, "bytes", kernel->bytes);
+        json_add_string(entry, "source", in->anatomy.notes.sources.items[k]);
+        json_add_strings(entry, "nodes", nodes_of_launch(&in->anatomy, uses[k].first, &in->arena));
     }
-    text_put(out, "]");
 }
 
 // One left-aligned line of a label. Graphviz reads entities and backslashes even inside quotes.
@@ -90,7 +84,7 @@ static void put_edges(Inspection *in, const Group *group, int to, int *drawn, Te
         const Group *source = in->anatomy.fusion->of[value->id].group;
         if (!source || drawn[value->id] == to + 1) continue;
         drawn[value->id] = to + 1;
-        if (value->op == &op_cat)
+        if (value->op->kind == KIND_CAT)
             put_edges(in, source, to, drawn, out);
         else
             text_printf(out, "  %d -> %d [label=\" %s\"];\n", launch_at(&in->anatomy, source->time), to,
@@ -115,7 +109,7 @@ void write_dot(Inspection *in, Text *out) {
         text_put(out, "\"];\n");
     }
     for (int g = 0; g < a->fusion->groups.count; g++)
-        if (group_anchor(a->fusion->groups.items[g])->op != &op_cat)
+        if (group_anchor(a->fusion->groups.items[g])->op->kind != KIND_CAT)
             put_edges(in, a->fusion->groups.items[g], launch_at(a, a->fusion->groups.items[g]->time), drawn,
                       out);
     text_put(out, "}\n");

@@ -6,25 +6,36 @@ typedef struct {
     int first, last;
 } BufferFacts;
 
+static bool is_gathered(const Node *value) {
+    return value->op->kind == KIND_COLLECTIVE && collective_of(value).kind == ALL_GATHER;
+}
+
+static const char *name_of(Inspection *in, const Node *value) {
+    const Node *named = value->op->kind == KIND_COLLECTIVE ? beneath_views(value->in[0]) : value;
+    if (named->name) return named->name;
+    if (!value->origin.label) return in->anatomy.names[value->id];
+    bool is_gradient = value->phase == PHASE_BACKWARD && !is_gathered(value);
+    return arena_format(&in->arena, "%s%s", is_gradient ? "gradient of " : "", value->origin.label);
+}
+
+static const char *kind_of(const Node *value) {
+    static const char *const by_phase[] = {[PHASE_FORWARD] = "activation",
+                                           [PHASE_BACKWARD] = "gradient",
+                                           [PHASE_CLIP] = "gradient",
+                                           [PHASE_UPDATE] = "update"};
+    if (is_gathered(value)) return "gathered";
+    return value->count ? by_phase[value->phase] : "input";
+}
+
 static BufferFacts facts_of(Inspection *in, const Buffer *buffer) {
-    static const char *const kinds[] = {"activation", "gradient", "gradient", "update"};
     const Node *owner = buffer->owner;
-    bool travels = owner->op->kind == KIND_COLLECTIVE,
-         gathers = travels && collective_of(owner).kind == ALL_GATHER;
-    const Node *named = travels ? beneath_views(owner->in[0]) : owner;
-    const char *name = named->name ? named->name
-                       : owner->origin.label
-                           ? arena_format(&in->arena, "%s%s",
-                                          owner->phase == PHASE_BACKWARD && !gathers ? "gradient of " : "",
-                                          owner->origin.label)
-                           : NULL;
     return (BufferFacts){
-        name ? name : in->anatomy.names[owner->id],
-        arena_format(&in->arena, "%s%s", dtype_names[owner->dtype], phrase_shape(owner->shape).text),
-        gathers        ? "gathered"
-        : owner->count ? kinds[owner->phase]
-                       : "input",
-        launch_at(&in->anatomy, buffer->first), launch_at(&in->anatomy, buffer->last)};
+        .name = name_of(in, owner),
+        .type = arena_format(&in->arena, "%s%s", dtype_names[owner->dtype], phrase_shape(owner->shape).text),
+        .kind = kind_of(owner),
+        .first = launch_at(&in->anatomy, buffer->first),
+        .last = launch_at(&in->anatomy, buffer->last),
+    };
 }
 
 // Sets the launch at which the most bytes are alive, and returns them.
@@ -63,22 +74,22 @@ void describe_memory(Inspection *in, Text *out) {
     }
 }
 
-void buffers_as_json(Inspection *in, Text *out) {
+void buffers_as_json(Inspection *in, JsonTree *object) {
     const Fusion *fusion = in->anatomy.fusion;
     int peak;
-    put_count(out, "most_alive_bytes", find_peak(in, &peak));
-    put_count(out, "peak_launch", peak);
-    text_put(out, ", \"buffers\": [");
+    json_add_integer(object, "most_alive_bytes", find_peak(in, &peak));
+    json_add_integer(object, "peak_launch", peak);
+    JsonTree *list = json_add_list(object, "buffers");
     for (int i = 0; i < fusion->buffers.count; i++) {
-        BufferFacts b = facts_of(in, fusion->buffers.items[i]);
-        put_string(out, i ? ", {" : "{", "name", b.name);
-        put_string(out, ", ", "type", b.type);
-        put_string(out, ", ", "kind", b.kind);
-        put_count(out, "offset", fusion->buffers.items[i]->offset);
-        put_count(out, "bytes", fusion->buffers.items[i]->bytes);
-        put_count(out, "first", b.first);
-        put_count(out, "last", b.last);
-        text_put(out, "}");
+        const Buffer *buffer = fusion->buffers.items[i];
+        BufferFacts facts = facts_of(in, buffer);
+        JsonTree *entry = json_add_object(list, NULL);
+        json_add_string(entry, "name", facts.name);
+        json_add_string(entry, "type", facts.type);
+        json_add_string(entry, "kind", facts.kind);
+        json_add_integer(entry, "offset", buffer->offset);
+        json_add_integer(entry, "bytes", buffer->bytes);
+        json_add_integer(entry, "first", facts.first);
+        json_add_integer(entry, "last", facts.last);
     }
-    text_put(out, "]");
 }

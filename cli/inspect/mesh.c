@@ -12,16 +12,15 @@ static RankShare share_of_rank(const Signature *signature, int rank, bool trains
     Mesh mesh = signature->mesh;
     RankShare share = {0};
     mesh.rank = rank;
-    for (const ParamSpec *param = signature->params.items; param < END_OF(signature->params); param++) {
-        int64_t size = shape_size(param_part(param, mesh));
+    for (const Variable *param = signature->params.items; param < END_OF(signature->params); param++) {
+        int64_t size = shape_size(variable_part(param, mesh));
         share.parameters += size;
-        share.weights += size * dtype_bytes(param->tensor.dtype);
-        if (trains && param->trainable) share.gradients += size * dtype_bytes(F32);
+        share.weights += dtype_size(param->tensor.dtype, size);
+        if (trains && is_trained(param)) share.gradients += size * dtype_bytes(F32);
     }
-    for (const StateSpec *state = signature->states.items; trains && state < END_OF(signature->states);
+    for (const Variable *state = signature->states.items; trains && state < END_OF(signature->states);
          state++)
-        share.state += shape_size(param_part(&signature->params.items[state->param], mesh)) *
-                       dtype_bytes(state->tensor.dtype);
+        share.state += variable_part_bytes(state, mesh);
     return share;
 }
 
@@ -31,7 +30,7 @@ static int64_t activation_bytes(const Inspection *in) {
     return max64(in->memory.arena - share_of_rank(in->signature, 0, in->anatomy.trains).gradients, 0);
 }
 
-static const char *split_words(const ParamSpec *param, Arena *arena) {
+static const char *split_words(const Variable *param, Arena *arena) {
     Text text = {0};
     for (int axis = 0; axis < MESH_AXES; axis++) {
         Split split = param->splits[axis];
@@ -48,58 +47,68 @@ static const char *split_words(const ParamSpec *param, Arena *arena) {
 
 static void count_collectives(const Program *program, int64_t *counts) {
     for (int i = 0; i < program->launches.count; i++)
-        if (is_collective(launch_kernel(program, i))) counts[launch_kernel(program, i)->collective.kind]++;
+        if (is_collective(launch_kernel(program, i)))
+            counts[launch_kernel(program, i)->collective.kind] += program->launches.items[i].turns;
 }
 
-static void list_as_json(const Inspection *in, Text *out) {
-    const Signature *signature = in->signature;
-    const Program *program = in->program;
+static void ranks_as_json(const Inspection *in, JsonTree *list) {
+    for (int rank = 0; rank < mesh_size(in->signature->mesh); rank++) {
+        RankShare share = share_of_rank(in->signature, rank, in->anatomy.trains);
+        JsonTree *entry = json_add_object(list, NULL);
+        json_add_integer(entry, "rank", rank);
+        json_add_integer(entry, "parameters", share.parameters);
+        json_add_integer(entry, "weight_bytes", share.weights);
+        json_add_integer(entry, "gradient_bytes", share.gradients);
+        json_add_integer(entry, "optimizer_bytes", share.state);
+        json_add_integer(entry, "activation_bytes", activation_bytes(in));
+        json_add_integer(entry, "buffer_bytes", in->memory.scratch);
+    }
+}
+
+static void params_as_json(const Signature *signature, JsonTree *list) {
     Arena arena = {0};
-    for (int rank = 0; rank < mesh_size(signature->mesh); rank++) {
-        RankShare share = share_of_rank(signature, rank, in->anatomy.trains);
-        text_printf(out, "%s{\"rank\": %d", rank ? ", " : ", \"ranks\": [", rank);
-        put_count(out, "parameters", share.parameters);
-        put_count(out, "weight_bytes", share.weights);
-        put_count(out, "gradient_bytes", share.gradients);
-        put_count(out, "optimizer_bytes", share.state);
-        put_count(out, "activation_bytes", activation_bytes(in));
-        put_count(out, "buffer_bytes", in->memory.scratch);
-        text_put(out, "}");
-    }
-    text_put(out, "], \"params\": [");
     for (int i = 0; i < signature->params.count; i++) {
-        const ParamSpec *param = &signature->params.items[i];
-        put_string(out, i ? ", {" : "{", "name", param->tensor.name);
-        put_string(out, ", ", "split", split_words(param, &arena));
-        text_printf(out, ", \"shape\": %s, \"rank_shape\": %s}", phrase_shape(param->tensor.shape).text,
-                    phrase_shape(param_part(param, signature->mesh)).text);
+        const Variable *param = &signature->params.items[i];
+        Shape part = variable_part(param, signature->mesh);
+        JsonTree *entry = json_add_object(list, NULL);
+        json_add_string(entry, "name", param->tensor.name);
+        json_add_string(entry, "split", split_words(param, &arena));
+        json_add_integers(entry, "shape", param->tensor.shape.dims, param->tensor.shape.rank);
+        json_add_integers(entry, "rank_shape", part.dims, part.rank);
     }
-    text_put(out, "], \"collective_list\": [");
-    for (int i = 0, listed = 0; i < program->launches.count; i++) {
-        const KernelInfo *kernel = launch_kernel(program, i);
-        if (!is_collective(kernel)) continue;
-        put_string(out, listed++ ? ", {" : "{", "kind", collective_names[kernel->collective.kind]);
-        put_string(out, ", ", "over", peers_names[kernel->collective.over]);
-        put_string(out, ", ", "label", program->launches.items[i].label);
-        put_count(out, "bytes", kernel->bytes);
-        text_put(out, "}");
-    }
-    text_put(out, "]");
     arena_free(&arena);
 }
 
-void mesh_as_json(const Inspection *in, Text *out) {
+static void collectives_as_json(const Program *program, JsonTree *list) {
+    for (int i = 0; i < program->launches.count; i++) {
+        const KernelInfo *kernel = launch_kernel(program, i);
+        if (!is_collective(kernel)) continue;
+        JsonTree *entry = json_add_object(list, NULL);
+        json_add_string(entry, "kind", collective_names[kernel->collective.kind]);
+        json_add_string(entry, "over", peers_names[kernel->collective.over]);
+        json_add_string(entry, "label", program->launches.items[i].label);
+        json_add_integer(entry, "turns", program->launches.items[i].turns);
+        json_add_integer(entry, "bytes", kernel->bytes);
+    }
+}
+
+void mesh_as_json(const Inspection *in, JsonTree *object) {
     Mesh mesh = in->signature->mesh;
     int64_t counts[COLLECTIVE_KINDS] = {0};
     count_collectives(in->program, counts);
+    JsonTree *by_kind = json_add_object(object, "collectives");
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
-        text_printf(out, "%s\"%s\": %" PRId64, kind ? ", " : ", \"collectives\": {", collective_names[kind],
-                    counts[kind]);
-    text_printf(out, "}, \"mesh\": {\"fsdp\": %d, \"tp\": %d, \"dp\": %d}", peers_count(mesh, PEERS_FSDP),
-                peers_count(mesh, PEERS_TP), peers_count(mesh, PEERS_DP));
-    put_count(out, "micro_batches", max64(in->program->micro_batches, 1));
-    put_string(out, ", ", "recompute", in->program->recomputes ? "all" : "none");
-    if (mesh_size(mesh) > 1) list_as_json(in, out);
+        json_add_integer(by_kind, collective_names[kind], counts[kind]);
+    JsonTree *sizes = json_add_object(object, "mesh");
+    json_add_integer(sizes, "fsdp", peers_count(mesh, PEERS_FSDP));
+    json_add_integer(sizes, "tp", peers_count(mesh, PEERS_TP));
+    json_add_integer(sizes, "dp", peers_count(mesh, PEERS_DP));
+    json_add_integer(object, "micro_batches", max64(in->program->micro_batches, 1));
+    json_add_string(object, "recompute", in->program->recomputes ? "all" : "none");
+    if (mesh_size(mesh) == 1) return;
+    ranks_as_json(in, json_add_list(object, "ranks"));
+    params_as_json(in->signature, json_add_list(object, "params"));
+    collectives_as_json(in->program, json_add_list(object, "collective_list"));
 }
 
 // Neighbours that hold the same share a line.
@@ -126,7 +135,7 @@ static void describe_params(const Signature *signature, Arena *arena, Text *out)
     const char **keys = NEW_ARRAY(arena, const char *, signature->params.count);
     text_printf(out, "\n%-44s %5s  %-16s %-16s split\n", "parameter", "alike", "shape", "on rank 0");
     for (int i = 0; i < signature->params.count; i++) {
-        const ParamSpec *param = &signature->params.items[i];
+        const Variable *param = &signature->params.items[i];
         Text key = {0};
         bool in_number = false;
         for (const char *c = param->tensor.name; *c; c++) {
@@ -134,25 +143,26 @@ static void describe_params(const Signature *signature, Arena *arena, Text *out)
             if (!in_number) text_append(&key, c, 1);
         }
         text_printf(&key, "%s%s", phrase_shape(param->tensor.shape).text,
-                    phrase_shape(param_part(param, signature->mesh)).text);
+                    phrase_shape(variable_part(param, signature->mesh)).text);
         keys[i] = text_finish(&key, arena).data;
         if (!map_get(&counts, keys[i])) map_put(arena, &counts, keys[i], NEW(arena, int));
         ++*(int *)map_get(&counts, keys[i]);
     }
     for (int i = 0; i < signature->params.count; i++) {
-        const ParamSpec *param = &signature->params.items[i];
+        const Variable *param = &signature->params.items[i];
         int *count = map_get(&counts, keys[i]);
         if (*count)
             text_printf(out, "%-44s %5d  %-16s %-16s %s\n", param->tensor.name, *count,
                         phrase_shape(param->tensor.shape).text,
-                        phrase_shape(param_part(param, signature->mesh)).text, split_words(param, arena));
+                        phrase_shape(variable_part(param, signature->mesh)).text, split_words(param, arena));
         *count = 0;
     }
 }
 
 static void describe_collectives(const Program *program, Arena *arena, Text *out) {
     int *counts = NEW_ARRAY(arena, int, program->kernels.count);
-    for (int i = 0; i < program->launches.count; i++) counts[program->launches.items[i].kernel]++;
+    for (int i = 0; i < program->launches.count; i++)
+        counts[program->launches.items[i].kernel] += (int)program->launches.items[i].turns;
     text_put(out, "\n  times        each  collective; --schedule has them in order\n");
     for (int k = 0; k < program->kernels.count; k++)
         if (is_collective(&program->kernels.items[k]))

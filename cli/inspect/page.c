@@ -3,113 +3,147 @@
 
 #include "base/embedded.h"
 #include "base/files.h"
+#include "base/template.h"
 #include "cli/inspect/inspect.h"
 
-// The IR nodes that one node of the model became are adjacent, and share one label.
-static void model_as_json(Inspection *in, Text *out) {
-    const Graph *graph = in->anatomy.model->builder.graph;
-    int *numbers = NEW_ARRAY(&in->arena, int, graph->nodes.count), count = 0;
-    text_put(out, ", \"nodes\": [");
-    for (int first = 0, end; first < graph->nodes.count; first = end) {
-        const Node *head = graph->nodes.items[first], *last = NULL;
-        for (end = first;
-             end < graph->nodes.count && graph->nodes.items[end]->origin.label == head->origin.label; end++) {
-            if (graph->nodes.items[end]->op == &op_full) continue;
-            last = graph->nodes.items[end];
-            numbers[end] = count + 1;
-        }
-        if (!last) continue;
-        put_string(out, count++ ? ", {" : "{", "label", head->origin.label);
-        put_string(out, ", ", "module", head->origin.module ? head->origin.module : "");
-        put_string(out, ", ", "kind",
-                   head->op == &op_input || head->op == &op_param ? head->op->name : "node");
-        put_string(
-            out, ", ", "source",
-            arena_format(&in->arena, "%s:%d", path_name(head->origin.pos.file), head->origin.pos.line));
-        text_printf(out, ", \"shape\": %s, \"reads\": [", phrase_shape(last->shape).text);
-        for (int id = first, listed = 0; id < end; id++)
-            for (int i = 0; i < graph->nodes.items[id]->count; i++) {
-                int from = numbers[graph->nodes.items[id]->in[i]->id];
-                // Nodes share their iotas by accident.
-                if (from && from != count && beneath_views(graph->nodes.items[id]->in[i])->op != &op_iota)
-                    text_printf(out, "%s%d", listed++ ? ", " : "", from - 1);
-            }
-        text_put(out, "]}");
+static const char *module_of(const Node *node) { return node->origin.module ? node->origin.module : ""; }
+
+// The IR nodes that one node of the model became. They are adjacent, and share one label.
+typedef struct {
+    int first, end;
+    const Node *result; // NULL if they are all constants
+} NodeRange;
+
+static NodeRange span_from(const Graph *graph, int first) {
+    NodeRange span = {.first = first, .end = first};
+    for (; span.end < graph->nodes.count; span.end++) {
+        const Node *node = graph->nodes.items[span.end];
+        if (node->origin.label != graph->nodes.items[first]->origin.label) break;
+        if (node->op->kind != KIND_FULL) span.result = node;
     }
-    text_put(out, "]");
+    return span;
 }
 
-// A model, not a measurement: kernels take the compiler's estimates, and collectives move at one speed, one
-// at a time.
-static void timeline_as_json(Inspection *in, Text *out) {
-    enum { HOST_BYTES_A_NANOSECOND = 5, NVLINK_BYTES_A_NANOSECOND = 400, LATENCY = 10000 };
-    static const char *const phases[] = {"forward", "backward", "backward", "update"};
+// `places` has each IR node's place in the list of the model's nodes, or -1.
+static void reads_as_json(const Graph *graph, NodeRange span, const int *places, JsonTree *list) {
+    for (int id = span.first; id < span.end; id++) {
+        const Node *node = graph->nodes.items[id];
+        for (int i = 0; i < node->count; i++) {
+            int from = places[node->in[i]->id];
+            bool is_iota = beneath_views(node->in[i])->op->kind == KIND_IOTA; // which nodes share by accident
+            if (from >= 0 && from != places[span.result->id] && !is_iota) json_add_integer(list, NULL, from);
+        }
+    }
+}
+
+static void model_as_json(Inspection *in, JsonTree *list) {
+    const Graph *graph = in->anatomy.model->builder.graph;
+    int *places = NEW_ARRAY(&in->arena, int, graph->nodes.count);
+    int listed = 0;
+    for (NodeRange span = {0}; span.end < graph->nodes.count;) {
+        span = span_from(graph, span.end);
+        for (int id = span.first; id < span.end; id++)
+            places[id] = graph->nodes.items[id]->op->kind == KIND_FULL ? -1 : listed;
+        if (!span.result) continue;
+        listed++;
+
+        const Node *head = graph->nodes.items[span.first];
+        SourcePos pos = head->origin.pos;
+        bool is_declared = head->op == &op_input || head->op == &op_param;
+        JsonTree *entry = json_add_object(list, NULL);
+        json_add_string(entry, "label", head->origin.label);
+        json_add_string(entry, "module", module_of(head));
+        json_add_string(entry, "kind", is_declared ? head->op->name : "node");
+        json_add_string(entry, "source", arena_format(&in->arena, "%s:%d", path_name(pos.file), pos.line));
+        json_add_integers(entry, "shape", span.result->shape.dims, span.result->shape.rank);
+        reads_as_json(graph, span, places, json_add_list(entry, "reads"));
+    }
+}
+
+// Of one turn: a kernel takes the compiler's estimate, and a collective moves at the link's speed.
+static double modelled_nanoseconds(const Inspection *in, const KernelInfo *kernel) {
+    enum { LATENCY = 10000 };
+    if (is_collective(kernel))
+        return LATENCY + (double)kernel->bytes / target_traits[in->program->kind].link_bytes_a_nanosecond;
+    if (on_accelerator(in->program)) return (double)kernel->nanoseconds;
+    int64_t busy_threads = max64(min64(in->engine->device->threads, kernel->pieces), 1);
+    return (double)kernel->nanoseconds / (double)busy_threads;
+}
+
+static const char *phase_of_launch(const Inspection *in, int index) {
+    static const char *const phases[] = {[PHASE_FORWARD] = "forward",
+                                         [PHASE_BACKWARD] = "backward",
+                                         [PHASE_CLIP] = "backward",
+                                         [PHASE_UPDATE] = "update"};
+    if (is_collective(launch_kernel(in->program, index))) return "collective";
+    int last = in->anatomy.contents[index].count - 1;
+    return phases[in->anatomy.contents[index].items[last]->phase];
+}
+
+// A model, not a measurement: collectives run one at a time, beside the kernels. A loop is shown once, with
+// the time of all its turns.
+static void timeline_as_json(Inspection *in, JsonTree *list) {
     const Program *program = in->program;
-    double *ends = NEW_ARRAY(&in->arena, double, program->launches.count + 1), now = 0;
-    text_put(out, ", \"timeline\": [");
-    for (int i = 0, started = 0; i < program->launches.count; i++) {
+    double *collective_ends = NEW_ARRAY(&in->arena, double, program->launches.count + 1);
+    int collectives = 0;
+    double now = 0;
+    for (int i = 0; i < program->launches.count; i++) {
         const Launch *launch = &program->launches.items[i];
         const KernelInfo *kernel = launch_kernel(program, i);
-        const Node *main = in->anatomy.contents[i].items[0];
-        double start = now = fmax(now, ends[launch->awaits]), length;
+        double length = (double)launch->turns * modelled_nanoseconds(in, kernel);
+        now = fmax(now, collective_ends[launch->awaits]);
+        double start = now;
         if (is_collective(kernel)) {
-            start = fmax(now, ends[started]);
-            length = LATENCY + (double)kernel->bytes /
-                                   (program->toolkit ? NVLINK_BYTES_A_NANOSECOND : HOST_BYTES_A_NANOSECOND);
-            ends[++started] = start + length;
+            start = fmax(now, collective_ends[collectives]);
+            collective_ends[++collectives] = start + length;
         } else {
-            now += length =
-                (double)kernel->nanoseconds /
-                (program->toolkit ? 1 : (double)max64(min64(in->engine->device->threads, kernel->pieces), 1));
+            now += length;
         }
-        put_string(out, i ? ", {" : "{", "label", launch->label);
-        put_string(out, ", ", "phase",
-                   is_collective(kernel)
-                       ? "collective"
-                       : phases[in->anatomy.contents[i].items[in->anatomy.contents[i].count - 1]->phase]);
-        put_string(out, ", ", "module", main->origin.module ? main->origin.module : "");
-        put_count(out, "kernel", launch->kernel);
-        put_number(out, "start", 1e-9 * start);
-        put_number(out, "seconds", 1e-9 * length);
-        text_put(out, "}");
+        JsonTree *entry = json_add_object(list, NULL);
+        json_add_string(entry, "label", launch->label);
+        json_add_string(entry, "phase", phase_of_launch(in, i));
+        json_add_string(entry, "module", module_of(in->anatomy.contents[i].items[0]));
+        json_add_integer(entry, "kernel", launch->kernel);
+        json_add_f32(entry, "start", 1e-9 * start);
+        json_add_f32(entry, "seconds", 1e-9 * length);
     }
-    text_put(out, "]");
+}
+
+static void print_facts(Inspection *in, Text *out) {
+    Text summary = {0};
+    describe_summary(in, &summary);
+    JsonTree *facts = json_new_object();
+    summary_as_json(in, false, facts);
+    json_add_string(facts, "summary", text_finish(&summary, &in->arena).data);
+    buffers_as_json(in, facts);
+    kernels_as_json(in, facts);
+    model_as_json(in, json_add_list(facts, "nodes"));
+    timeline_as_json(in, json_add_list(facts, "timeline"));
+    json_print_inline(out, facts);
+    json_free(facts);
 }
 
 // With no "<" left, no name can end the script element that holds the facts.
-static void put_facts(Inspection *in, Text *page) {
-    Text facts = {0}, summary = {0};
-    describe_summary(in, &summary);
-    summary_as_json(in, false, &facts);
-    put_string(&facts, ", ", "summary", summary.data);
-    buffers_as_json(in, &facts);
-    kernels_as_json(in, &facts);
-    model_as_json(in, &facts);
-    timeline_as_json(in, &facts);
-    text_put(&facts, "}");
+static const char *facts_for_script(Inspection *in) {
+    Text facts = {0}, escaped = {0};
+    print_facts(in, &facts);
     for (const char *c = facts.data; *c; c++) {
         if (*c == '<')
-            text_put(page, "\\u003c");
+            text_put(&escaped, "\\u003c");
         else
-            text_append(page, c, 1);
+            text_append(&escaped, c, 1);
     }
     text_free(&facts);
-    text_free(&summary);
+    return text_finish(&escaped, &in->arena).data;
 }
 
 bool write_page(Inspection *in, const char *path, Error *error) {
+    Map blanks = {0};
+    fill_blank(&in->arena, &blanks, "page.css", embedded_find("cli/page.css")->contents.data);
+    fill_blank(&in->arena, &blanks, "page.js", embedded_find("cli/page.js")->contents.data);
+    fill_blank(&in->arena, &blanks, "facts", facts_for_script(in));
     Text page = {0};
-    const char *text = embedded_find("cli/page.html")->contents.data;
-    for (const char *blank; (blank = strstr(text, "${")); text = strchr(blank, '}') + 1) {
-        const EmbeddedFile *part =
-            embedded_find(arena_format(&in->arena, "cli/%.*s", (int)strcspn(blank + 2, "}"), blank + 2));
-        text_append(&page, text, (size_t)(blank - text));
-        if (part)
-            text_put(&page, part->contents.data);
-        else
-            put_facts(in, &page);
-    }
-    text_put(&page, text);
+    expand_template(&page, embedded_find("cli/page.html")->contents.data, &blanks);
     bool ok = write_file(path, text_bytes(&page), error);
     text_free(&page);
     return ok;

@@ -10,12 +10,12 @@ static Totals add_up(const Program *program) {
     Totals t = {0};
     for (int i = 0; i < program->launches.count; i++) {
         const KernelInfo *kernel = launch_kernel(program, i);
-        t.flops = capped((double)t.flops + (double)kernel->flops);
-        t.bytes += kernel->bytes;
-        if (!is_collective(kernel) && !starts_with(kernel->summary, "matmul") &&
-            !starts_with(kernel->summary, "attention"))
-            t.other_bytes += kernel->bytes;
-        t.nanoseconds += kernel->nanoseconds;
+        double turns = (double)program->launches.items[i].turns;
+        t.flops = capped((double)t.flops + turns * (double)kernel->flops);
+        t.bytes = capped((double)t.bytes + turns * (double)kernel->bytes);
+        if (!is_collective(kernel) && !kernel->multiplies)
+            t.other_bytes = capped((double)t.other_bytes + turns * (double)kernel->bytes);
+        t.nanoseconds = capped((double)t.nanoseconds + turns * (double)kernel->nanoseconds);
         t.most_registers = max64(t.most_registers, kernel->cuda.registers);
         t.spilled_bytes += kernel->cuda.spilled_bytes;
     }
@@ -25,55 +25,65 @@ static Totals add_up(const Program *program) {
 static int64_t trainable_count(const Signature *signature) {
     int64_t count = 0;
     for (int i = 0; i < signature->params.count; i++)
-        if (signature->params.items[i].trainable)
+        if (is_trained(&signature->params.items[i]))
             count += shape_size(signature->params.items[i].tensor.shape);
     return count;
 }
 
-static void launch_as_json(const Program *program, int index, Text *out) {
+static void launch_as_json(const Program *program, int index, JsonTree *object) {
     const KernelInfo *kernel = launch_kernel(program, index);
-    put_string(out, index ? ", {" : "{", "kernel", kernel->summary);
-    put_string(out, ", ", "label", program->launches.items[index].label);
-    put_count(out, "bytes", kernel->bytes);
-    put_count(out, "flops", kernel->flops);
+    json_add_string(object, "kernel", kernel->summary);
+    json_add_string(object, "label", program->launches.items[index].label);
+    json_add_integer(object, "turns", program->launches.items[index].turns);
+    json_add_integer(object, "bytes", kernel->bytes);
+    json_add_integer(object, "flops", kernel->flops);
     if (kernel->cuda.registers) {
-        put_count(out, "registers", kernel->cuda.registers);
-        put_count(out, "spilled_bytes", kernel->cuda.spilled_bytes);
-        put_count(out, "shared_bytes", kernel->cuda.shared_bytes);
-        put_count(out, "blocks", kernel->pieces);
-        put_count(out, "threads", kernel->cuda.block_threads);
+        json_add_integer(object, "registers", kernel->cuda.registers);
+        json_add_integer(object, "spilled_bytes", kernel->cuda.spilled_bytes);
+        json_add_integer(object, "shared_bytes", kernel->cuda.shared_bytes);
+        json_add_integer(object, "blocks", kernel->pieces);
+        json_add_integer(object, "threads", kernel->cuda.block_threads);
     }
-    if (program->toolkit) put_number(out, "modelled_h100_us", 1e-3 * (double)kernel->nanoseconds);
-    text_put(out, "}");
+    if (on_accelerator(program)) json_add_f32(object, "modelled_h100_us", 1e-3 * (double)kernel->nanoseconds);
+}
+
+static Phrase registers_or_library(const KernelInfo *kernel) {
+    if (is_gemm(kernel)) return (Phrase){"cuBLASLt"};
+    if (is_collective(kernel)) return (Phrase){"NCCL"};
+    return phrase_count(kernel->cuda.registers);
 }
 
 void list_launches(const Program *program, Text *out) {
     text_printf(out, "\n launch         MB      GFLOP%s  kernel\n",
-                program->toolkit ? "  registers  modelled us" : "");
+                on_accelerator(program) ? "  registers  modelled us" : "");
     for (int i = 0; i < program->launches.count; i++) {
         const KernelInfo *kernel = launch_kernel(program, i);
+        const Launch *launch = &program->launches.items[i];
         text_printf(out, "%7d %10.3f %10.4f", i, 1e-6 * (double)kernel->bytes, 1e-9 * (double)kernel->flops);
-        if (program->toolkit)
-            text_printf(out, " %10s %12.1f",
-                        is_gemm(kernel)         ? "cuBLASLt"
-                        : is_collective(kernel) ? "NCCL"
-                                                : phrase_count(kernel->cuda.registers).text,
+        if (on_accelerator(program))
+            text_printf(out, " %10s %12.1f", registers_or_library(kernel).text,
                         1e-3 * (double)kernel->nanoseconds);
-        text_printf(out, "  %s  (%s)\n", kernel->summary, program->launches.items[i].label);
+        text_printf(out, "  %s  (%s)\n", kernel->summary, launch->label);
+        if (launch->closes)
+            text_printf(out, "        launches %" PRId64 " to %d are a loop of %" PRId64 " turns\n",
+                        i + 1 - launch->closes, i, launch->turns);
     }
 }
 
 static void describe_work(const Program *program, Text *out) {
     Totals totals = add_up(program);
-    text_printf(out, "work         %.6g GFLOP in %d launches of %d unique kernels\n",
-                1e-9 * (double)totals.flops, program->launches.count, program->kernels.count);
+    text_printf(out, "work         %.6g GFLOP in %" PRId64 " launches of %d unique kernels\n",
+                1e-9 * (double)totals.flops, program_launches_run(program), program->kernels.count);
     text_printf(out, "traffic      %s, of which %s outside matmuls and attention\n",
                 phrase_bytes(totals.bytes).text, phrase_bytes(totals.other_bytes).text);
     text_printf(out, "code         %s %s\n", phrase_bytes((int64_t)program->image.length).text,
-                program->toolkit ? "cubin, with its PTX" : "of machine code");
-    if (!program->toolkit) return;
-    text_printf(out, "registers    at most %" PRId64 " a thread; %s spilled\n", totals.most_registers,
-                totals.spilled_bytes ? phrase_bytes(totals.spilled_bytes).text : "none");
+                on_accelerator(program) ? "cubin, with its PTX" : "of machine code");
+    if (!on_accelerator(program)) return;
+    if (!totals.most_registers)
+        text_put(out, "registers    not reported by NVRTC\n");
+    else
+        text_printf(out, "registers    at most %" PRId64 " a thread; %s spilled\n", totals.most_registers,
+                    totals.spilled_bytes ? phrase_bytes(totals.spilled_bytes).text : "none");
     text_printf(
         out,
         "modelled     %.4g ms at an H100's peak rates, not a measurement; --launches lists each launch\n",
@@ -82,14 +92,13 @@ static void describe_work(const Program *program, Text *out) {
 
 static const char *needs_of(const Inspection *in, Arena *arena) {
     Target target = in->engine->target;
+    bool on_cpu = target_parse(in->program->target, &target, &(Error){0}) && target.cpu;
     const char *machine =
-        target_parse(in->program->target, &target, &(Error){0}) && target.cpu
-            ? target.cpu->needs
-            : arena_format(arena, "a GPU of sm_%d or later, with a driver and cuBLASLt for CUDA %" PRId64,
-                           target.sm, in->program->toolkit);
-    return mesh_size(in->signature->mesh) == 1
-               ? machine
-               : arena_format(arena, "%s; Open MPI%s", machine, target.cpu ? "" : " and NCCL");
+        on_cpu ? target.cpu->needs
+               : arena_format(arena, "a GPU of sm_%d or later, with a driver and cuBLASLt for CUDA %" PRId64,
+                              target.sm, in->program->toolkit);
+    if (mesh_size(in->signature->mesh) == 1) return machine;
+    return arena_format(arena, "%s; Open MPI%s", machine, target.cpu ? "" : " and NCCL");
 }
 
 // Whatever else is asked of a plan needs a compiler.
@@ -115,45 +124,50 @@ static void describe_needs(const Inspection *in, Text *out) {
     }
     if (seen.count)
         text_printf(out, "             anything else needs %s\n",
-                    in->program->toolkit ? "NVRTC" : "a C compiler");
+                    on_accelerator(in->program) ? "NVRTC" : "a C compiler");
     arena_free(&scratch);
 }
 
-void summary_as_json(const Inspection *in, bool launches, Text *out) {
+void summary_as_json(const Inspection *in, bool launches, JsonTree *object) {
     const Signature *signature = in->signature;
     const Program *program = in->program;
     Footprint memory = in->memory;
     bool trains = in->anatomy.trains;
     Arena scratch = {0};
     Totals totals = add_up(program);
-    put_string(out, "{", "name", signature->name);
-    put_string(out, ", ", "target", program->target);
-    put_string(out, ", ", "step", trains ? "train" : "forward");
-    put_string(out, ", ", "autocast",
-               signature->precision.autocast ? dtype_names[signature->precision.autocast] : "none");
-    put_count(out, "parameters", signature_parameter_count(signature));
-    put_count(out, "trainable_parameters", trainable_count(signature));
-    put_count(out, "peak_bytes", memory.total);
-    put_count(out, "weight_bytes", memory.weights);
-    put_count(out, "optimizer_bytes", memory.state);
-    put_count(out, "arena_bytes", memory.arena);
-    put_count(out, "scratch_bytes", memory.scratch);
-    put_count(out, "launches", program->launches.count);
-    put_count(out, "unique_kernels", program->kernels.count);
-    put_count(out, "flops", totals.flops);
-    put_count(out, "traffic_bytes", totals.bytes);
-    put_count(out, "other_traffic_bytes", totals.other_bytes);
-    if (program->toolkit) {
-        put_count(out, "registers", totals.most_registers);
-        put_count(out, "spilled_bytes", totals.spilled_bytes);
-        put_number(out, "modelled_h100_ms", 1e-6 * (double)totals.nanoseconds);
+    json_add_string(object, "name", signature->name);
+    json_add_string(object, "target", program->target);
+    json_add_string(object, "step", trains ? "train" : "forward");
+    json_add_string(object, "autocast",
+                    signature->precision.autocast ? dtype_names[signature->precision.autocast] : "none");
+    json_add_string(object, "quantize",
+                    signature->precision.frozen ? dtype_names[signature->precision.frozen] : "none");
+    json_add_integer(object, "parameters", signature_parameter_count(signature));
+    json_add_integer(object, "trainable_parameters", trainable_count(signature));
+    json_add_integer(object, "peak_bytes", memory.total);
+    json_add_integer(object, "weight_bytes", memory.weights);
+    json_add_integer(object, "optimizer_bytes", memory.state);
+    json_add_integer(object, "arena_bytes", memory.arena);
+    json_add_integer(object, "scratch_bytes", memory.scratch);
+    json_add_integer(object, "launches", program_launches_run(program));
+    json_add_integer(object, "planned_launches", program->launches.count);
+    json_add_integer(object, "unique_kernels", program->kernels.count);
+    json_add_integer(object, "flops", totals.flops);
+    json_add_integer(object, "traffic_bytes", totals.bytes);
+    json_add_integer(object, "other_traffic_bytes", totals.other_bytes);
+    if (totals.most_registers) {
+        json_add_integer(object, "registers", totals.most_registers);
+        json_add_integer(object, "spilled_bytes", totals.spilled_bytes);
     }
-    if (launches) text_put(out, ", \"schedule\": [");
-    for (int i = 0; launches && i < program->launches.count; i++) launch_as_json(program, i, out);
-    if (launches) text_put(out, "]");
-    put_count(out, "code_bytes", (int64_t)program->image.length);
-    put_string(out, ", ", "needs", needs_of(in, &scratch));
-    mesh_as_json(in, out);
+    if (on_accelerator(program)) json_add_f32(object, "modelled_h100_ms", 1e-6 * (double)totals.nanoseconds);
+    if (launches) {
+        JsonTree *schedule = json_add_list(object, "schedule");
+        for (int i = 0; i < program->launches.count; i++)
+            launch_as_json(program, i, json_add_object(schedule, NULL));
+    }
+    json_add_integer(object, "code_bytes", (int64_t)program->image.length);
+    json_add_string(object, "needs", needs_of(in, &scratch));
+    mesh_as_json(in, object);
     arena_free(&scratch);
 }
 
@@ -179,6 +193,8 @@ void describe_summary(const Inspection *in, Text *out) {
     if (signature->precision.autocast)
         text_printf(out, "autocast     %s%s\n", dtype_names[signature->precision.autocast],
                     program->scales_loss ? ", with loss scaling" : "");
+    if (signature->precision.frozen)
+        text_printf(out, "quantize     %s\n", dtype_names[signature->precision.frozen]);
     describe_work(program, out);
     text_printf(out, "peak memory  %s\n", phrase_bytes(memory.total).text);
     text_printf(out,
@@ -186,7 +202,7 @@ void describe_summary(const Inspection *in, Text *out) {
                 "%s\n",
                 phrase_bytes(memory.weights).text, phrase_bytes(memory.state).text,
                 phrase_bytes(memory.arena).text, phrase_bytes(memory.scratch).text,
-                program->toolkit ? "workspace" : "scratch for threads and collectives");
+                on_accelerator(program) ? "workspace" : "scratch for threads and collectives");
     describe_needs(in, out);
     describe_mesh(in, out);
 }

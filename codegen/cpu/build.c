@@ -18,6 +18,7 @@ enum { UNIT_BYTES = 24 << 10 }; // of source: enough to be worth starting a comp
 static const char *const common_flags[] = {"-O2",
                                            "-std=gnu11",
                                            "-w",
+                                           "-Wno-psabi",
                                            "-pipe",
                                            "-fPIC",
                                            "-fvisibility=hidden",
@@ -65,19 +66,24 @@ static void choose_compiler(Build *build, Target target) {
     add_words(build, &build->compiler, getenv("TPCC_CFLAGS"));
 }
 
-// The template NAME.c defines run_NAME, except for the tiles, which most of the others use.
-static bool is_needed(Build *build, const char *template, const Strings *sources) {
-    const char *entry = arena_format(&build->arena, "run_%.*s", (int)strlen(template) - 2, template);
-    bool needed = !strcmp(template, "tile.c");
-    for (int i = 0; !needed && i < sources->count; i++) needed = strstr(sources->items[i], entry);
-    return needed;
+static bool is_template(Build *build, const char *file, const char *name) {
+    return name && !strcmp(file, arena_format(&build->arena, "%s.c", name));
+}
+
+// Whatever multiplies also packs.
+static bool is_needed(Build *build, const char *file, const Program *program) {
+    for (const KernelInfo *kernel = program->kernels.items; kernel < END_OF(program->kernels); kernel++)
+        if (is_template(build, file, kernel->template) || is_template(build, file, kernel->multiplier) ||
+            (kernel->multiplies && is_template(build, file, "pack")))
+            return true;
+    return false;
 }
 
 // Returns the key of the whole.
-static Digest divide_into_units(Build *build, const Strings *sources, Target target) {
+static Digest divide_into_units(Build *build, const Strings *sources, Target target, const Program *program) {
     for (const EmbeddedFile *file = embedded_files; file->name; file++)
         if (starts_with(file->name, "cpu/") && ends_with(file->name, ".c") &&
-            is_needed(build, path_name(file->name), sources))
+            is_needed(build, path_name(file->name), program))
             VEC_PUSH(&build->arena, build->units, (Unit){path_name(file->name), file->contents});
     Text text = {0};
     for (int i = 0; i < sources->count; i++) {
@@ -171,7 +177,7 @@ bool cpu_build(const Strings *sources, Target target, Program *program, Error *e
     Build build = {.error = error};
     build.cache = cache_folder(&build.arena, error);
     choose_compiler(&build, target);
-    Digest key = divide_into_units(&build, sources, target);
+    Digest key = divide_into_units(&build, sources, target, program);
     bool ok = build.cache &&
               (cache_get(build.cache, key, &program->arena, &program->image) ||
                (prepare_folder(&build) && compile_units(&build) && link_units(&build, key, program)));

@@ -1,17 +1,33 @@
 // One row of a CPU kernel: what happens once, and the body of each sweep.
 #include "codegen/cpu/cpu.h"
 
+// The previous row's results are in the output, and what their rounding dropped is in `low`.
+static void print_float_scan(Printer *p, const Instr *instr) {
+    const Kernel *k = p->kernel;
+    print_line(p, "float *const here = a%d + row * %" PRId64 " + column;", instr->arg, k->columns);
+    print_line(p, "RunningSum sum = {0};");
+    print_line(p, "if (row %% %" PRId64 ") {", k->block);
+    print_line(p, "sum.high = load_f32(here - %" PRId64 ", 1, lanes);", k->columns);
+    print_line(p, "sum.low = load_f32(low + column - left, 1, lanes);");
+    print_line(p, "}");
+    print_line(p, "sum = advance_sum(sum, v%d, v%d);", instr->in[1], instr->in[0]);
+    print_line(p, "store_f32(here, 1, lanes, sum.high);");
+    print_line(p, "store_f32(low + column - left, 1, lanes, sum.low);");
+}
+
 static void print_effect(Printer *p, const Instr *instr, Arena *arena) {
     const Kernel *k = p->kernel;
     const char *type = dtype_names[instr->dtype];
     int x = instr->in[0], y = instr->in[1];
     if (instr->kind == INSTR_STORE) {
         print_line(p, "store_%s(%s, v%d);", type, access_of(k, instr, "", arena), x);
+    } else if (instr_scans_floats(instr)) {
+        print_float_scan(p, instr);
     } else if (instr->kind == INSTR_SCATTER) {
         const char *moved = row_index_offset(k, instr, arena),
                    *access = access_of(k, instr, moved ? moved : "", arena);
         if (moved)
-            print_line(p, "store_f32(%s, add_f32(load_f32(%s), v%d));", access, access, y);
+            print_line(p, "store_%s(%s, add_f32(load_%s(%s), v%d));", type, access, type, access, y);
         else
             print_line(p, "scatter_add_f32(%s, v%d, %" PRId64 ", v%d);", access, x, instr->extent, y);
     } else {

@@ -13,7 +13,7 @@ typedef struct {
 // Whether each of the argument's rows is whole, aligned pieces of 16 bytes.
 static bool has_aligned_rows(const Kernel *k, int arg) {
     const KernelArg *own = &k->args.items[arg];
-    const int64_t *strides = k->attention.strides[arg];
+    const int64_t *strides = k->library_args.items[arg].strides;
     if (!own->node || arg == FLASH_BIAS || arg == FLASH_KEY) return false;
     int64_t unit = WIDEST_ACCESS / dtype_bytes(own->node->dtype);
     return strides[3] == 1 && !((own->offset | strides[0] | strides[1] | strides[2] | k->attention.size |

@@ -36,19 +36,31 @@ static bool compile(const Nvrtc *nvrtc, const char *source, Strings options, Pro
 }
 
 // ptxas reports, under "Function properties for NAME", "N bytes spill stores" and then "Used N registers".
-static bool read_resources(Program *program, const char *log, Arena *scratch, Error *error) {
+// The kernels run without the report, so one that it leaves out keeps 0 registers, for "unknown".
+static void read_resources(Program *program, const char *log, Arena *scratch) {
     for (int i = 0; i < program->kernels.count; i++) {
         KernelInfo *kernel = &program->kernels.items[i];
-        if (is_gemm(kernel) || is_collective(kernel)) continue;
+        if (is_gemm(kernel) || is_collective(kernel) || is_copy(kernel)) continue;
         const char *report = strstr(log, arena_format(scratch, "properties for %s\n", kernel->symbol));
         const char *spills = report ? strstr(report, "stack frame, ") : NULL,
                    *registers = report ? strstr(report, "Used ") : NULL;
-        if (!spills || !registers)
-            return FAIL_ENVIRONMENT(error, "NVRTC did not report the registers of %s", kernel->symbol);
+        if (!spills || !registers) continue;
         kernel->cuda.spilled_bytes = strtoll(spills + strlen("stack frame, "), NULL, 10);
         kernel->cuda.registers = strtoll(registers + strlen("Used "), NULL, 10);
     }
-    return true;
+}
+
+static Strings choose_flags(const Nvrtc *nvrtc, Target target, Arena *arena) {
+    // Contraction is off so that a recomputed value has the same bits in every kernel.
+    static const char *const always[] = {"--std=c++17", "--fmad=false", "-default-device", "-w",
+                                         "--ptxas-options=-v"};
+    Strings flags = {0};
+    VEC_PUSH(arena, flags, arena_format(arena, "--gpu-architecture=sm_%d", target.sm));
+    for (int i = 0; i < COUNT_OF(always); i++) VEC_PUSH(arena, flags, always[i]);
+    // A hit in NVRTC's own cache skips ptxas, and so its report. Versions without a cache refuse the flag.
+    bool has_cache = nvrtc->major > 12 || (nvrtc->major == 12 && nvrtc->minor >= 9);
+    if (has_cache) VEC_PUSH(arena, flags, "--no-cache");
+    return flags;
 }
 
 static bool build_through_cache(const Nvrtc *nvrtc, const Strings *sources, Target target, Program *program,
@@ -60,17 +72,11 @@ static bool build_through_cache(const Nvrtc *nvrtc, const Strings *sources, Targ
     for (int i = 0; i < sources->count; i++) text_put(&text, sources->items[i]);
     Bytes source = text_finish(&text, scratch);
 
-    // Contraction is off so that a recomputed value has the same bits in every kernel.
-    const char *flags[] = {arena_format(scratch, "--gpu-architecture=sm_%d", target.sm),
-                           "--std=c++17",
-                           "--fmad=false",
-                           "-default-device",
-                           "-w",
-                           "--ptxas-options=-v"};
+    Strings flags = choose_flags(nvrtc, target, scratch);
     Digest key = digest_templates("cuda/"), keys[OUTPUTS];
     digest_add(&key, source);
     digest_add_string(&key, arena_format(scratch, "%d.%d", nvrtc->major, nvrtc->minor));
-    for (int i = 0; i < COUNT_OF(flags); i++) digest_add_string(&key, flags[i]);
+    for (int i = 0; i < flags.count; i++) digest_add_string(&key, flags.items[i]);
 
     Bytes outputs[OUTPUTS];
     bool cached = true;
@@ -79,16 +85,15 @@ static bool build_through_cache(const Nvrtc *nvrtc, const Strings *sources, Targ
         keys[i] = key;
         cached = cached && cache_get(cache, key, i == LOG ? scratch : &program->arena, &outputs[i]);
     }
-    if (!cached &&
-        !compile(nvrtc, source.data, (Strings){flags, COUNT_OF(flags)}, program, outputs, scratch, error))
-        return false;
+    if (!cached && !compile(nvrtc, source.data, flags, program, outputs, scratch, error)) return false;
     for (int i = 0; i < OUTPUTS && !cached; i++)
         if (!cache_put(cache, keys[i], outputs[i], error)) return false;
     if (!cached) cache_trim(cache);
     program->image = outputs[CUBIN];
     program->ptx = outputs[PTX];
     program->toolkit = nvrtc->major;
-    return read_resources(program, outputs[LOG].data, scratch, error);
+    read_resources(program, outputs[LOG].data, scratch);
+    return true;
 }
 
 bool cuda_build(const Strings *sources, Target target, Program *program, Error *error) {

@@ -13,6 +13,7 @@ enum {
 };
 
 bool moves_packs(const Kernel *k, const Instr *instr) {
+    if (dtype_has_blocks(instr->dtype)) return false;
     if (instr->kind == INSTR_GATHER || instr->kind == INSTR_SCATTER)
         return instr->varies && !k->body.items[instr->in[0]].varies;
     return instr->varies && (instr->kind == INSTR_LOAD || instr_is_effect(instr));

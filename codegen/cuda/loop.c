@@ -12,11 +12,6 @@ typedef struct {
 } Loop;
 
 #define LINE(...) print_line(l->p, __VA_ARGS__)
-// NOLINTBEGIN(bugprone-macro-parentheses): it declares them
-#define EACH_INSTR(i, instr)                                                                                 \
-    for (int i = 0; i < l->k->body.count; i++)                                                               \
-        for (const Instr *instr = &l->k->body.items[i]; instr; instr = NULL)
-// NOLINTEND(bugprone-macro-parentheses)
 
 static const char *join_of(Loop *l, const Instr *reduction) {
     return arena_format(&l->arena, "%s_%s", reduction->op->combine->name, register_type(reduction->dtype));
@@ -91,6 +86,8 @@ static void print_lane_effect(Loop *l, int i, const Instr *instr) {
         LINE("%s[lane] = %s(%s[lane], v%d);", own, join_of(l, instr), own, x);
     else if (instr->kind == INSTR_REDUCE_COLUMNS)
         LINE("y%d[lane] = row > top ? %s(x%d[lane], v%d) : v%d;", i, join_of(l, instr), i, x, x);
+    else if (instr_scans_floats(instr))
+        LINE("y%d[lane] = running%d[lane].advance(v%d, v%d);", i, i, y, x);
     else if (instr->kind == INSTR_SCAN)
         LINE("y%d[lane] = row > top ? add_%s(mul_%s(v%d, y%d[lane]), v%d) : v%d;", i, type, type, y, i, x, x);
     else if (moves_packs(l->k, instr))
@@ -105,7 +102,8 @@ static bool stores_pack(const Loop *l, const Instr *instr) {
 }
 
 static void print_before_lanes(Loop *l, int stage, const bool *needed) {
-    EACH_INSTR(i, instr) {
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
         bool purpose = is_purpose_of(instr, stage),
              adds_to_memory = purpose && stores_pack(l, instr) &&
                               (instr->kind == INSTR_SCATTER || instr->kind == INSTR_REDUCE_COLUMNS);
@@ -129,16 +127,21 @@ static void print_sweep(Loop *l, int stage) {
     LINE("UNROLLED for (int lane = 0; lane < LANES; lane++) {");
     LINE("if (lane >= lanes) break;");
     LINE("const i64 at = first_at + lane;");
-    EACH_INSTR(i, instr) {
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
         if (!needed[i]) continue;
         LINE("const v%s v%d = %s;", register_type(instr->dtype), i,
              moves_packs(l->k, instr)
                  ? arena_format(&l->arena, "x%d%s[lane]", i, is_held(l, instr) ? "[chunk]" : "")
                  : value_expression(l->k, instr, &l->arena));
     }
-    EACH_INSTR(i, instr) if (is_purpose_of(instr, stage)) print_lane_effect(l, i, instr);
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
+        if (is_purpose_of(instr, stage)) print_lane_effect(l, i, instr);
+    }
     LINE("}");
-    EACH_INSTR(i, instr) {
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
         if (!is_purpose_of(instr, stage)) continue;
         if (instr->peak)
             LINE("sum%d.add_exponentials(y%d, lanes, old_peak%d, v%d);", i, i, i, instr->peak);
@@ -153,7 +156,8 @@ static void print_sweep(Loop *l, int stage) {
 // All at once, so that they are in flight together.
 static void print_held_loads(Loop *l, int stage) {
     bool any = false;
-    EACH_INSTR(i, instr) {
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
         if (!is_held(l, instr) || instr->stage != stage) continue;
         LINE("%s x%d[CHUNKS] = {};", pack_type(l, instr), i);
         any = true;
@@ -161,8 +165,10 @@ static void print_held_loads(Loop *l, int stage) {
     if (!any) return;
     open_chunks(l);
     print_position(l);
-    EACH_INSTR(i, instr)
-    if (is_held(l, instr) && instr->stage == stage) LINE("x%d[chunk].load%s);", i, pack_access(l, instr));
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
+        if (is_held(l, instr) && instr->stage == stage) LINE("x%d[chunk].load%s);", i, pack_access(l, instr));
+    }
     LINE("}");
 }
 
@@ -188,7 +194,10 @@ static void print_row_instr(Loop *l, int i, const Instr *instr) {
 
 static void print_once_a_row(Loop *l, int stage) {
     if (!stage) LINE("const Index run = row * (COLUMNS / RUN);");
-    EACH_INSTR(i, instr) if (instr->stage == stage && !instr->varies) print_row_instr(l, i, instr);
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
+        if (instr->stage == stage && !instr->varies) print_row_instr(l, i, instr);
+    }
 }
 
 static void print_row(Loop *l) {
@@ -196,7 +205,8 @@ static void print_row(Loop *l) {
         bool sweeps = false;
         print_once_a_row(l, stage);
         print_held_loads(l, stage);
-        EACH_INSTR(i, instr) {
+        for (int i = 0; i < l->k->body.count; i++) {
+            const Instr *instr = &l->k->body.items[i];
             sweeps |= is_purpose_of(instr, stage);
             if (instr_accumulates_in(instr, stage) && is_long_sum(l, instr)) LINE("LongSum sum%d;", i);
             if (instr_accumulates_in(instr, stage))
@@ -208,8 +218,10 @@ static void print_row(Loop *l) {
 
 // What lasts from row to row: column sums, and a scan's last values.
 static void print_carried(Loop *l) {
-    EACH_INSTR(i, instr) {
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
         if (instr->kind == INSTR_SCAN) LINE("v%s y%d[LANES] = {};", register_type(instr->dtype), i);
+        if (instr_scans_floats(instr)) LINE("RunningSum running%d[LANES];", i);
         if (!sums_in_registers(l, instr)) continue;
         LINE("v%s y%d[CHUNKS][LANES];", register_type(instr->dtype), i);
         LINE("UNROLLED for (int i = 0; i < CHUNKS * LANES; i++) y%d[i / LANES][i %% LANES] = %s;", i,
@@ -218,7 +230,8 @@ static void print_carried(Loop *l) {
 }
 
 static void print_column_sums(Loop *l) {
-    EACH_INSTR(i, instr) {
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
         if (!sums_in_registers(l, instr)) continue;
         LINE("UNROLLED for (int chunk = 0; chunk < CHUNKS; chunk++) {");
         if (l->g->deal == DEAL_ROWS) LINE("const Index column = (chunk * ACROSS + member) * LANES;");
@@ -231,8 +244,8 @@ static void print_column_sums(Loop *l) {
 }
 
 static void print_by_packs(Loop *l) {
-    LINE("const Index slot = (Index)block * ACROSS + member, top = slot / PACKS * BLOCK, column = slot %% "
-         "PACKS * LANES;");
+    LINE("const Index slot = (Index)block * ACROSS + member;");
+    LINE("const Index top = slot / PACKS * BLOCK, column = slot %% PACKS * LANES;");
     LINE("const int chunk = 0;");
     print_carried(l);
     LINE("#pragma unroll 1");
@@ -244,7 +257,10 @@ static void print_by_packs(Loop *l) {
 
 static void print_by_rows(Loop *l) {
     bool sums_columns = false;
-    EACH_INSTR(i, instr) sums_columns |= instr->kind == INSTR_REDUCE_COLUMNS;
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
+        sums_columns |= instr->kind == INSTR_REDUCE_COLUMNS;
+    }
     LINE("constexpr Index TALL = %s;", sums_columns ? "BLOCK" : "DOWN");
     LINE("const Index top = block * TALL;");
     print_carried(l);
@@ -260,7 +276,10 @@ static void print_by_rows(Loop *l) {
 // Each destination has one owner, which meets its rows in order, so the sums need no atomics and never vary.
 static void print_by_destinations(Loop *l) {
     int index = 0;
-    EACH_INSTR(i, instr) if (instr->kind == INSTR_SCATTER) index = instr->in[0];
+    for (int i = 0; i < l->k->body.count; i++) {
+        const Instr *instr = &l->k->body.items[i];
+        if (instr->kind == INSTR_SCATTER) index = instr->in[0];
+    }
     LINE("constexpr Index OWNERS = %" PRId64 ", STRIPS = (PACKS + WARP - 1) / WARP;", l->g->owners);
     LINE("const Index warp = (Index)block * DOWN + team, top = warp / STRIPS / OWNERS * BLOCK;");
     LINE("const Index column = (warp %% STRIPS * WARP + member) * LANES;");

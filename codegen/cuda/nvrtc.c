@@ -1,8 +1,8 @@
 #include "codegen/cuda/nvrtc.h"
 
-#include <dlfcn.h>
+#include <stdio.h>
 
-#include "base/library.h"
+#include "model/toolkit.h"
 
 static bool load_functions(Nvrtc *nvrtc, Error *error) {
     const LibraryFunction functions[] = {
@@ -19,23 +19,21 @@ static bool load_functions(Nvrtc *nvrtc, Error *error) {
            FAIL_ENVIRONMENT(error, "NVRTC does not report its version");
 }
 
-bool nvrtc_open(Nvrtc *nvrtc, Error *error) {
-    Arena arena = {0};
-    *nvrtc = (Nvrtc){0};
-    static const char *const names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", NULL};
-    const char *prefix = NULL;
-    nvrtc->library = open_toolkit_library(names, &arena, &prefix);
-    bool ok = nvrtc->library
-                  ? load_functions(nvrtc, error)
-                  : FAIL_ENVIRONMENT(error, "cannot load NVRTC (libnvrtc.so); install the CUDA toolkit 12 "
-                                            "or later, or set CUDA_HOME to its folder");
+const char *const nvrtc_names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", NULL};
+
+bool nvrtc_adopt(Nvrtc *nvrtc, void *library, Error *error) {
+    *nvrtc = (Nvrtc){.library = library};
+    if (!library) return FAIL_ENVIRONMENT(error, "cannot load NVRTC (libnvrtc.so); " TOOLKIT_ADVICE);
+    if (!load_functions(nvrtc, error)) return false;
     // NVRTC opens this by its bare name, which fails off the library path unless it is loaded already.
-    if (ok)
-        nvrtc->builtins =
-            dlopen(arena_format(&arena, "%slibnvrtc-builtins.so.%d.%d", prefix, nvrtc->major, nvrtc->minor),
-                   RTLD_NOW);
-    arena_free(&arena);
-    return ok;
+    char builtins[64];
+    snprintf(builtins, sizeof builtins, "libnvrtc-builtins.so.%d.%d", nvrtc->major, nvrtc->minor);
+    nvrtc->builtins = open_library_beside(library, builtins);
+    return true;
+}
+
+bool nvrtc_open(Nvrtc *nvrtc, Error *error) {
+    return nvrtc_adopt(nvrtc, open_toolkit_library(nvrtc_names), error);
 }
 
 Bytes nvrtc_fetch(struct NvrtcOutput output, void *program, Arena *arena) {

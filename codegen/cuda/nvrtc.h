@@ -20,6 +20,10 @@ typedef struct {
     } log, ptx, cubin;
 } Nvrtc;
 
+extern const char *const nvrtc_names[];
+
 MUST_USE bool nvrtc_open(Nvrtc *nvrtc, Error *error);
+// The same, for a library that the caller has tried to open.
+MUST_USE bool nvrtc_adopt(Nvrtc *nvrtc, void *library, Error *error);
 // Empty if NVRTC has none to give.
 Bytes nvrtc_fetch(struct NvrtcOutput output, void *program, Arena *arena);

@@ -1,7 +1,7 @@
 // CUDA kernels' entry points: alone, or as a batch of loops that share a launch. Grids are one-dimensional.
 #include "base/map.h"
-#include "model/signature.h"
 #include "codegen/cuda/cuda.h"
+#include "model/signature.h"
 
 // A roofline: the data sheet's peaks, which real kernels fall short of, and a guess at what a launch costs.
 void model_time(KernelInfo *info, int64_t teraflops) {
@@ -55,15 +55,20 @@ static void print_loop(Printer *p, KernelInfo *info) {
     print_line(p, "}");
 }
 
-static void print_selection(Printer *p, KernelInfo *info) {
+// A block of threads has each row.
+static void print_by_rows(Printer *p, KernelInfo *info) {
+    const char *name = group_anchor(p->kernel->group)->op->library.kernel;
     info->pieces = p->kernel->rows;
     info->cuda = (CudaKernel){BLOCK_THREADS, 2 * (int64_t)EXCHANGE_BYTES};
     model_time(info, H100_F32);
+    print_line(p, "#include \"%s.cuh\"", name);
     print_entry(p, info);
-    print_line(p, "const SelectionShape shape = {");
-    print_selection_shape(p);
+    print_line(p, "const LibraryCall call = {");
+    print_library_call(p);
     print_line(p, "};");
-    print_line(p, "selection(shape, a0, a1);");
+    print_line(p, "%s(call,", name);
+    for (int i = 0; i < p->kernel->args.count; i++)
+        print_line(p, "    a%d%s", i, i + 1 < p->kernel->args.count ? "," : ");");
     print_line(p, "}");
 }
 
@@ -85,7 +90,7 @@ void cuda_print(const Kernel *kernel, KernelInfo *info, Text *out) {
     static void (*const printers[])(Printer *, KernelInfo *) = {[KERNEL_LOOP] = print_loop,
                                                                 [KERNEL_GEMM] = print_gemm,
                                                                 [KERNEL_ATTENTION] = print_attention,
-                                                                [KERNEL_SELECTION] = print_selection};
+                                                                [KERNEL_BY_ROWS] = print_by_rows};
     printers[kernel->kind](&(Printer){kernel, out}, info);
 }
 

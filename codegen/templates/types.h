@@ -13,8 +13,21 @@ typedef unsigned short mem_f16;
 typedef unsigned short mem_bf16;
 typedef float mem_f32;
 
+// Blocks, as in model/blocks.h.
+enum { BLOCK_SIZE = 32, HALF_BLOCK = BLOCK_SIZE / 2 };
+typedef struct {
+    mem_f16 scale;
+    signed char steps[BLOCK_SIZE];
+} mem_q8_0;
+typedef struct {
+    mem_f16 scale;
+    unsigned char steps[HALF_BLOCK];
+} mem_q4_0;
+#define STEP_q8_0(block, i) ((block)->steps[i])
+#define STEP_q4_0(block, i) (((block)->steps[(i) % HALF_BLOCK] >> (i) / HALF_BLOCK * 4 & 15) - 8)
+
 // How a matmul's or attention's operand is stored.
-typedef enum { FORMAT_f32, FORMAT_bf16, FORMAT_f16 } Format;
+typedef enum { FORMAT_f32, FORMAT_bf16, FORMAT_f16, FORMAT_q8_0, FORMAT_q4_0 } Format;
 
 // The lane count of an access that happens once a row.
 #define ONCE (-1)
@@ -40,12 +53,14 @@ typedef struct {
     Format formats[ARG_COUNT];
 } AttentionShape;
 
-// The `count` largest or smallest of each row.
+// What the kernel of a library op that is launched by rows is told.
 typedef struct {
-    i64 rows, columns, count;
-    i64 row_stride, column_stride;
-    int largest;
-} SelectionShape;
+    struct {
+        i64 sizes[4], strides[4];
+        int is_float;
+    } tensors[8]; // the operands, and then the results
+    i64 attributes[8];
+} LibraryCall;
 
 // An integer that orders elements from worst to best: by value, NaN being the largest and -0 equal to 0, and
 // then by position, earlier being better. `bits` are the float's, as an int.

@@ -1,20 +1,23 @@
 // Reading a config's settings into a template's blanks.
 #include <math.h>
 
+#include "base/template.h"
 #include "frontend/import/importer.h"
 
 void fill(Importer *im, const char *blank, const char *text) {
-    map_put(&im->arena, &im->blanks, blank, (void *)text);
+    fill_blank(&im->arena, &im->blanks, blank, text);
 }
 
-const char *number_text(Importer *im, double number) {
+void fill_members(Importer *im, const char *blank, JsonTree *tree) {
     Text text = {0};
-    text_json_number(&text, number);
-    return text_finish(&text, &im->arena).data;
+    json_print_inline(&text, tree);
+    fill(im, blank, arena_substring(&im->arena, text.data + 1, text.length - 2));
+    text_free(&text);
+    json_free(tree);
 }
 
 double fill_number(Importer *im, const char *blank, double number) {
-    fill(im, blank, number_text(im, number));
+    fill(im, blank, arena_string(&im->arena, phrase_double(number).text));
     return number;
 }
 
@@ -54,10 +57,10 @@ void copy_padding(Importer *im, double vocabulary, double fallback) {
     if (value && (value->number >= vocabulary || value->number < -vocabulary))
         error_set_at(im->error, value->pos, "'pad_token_id' is outside the vocabulary");
     bool pads = value || (fallback >= 0 && !json_get(im->config, "pad_token_id"));
-    fill(im, "padding",
-         pads ? arena_format(&im->arena, ", \"padding_idx\": %s",
-                             number_text(im, value ? value->number : fallback))
-              : "");
+    JsonTree *table = json_new_object();
+    json_add_string(table, "std", "std");
+    if (pads) json_add_double(table, "padding_idx", value ? value->number : fallback);
+    fill_members(im, "table_settings", table);
 }
 
 void choose_activation(Importer *im, const char *key, const char *fallback) {
@@ -70,8 +73,10 @@ void choose_activation(Importer *im, const char *key, const char *fallback) {
     int index = word_index(names, fallback);
     if (value && !json_expect_word(value, names, arena_format(&im->arena, "'%s'", key), &index, im->error))
         return;
-    fill(im, "activation", arena_format(&im->arena, "\"%s\"", ops[index]));
-    fill(im, "approximate", index < TANH_FORMS ? ", \"approximate\": \"tanh\"" : "");
+    JsonTree *node = json_new_object();
+    json_add_string(node, "op", ops[index]);
+    if (index < TANH_FORMS) json_add_string(node, "approximate", "tanh");
+    fill_members(im, "activation", node);
 }
 
 void require_multiple(Importer *im, double whole, const char *what, double part, const char *parts) {

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/embedded.h"
+#include "base/template.h"
 
 const char *const imported_loss_names[] = {"cross-entropy", "grpo", NULL};
 
@@ -29,24 +30,33 @@ static void choose_head(Importer *im, const Family *family, const CheckpointFact
                             ? "lm_head"
                             : arena_format(&im->arena, "%s%s", facts->prefix, family->table);
     fill(im, "table", table);
-    fill(im, "head",
-         tied ? arena_format(&im->arena, "\"op\": \"linear\", \"in\": [\"x\", \"%s.weight\"]", table)
-              : "\"op\": \"Linear\", \"name\": \"lm_head\", \"in\": [\"x\"], \"Out\": \"V\", \"bias\": "
-                "false, \"std\": \"std\"");
+
+    JsonTree *head = json_new_object();
+    json_add_string(head, "op", tied ? "linear" : "Linear");
+    JsonTree *operands = json_add_list(head, "in");
+    json_add_string(operands, NULL, "x");
+    if (tied) {
+        json_add_string(operands, NULL, arena_format(&im->arena, "%s.weight", table));
+    } else {
+        json_add_string(head, "name", "lm_head");
+        json_add_string(head, "Out", "V");
+        json_add_bool(head, "bias", false);
+        json_add_string(head, "std", "std");
+    }
+    fill_members(im, "head", head);
 }
 
 static void choose_stop_tokens(Importer *im, const CheckpointFacts *facts) {
     const Json *stop = json_get(facts->generation_config, "eos_token_id");
     if (!stop) stop = json_get(im->config, "eos_token_id");
     bool several = stop && stop->kind == JSON_ARRAY;
-    Text list = {0};
+    JsonTree *list = json_new_list();
     for (int i = 0; stop && i < (several ? stop->count : 1); i++) {
         int64_t token;
         if (json_count(several ? &stop->items[i] : stop, &token) && token <= INT32_MAX)
-            text_printf(&list, "%s%" PRId64, list.length ? ", " : "", token);
+            json_add_integer(list, NULL, token);
     }
-    fill(im, "stop", arena_string(&im->arena, text_string(&list)));
-    text_free(&list);
+    fill_members(im, "stop", list);
 }
 
 static bool is_among(const char *patterns, const char *key, Arena *arena) {
@@ -106,14 +116,6 @@ static void choose_loss(Importer *im, ImportedLoss loss) {
     }
 }
 
-static void expand_template(Importer *im, const char *text, Text *out) {
-    for (const char *blank; (blank = strstr(text, "${")); text = strchr(blank, '}') + 1) {
-        text_append(out, text, (size_t)(blank - text));
-        text_put(out, map_get(&im->blanks, arena_substring(&im->arena, blank + 2, strcspn(blank + 2, "}"))));
-    }
-    text_printf(out, "%s\n", text);
-}
-
 bool import_config(const Json *config, const Family *family, const CheckpointFacts *facts, ImportedLoss loss,
                    Text *model, Sink warnings, Error *error) {
     Importer im = {.config = config, .error = error};
@@ -128,7 +130,10 @@ bool import_config(const Json *config, const Family *family, const CheckpointFac
     choose_loss(&im, loss);
     fill(&im, "name", family->model_type);
     fill(&im, "prefix", facts->prefix);
-    if (!error->status) expand_template(&im, template_text(&im, family->template), model);
+    if (!error->status) {
+        expand_template(model, template_text(&im, family->template), &im.blanks);
+        text_put(model, "\n");
+    }
     arena_free(&im.arena);
     return !error->status;
 }

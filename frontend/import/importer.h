@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "base/json_writer.h"
 #include "base/map.h"
 
 typedef struct Importer Importer;
@@ -41,7 +42,8 @@ struct Importer {
 extern const Family gpt2_family, llama_family, qwen2_family, opt_family;
 
 void fill(Importer *im, const char *blank, const char *text);
-const char *number_text(Importer *im, double number);
+// With the members of an object or list, for the template to enclose. It frees the tree.
+void fill_members(Importer *im, const char *blank, JsonTree *tree);
 double fill_number(Importer *im, const char *blank, double number);
 // NULL for an absent or null key, and after an error.
 const Json *setting_in(Importer *im, const Json *object, const char *key, JsonKind kind);

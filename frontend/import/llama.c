@@ -49,7 +49,7 @@ static double kept_share(Importer *im, double frequency, double positions) {
 }
 
 static void choose_rope(Importer *im, double size, double positions) {
-    enum { PLAIN, LINEAR, LLAMA3, ON_A_LINE = 6 };
+    enum { PLAIN, LINEAR, LLAMA3 };
     static const char *const kinds[] = {"default", "linear", "llama3", NULL};
     const Json *named = rope_setting(im, "rope_type", JSON_STRING),
                *share = rope_setting(im, "partial_rotary_factor", JSON_NUMBER);
@@ -64,18 +64,21 @@ static void choose_rope(Importer *im, double size, double positions) {
     refuse_other_rope_settings(im, "rope_parameters");
     refuse_other_rope_settings(im, "rope_scaling");
     double theta = rope_number(im, "rope_theta", 10000);
-    Text text = {0};
-    text_printf(&text,
-                kind ? "\"comment\": \"theta %s, with %s scaling\", \"frequencies\": [" : "\"theta\": %s",
-                number_text(im, theta), kinds[kind]);
-    for (int j = 0; kind && 2 * j < size && !im->error->status; j++) {
-        double frequency = pow(theta, -2 * j / size),
-               kept = kind == LLAMA3 ? kept_share(im, frequency, positions) : 0;
-        text_printf(&text, "%s%s", j ? "," : "", j % ON_A_LINE ? " " : "\n          ");
-        text_json_float(&text, (float)(frequency * (kept + (1 - kept) / rope_number(im, "factor", 0))));
+    JsonTree *rope = json_new_object();
+    if (kind == PLAIN) {
+        json_add_double(rope, "theta", theta);
+    } else {
+        json_add_string(
+            rope, "comment",
+            arena_format(&im->arena, "theta %s, with %s scaling", phrase_double(theta).text, kinds[kind]));
+        JsonTree *frequencies = json_add_list(rope, "frequencies");
+        for (int j = 0; 2 * j < size && !im->error->status; j++) {
+            double frequency = pow(theta, -2 * j / size);
+            double kept = kind == LLAMA3 ? kept_share(im, frequency, positions) : 0;
+            json_add_f32(frequencies, NULL, frequency * (kept + (1 - kept) / rope_number(im, "factor", 0)));
+        }
     }
-    text_put(&text, kind ? "]" : "");
-    fill(im, "rope", text_finish(&text, &im->arena).data);
+    fill_members(im, "rope", rope);
 }
 
 static void read_shared(Importer *im, double vocabulary, double inner, double key_heads, double positions) {

@@ -1,4 +1,5 @@
 // Follows a Sequential or Functional model from its inputs to its outputs.
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/bounds.h"
@@ -9,15 +10,12 @@ enum { DEFAULT_BATCH = 32, DEFAULT_LENGTH = 16, MOST_CALLS = 10000 };
 // One call of a model, which may be a layer of another.
 typedef struct {
     const char *prefix;
-    bool frozen;
+    bool frozen, inference;
     int depth;
     Map tensors; // by layer, call and result
 } Frame;
 
-static bool is_of_class(const Json *entry, const char *name) {
-    const char *own = json_get_string(entry, "class_name");
-    return own && !strcmp(own, name);
-}
+typedef VEC(const Json *) Histories;
 
 static bool is_model(const Json *entry) {
     return is_of_class(entry, "Sequential") || is_of_class(entry, "Functional");
@@ -31,29 +29,58 @@ static const char *name_of(Keras *k, const Json *entry) {
     return name ? name->string : "";
 }
 
+static const char *input_dtype(const char *type) {
+    if (!type) return "f32";
+    if (!strcmp(type, "bool")) return "bool";
+    if (!strcmp(type, "int64") || !strcmp(type, "uint64") || !strcmp(type, "uint32")) return "i64";
+    return strstr(type, "int") ? "i32" : "f32";
+}
+
 static Tensor declare_input(Keras *k, const char *name, const Json *where, const Json *sizes,
                             const char *type) {
-    Tensor x = {quoted(k, name), SHAPE(BATCH_AXIS)};
+    Tensor x = {named(name), SHAPE(BATCH_AXIS)};
     if (!sizes || !sizes->count || sizes->count >= MAX_USER_RANK)
         refuse(k, where, "the model's input needs a shape; begin it with keras.Input");
     for (; sizes && x.shape.rank < sizes->count && !k->error->status; x.shape.rank++)
         if (!json_count(&sizes->items[x.shape.rank], &x.shape.dims[x.shape.rank]))
             x.shape.dims[x.shape.rank] = BATCH_AXIS - ++k->lengths;
-    const char *dtype = !type                    ? "f32"
-                        : !strcmp(type, "bool")  ? "bool"
-                        : !strcmp(type, "int64") ? "i64"
-                        : strstr(type, "int")    ? "i32"
-                                                 : "f32";
-    text_printf(&k->inputs, "%s\n    %s: {\"shape\": %s, \"dtype\": \"%s\"}", k->inputs.length ? "," : "",
-                x.name, shape_as_text(k, x.shape), dtype);
-    map_put(&k->arena, &k->declared, x.name, k);
+    add_input(k, name, x.shape, input_dtype(type));
+    map_put(&k->arena, &k->declared, name, k);
+    VEC_PUSH(&k->arena, k->input_names, name);
     return x;
 }
 
-static Tensor input_layer(Keras *k, const Json *entry) {
+// Keras converts what a model is given to its input's type, and adds or drops a last axis of one.
+static Tensor fit_to_input(Keras *k, const Frame *frame, const Json *entry, Tensor x) {
+    Layer layer = {.entry = entry, .path = arena_format(&k->arena, "%s%s", frame->prefix, name_of(k, entry))};
+    const Json *config = json_get(entry, "config"), *sizes = option(k, config, "batch_shape", JSON_ARRAY);
+    const char *type = json_get_string(config, "dtype");
+    if (type && (!strcmp(type, "float16") || !strcmp(type, "bfloat16"))) {
+        Value rounded = add_cast(k, &layer, ".rounded", x.value, *type == 'b' ? "bf16" : "f16");
+        x = (Tensor){add_cast(k, &layer, "", rounded, "f32"), x.shape};
+    } else if (frame->depth && strcmp(input_dtype(type), "f32") != 0)
+        x = (Tensor){add_cast(k, &layer, "", x.value, input_dtype(type)), x.shape};
+
+    int last = x.shape.rank - 1;
+    if (!sizes || sizes->count == x.shape.rank || last < 0) return x;
+    if (sizes->count == last && x.shape.dims[last] == 1) {
+        Tensor y = new_result(k, &layer, shape_remove(x.shape, last));
+        add_along(k, y.value, "squeeze", IN(x.value), -1);
+        return y;
+    }
+    if (sizes->count == last + 2 && sizes->count < MAX_USER_RANK && sizes->items[last + 1].number == 1) {
+        Tensor y = new_result(k, &layer, shape_insert(x.shape, last + 1, 1));
+        add_along(k, y.value, "unsqueeze", IN(x.value), -1);
+        return y;
+    }
+    return x;
+}
+
+static Tensor input_layer(Keras *k, const Frame *frame, const Json *entry) {
     const Json *config = json_get(entry, "config");
-    return declare_input(k, name_of(k, entry), entry, option(k, config, "batch_shape", JSON_ARRAY),
-                         json_get_string(config, "dtype"));
+    Tensor x = declare_input(k, name_of(k, entry), entry, option(k, config, "batch_shape", JSON_ARRAY),
+                             json_get_string(config, "dtype"));
+    return fit_to_input(k, frame, entry, x);
 }
 
 static const char *tensor_key(Keras *k, const char *layer, double call, double result) {
@@ -69,55 +96,93 @@ static const char *history_key(Keras *k, const Json *history) {
     return tensor_key(k, history->items[0].string, history->items[1].number, history->items[2].number);
 }
 
-// Every tensor that is named within, in order, and with `numbers` every number. False if one is not made yet.
-static bool collect(Keras *k, const Frame *frame, const Json *json, bool numbers, Tensors *found) {
+static int compare_keys(const void *a, const void *b) {
+    return strcmp(((const Json *)a)->key, ((const Json *)b)->key);
+}
+
+// Keras flattens a dict in the order of its keys.
+static Json in_keras_order(Keras *k, const Json *json) {
+    Json ordered = *json;
+    if (json->kind != JSON_OBJECT || !json->count) return ordered;
+    ordered.items = arena_copy(&k->arena, json->items, (size_t)json->count * sizeof *json->items);
+    qsort(ordered.items, (size_t)ordered.count, sizeof *ordered.items, compare_keys);
+    return ordered;
+}
+
+// Every tensor and number within, in order. False if one is not made yet.
+static bool collect(Keras *k, const Frame *frame, const Json *json, Tensors *found) {
     if (is_of_class(json, "__keras_tensor__")) json = json_get(json_get(json, "config"), "keras_history");
     if (!json) return true;
-    if (is_of_class(json, "__tensor__") || is_of_class(json, "__numpy__"))
-        refuse(k, json, "tpcc does not import a constant tensor");
-    if (numbers && json->kind == JSON_NUMBER)
-        VEC_PUSH(&k->arena, *found, (Tensor){number_as_text(k, json->number)});
+    if (constant_number(json)) {
+        VEC_PUSH(&k->arena, *found, (Tensor){literal(constant_number(json)->number)});
+        return true;
+    }
     if (is_history(json)) {
         const Tensor *tensor = map_get(&frame->tensors, history_key(k, json));
         if (tensor) VEC_PUSH(&k->arena, *found, *tensor);
         return tensor;
     }
-    for (int i = 0; i < json->count; i++)
-        if (!collect(k, frame, &json->items[i], numbers, found)) return false;
+    Json ordered = in_keras_order(k, json);
+    for (int i = 0; i < ordered.count; i++)
+        if (!collect(k, frame, &ordered.items[i], found)) return false;
     return true;
+}
+
+// The histories within a model's input_layers or output_layers. Those of the outermost model keep the file's
+// order, which is the user's.
+static void list_histories(Keras *k, const Frame *frame, const Json *json, Histories *found) {
+    if (!json) return;
+    if (is_history(json)) {
+        VEC_PUSH(&k->arena, *found, json);
+        return;
+    }
+    Json ordered = frame->depth ? in_keras_order(k, json) : *json;
+    for (int i = 0; i < ordered.count; i++) list_histories(k, frame, &ordered.items[i], found);
 }
 
 static Tensors call_model(Keras *k, Frame frame, const Json *entry, Tensors in);
 
 static Tensors call_layer(Keras *k, const Frame *frame, Layer layer) {
+    const Json *training = call_argument(layer.kind, layer.call, "training");
+    bool stops_dropout = training && training->kind != JSON_NULL && k->training_rule == TRAINING_HONOURED;
     layer.config = json_get(layer.entry, "config");
     layer.path = arena_format(&k->arena, "%s%s", frame->prefix, name_of(k, layer.entry));
     layer.frozen = frame->frozen || !flag_option(k, layer.config, "trainable", true);
-    if (!layer.in.count) refuse(k, layer.entry, "the layer '%s' has no input", layer.path);
+    layer.inference = frame->inference || stops_dropout;
+    if (stops_dropout) k->inference_call = layer.path;
+    if (!layer.in.count || is_of_class(layer.entry, "InputLayer"))
+        refuse(k, layer.entry, "the layer '%s' has no input", layer.path);
     if (++k->calls > MOST_CALLS || frame->depth > DEEPEST_NESTING)
         refuse(k, layer.entry, "the model has more than %d layers, or nests too deep", MOST_CALLS);
     Tensors out = {0};
     if (k->error->status) return out;
-    // A model's own flag is not looked at: setting it sets its layers', which may then be set back.
-    if (is_model(layer.entry))
-        return call_model(
-            k, (Frame){arena_format(&k->arena, "%s.", layer.path), frame->frozen, frame->depth + 1},
-            layer.entry, layer.in);
+    if (is_model(layer.entry)) {
+        // A model's own flag is not looked at: setting it sets its layers', which may then be set back.
+        Frame inner = {.prefix = arena_format(&k->arena, "%s.", layer.path),
+                       .frozen = frame->frozen,
+                       .inference = layer.inference,
+                       .depth = frame->depth + 1};
+        return call_model(k, inner, layer.entry, layer.in);
+    }
     VEC_PUSH(&k->arena, out, apply_layer(k, &layer));
     return out;
+}
+
+static Tensor first_input(Keras *k, const Frame *frame, const Json *model, const Json *first) {
+    if (is_of_class(first, "InputLayer")) return input_layer(k, frame, first);
+    const Json *sizes = option(k, json_get(model, "config"), "build_input_shape", JSON_ARRAY);
+    return declare_input(k, "input", model, sizes, NULL);
 }
 
 static Tensors call_sequential(Keras *k, Frame *frame, const Json *entry, const Json *layers, Tensors x) {
     for (int i = 0; i < layers->count && !k->error->status; i++) {
         const Json *layer = &layers->items[i];
         if (!x.count)
-            VEC_PUSH(&k->arena, x,
-                     is_of_class(layer, "InputLayer")
-                         ? input_layer(k, layer)
-                         : declare_input(
-                               k, "input", entry,
-                               option(k, json_get(entry, "config"), "build_input_shape", JSON_ARRAY), NULL));
-        if (!is_of_class(layer, "InputLayer")) x = call_layer(k, frame, (Layer){layer, .in = x});
+            VEC_PUSH(&k->arena, x, first_input(k, frame, entry, layer));
+        else if (is_of_class(layer, "InputLayer"))
+            x.items[0] = fit_to_input(k, frame, layer, x.items[0]);
+        if (!is_of_class(layer, "InputLayer"))
+            x = call_layer(k, frame, (Layer){.entry = layer, .kind = find_kind(layer), .in = x});
     }
     return x;
 }
@@ -126,38 +191,45 @@ static void keep_tensor(Keras *k, Frame *frame, const char *key, Tensor tensor) 
     map_put(&k->arena, &frame->tensors, key, arena_copy(&k->arena, &tensor, sizeof tensor));
 }
 
-static void bind_inputs(Keras *k, Frame *frame, const Json *listed, const Json *layers, Tensors *given) {
-    for (int i = 0; !is_history(listed) && i < listed->count; i++)
-        bind_inputs(k, frame, &listed->items[i], layers, given);
-    if (!is_history(listed)) return;
-    if (given->count) {
-        keep_tensor(k, frame, history_key(k, listed), *given->items);
-        *given = (Tensors){given->items + 1, given->count - 1};
-        return;
+static void bind_inputs(Keras *k, Frame *frame, const Json *entry, const Json *layers, Tensors given) {
+    Histories inputs = {0};
+    list_histories(k, frame, json_get(json_get(entry, "config"), "input_layers"), &inputs);
+    if (frame->depth && inputs.count != given.count)
+        refuse(k, entry, "'%s' has %d inputs, and is called with %d", name_of(k, entry), inputs.count,
+               given.count);
+    for (int i = 0; i < inputs.count && !k->error->status; i++)
+        for (const Json *layer = layers->items; layer < layers->items + layers->count; layer++) {
+            if (strcmp(name_of(k, layer), inputs.items[i]->items[0].string) != 0) continue;
+            Tensor x = i < given.count ? fit_to_input(k, frame, layer, given.items[i])
+                                       : input_layer(k, frame, layer);
+            keep_tensor(k, frame, history_key(k, inputs.items[i]), x);
+        }
+}
+
+// A model that lists its inputs may be given them in a dict, by their names. Any other argument is unchanged.
+static const Json *as_model_takes_it(Keras *k, const Json *entry, const Json *given) {
+    const Json *listed = json_get(json_get(entry, "config"), "input_layers");
+    bool is_dict = given && given->kind == JSON_OBJECT && !json_get(given, "class_name");
+    if (!is_dict || !listed || listed->kind != JSON_ARRAY || is_history(listed)) return given;
+    Json list = {.kind = JSON_ARRAY, .items = NEW_ARRAY(&k->arena, Json, listed->count)};
+    for (int i = 0; i < listed->count; i++) {
+        const Json *named =
+            is_history(&listed->items[i]) ? json_get(given, listed->items[i].items[0].string) : NULL;
+        if (named) list.items[list.count++] = *named;
     }
-    for (int i = 0; !frame->depth && i < layers->count; i++)
-        if (!strcmp(name_of(k, &layers->items[i]), listed->items[0].string))
-            keep_tensor(k, frame, history_key(k, listed), input_layer(k, &layers->items[i]));
+    return arena_copy(&k->arena, &list, sizeof list);
 }
 
 // False if it must wait for an operand.
 static bool try_call(Keras *k, Frame *frame, const Json *entry, const Json *call, int number) {
-    static const char *const firsts[] = {"inputs", "query", "x1", "x2"}, *const others[] = {"value", "key",
-                                                                                            "attention_mask"};
-    Layer layer = {entry, .keywords = json_get(call, "kwargs")};
-    Tensors named[COUNT_OF(others)] = {0};
-    bool ready = !json_get(call, "args") || collect(k, frame, json_get(call, "args"), true, &layer.in);
-    for (int i = 0; i < COUNT_OF(firsts); i++)
-        ready &= collect(k, frame, json_get(layer.keywords, firsts[i]), true, &layer.in);
-    for (int i = 0; i < COUNT_OF(others); i++)
-        ready &= collect(k, frame, json_get(layer.keywords, others[i]), false, &named[i]);
-    if (!ready) return false;
-    refuse_options(k, layer.keywords, (const char *const[]){"training", NULL});
-    layer.value = named[0].items;
-    layer.key = named[1].items;
-    layer.mask = named[2].items;
+    Layer layer = {.entry = entry, .kind = find_kind(entry), .call = call};
+    for (int i = 0; layer.kind->arguments[i]; i++) {
+        const char *name = layer.kind->arguments[i];
+        const Json *given = as_model_takes_it(k, entry, call_argument(layer.kind, call, name));
+        bool is_input = i == 0 || !strcmp(name, "x2");
+        if (!collect(k, frame, given, is_input ? &layer.in : &layer.operands[i])) return false;
+    }
     Tensors out = call_layer(k, frame, layer);
-
     for (int i = 0; i < out.count; i++)
         keep_tensor(k, frame, tensor_key(k, name_of(k, entry), number, i), out.items[i]);
     return true;
@@ -173,10 +245,8 @@ static void count_from_one(Keras *k, Frame *frame, const char *layer, int calls)
 
 // A layer lists all its calls, and a later one may need a later layer.
 static Tensors call_functional(Keras *k, Frame *frame, const Json *entry, const Json *layers, Tensors in) {
-    const Json *config = json_get(entry, "config"), *inputs = json_get(config, "input_layers"),
-               *outputs = json_get(config, "output_layers");
     int *done = NEW_ARRAY(&k->arena, int, layers->count);
-    if (inputs) bind_inputs(k, frame, inputs, layers, &in);
+    bind_inputs(k, frame, entry, layers, in);
     for (bool moved = true; moved && !k->error->status;) {
         moved = false;
         for (int i = 0; i < layers->count; i++) {
@@ -191,8 +261,11 @@ static Tensors call_functional(Keras *k, Frame *frame, const Json *entry, const 
         if (is_of_class(&layers->items[i], "Functional"))
             count_from_one(k, frame, name_of(k, &layers->items[i]), done[i]);
     Tensors out = {0};
-    if (!collect(k, frame, outputs, false, &out))
-        refuse(k, entry, "the model's outputs do not follow from its inputs; is it from Keras 3?");
+    Histories outputs = {0};
+    list_histories(k, frame, json_get(json_get(entry, "config"), "output_layers"), &outputs);
+    for (int i = 0; i < outputs.count; i++)
+        if (!collect(k, frame, outputs.items[i], &out))
+            refuse(k, entry, "the model's outputs do not follow from its inputs; is it from Keras 3?");
     return out;
 }
 
@@ -206,39 +279,55 @@ static Tensors call_model(Keras *k, Frame frame, const Json *entry, Tensors in) 
     return out;
 }
 
-static void write_model(Keras *k, const char *name, Tensors outputs, Text *model) {
-    text_printf(model, "{\n  \"tpcc\": 1,\n  \"name\": %s,\n  \"dims\": {\"B\": %d", quoted(k, name),
-                DEFAULT_BATCH);
-    if (k->lengths) text_printf(model, ", \"T\": %d", DEFAULT_LENGTH);
-    for (int i = 2; i <= k->lengths; i++) text_printf(model, ", \"T%d\": \"T\"", i);
-    text_printf(model,
-                "},\n  \"batch\": \"B\",\n  \"inputs\": {%s\n  },\n  \"params\": {%s\n  },\n  \"nodes\": "
-                "[%s\n  ],\n  \"outputs\": [",
-                text_string(&k->inputs), text_string(&k->params), text_string(&k->nodes));
-    for (int i = 0; i < outputs.count; i++) text_printf(model, "%s%s", i ? ", " : "", outputs.items[i].name);
-    text_printf(model, "]%s\n}\n", text_string(&k->ending));
+static void begin_model(Keras *k, const char *name) {
+    k->model = json_new_object();
+    json_add_integer(k->model, "tpcc", 1);
+    json_add_string(k->model, "name", name);
+    k->dims = json_add_object(k->model, "dims");
+    json_add_string(k->model, "batch", "B");
+    k->inputs = json_add_object(k->model, "inputs");
+    k->params = json_add_object(k->model, "params");
+    k->nodes = json_add_list(k->model, "nodes");
+    k->outputs = json_add_list(k->model, "outputs");
+}
+
+static void add_dims(Keras *k) {
+    json_add_integer(k->dims, "B", DEFAULT_BATCH);
+    if (k->lengths) json_add_integer(k->dims, "T", DEFAULT_LENGTH);
+    for (int i = 2; i <= k->lengths; i++) json_add_string(k->dims, arena_format(&k->arena, "T%d", i), "T");
 }
 
 // The names that scripts will use do not depend on the layers'.
-static void name_outputs(Keras *k, Tensors outputs) {
+static void add_outputs(Keras *k, Tensors outputs) {
     for (int i = 0; i < outputs.count; i++) {
-        const char *name = quoted(k, outputs.count > 1 ? arena_format(&k->arena, "output_%d", i) : "output");
-        add_node(k, name, "cast", outputs.items[i].name, ", \"dtype\": \"f32\"");
-        outputs.items[i].name = name;
+        const char *name = outputs.count > 1 ? arena_format(&k->arena, "output_%d", i) : "output";
+        add_conversion(k, named(name), outputs.items[i].value, "f32");
+        outputs.items[i].value = named(name);
+        json_add_string(k->outputs, NULL, name);
     }
+}
+
+// What from_keras adds to the JSON.
+static void read_live_facts(Keras *k, const Json *live) {
+    if (!live) return;
+    k->live_weights = option(k, live, "weights", JSON_OBJECT);
+    k->training_rule =
+        flag_option(k, live, "honours_training", true) ? TRAINING_HONOURED : TRAINING_OVERRIDDEN;
 }
 
 bool import_keras(const Json *file, Text *model, Sink warnings, Error *error) {
     Keras k = {.error = error, .warnings = warnings};
-    static const char *const ours[] = {"output", "targets", "loss", "truth", "positive", "below", "allowed"};
-    for (int i = 0; i < COUNT_OF(ours); i++) map_put(&k.arena, &k.declared, quoted(&k, ours[i]), &k);
-    Tensors outputs = call_model(&k, (Frame){""}, file, (Tensors){0});
-    name_outputs(&k, outputs);
+    for (const char *const *ours = WORDS("output", "targets", "loss"); *ours; ours++)
+        map_put(&k.arena, &k.declared, *ours, &k);
+    read_live_facts(&k, json_get(file, "tpcc_live"));
+    survey_model(&k, file);
+    begin_model(&k, name_of(&k, file));
+    Tensors outputs = error->status ? (Tensors){0} : call_model(&k, (Frame){""}, file, (Tensors){0});
+    add_dims(&k);
+    add_outputs(&k, outputs);
     if (!error->status) add_training(&k, json_get(file, "compile_config"), outputs);
-    const char *name = name_of(&k, file);
-    if (!error->status) write_model(&k, name, outputs, model);
-    Text *texts[] = {&k.inputs, &k.params, &k.nodes, &k.ending};
-    for (int i = 0; i < COUNT_OF(texts); i++) text_free(texts[i]);
+    if (!error->status) json_print_indented(model, k.model, 2);
+    json_free(k.model);
     arena_free(&k.arena);
     return !error->status;
 }

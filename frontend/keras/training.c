@@ -4,7 +4,13 @@
 #include "frontend/keras/keras.h"
 
 #define FORMAT(...) arena_format(&k->arena, __VA_ARGS__)
-#define TRUTH "\"truth\""
+#define LOSS named("loss")
+#define TRUTH named("loss.truth")
+#define TERM named("loss.term")
+
+#define LACKING_SETTINGS                                                                                     \
+    "amsgrad", "nesterov", "use_ema", "clipnorm", "clipvalue", "gradient_accumulation_steps",                \
+        "loss_scale_factor"
 
 typedef enum {
     SPARSE,
@@ -39,8 +45,12 @@ static const char *const measure_names[] = {"sparsecategoricalcrossentropy",
                                             "",
                                             NULL};
 
-// Keras's backend.epsilon(), within which it keeps a probability.
-static const char CLIPPED[] = ", \"min\": 1e-7, \"max\": 0.9999999";
+// Keras keeps a probability its backend.epsilon() away from 0 and 1.
+static void clip_probability(Keras *k, Value out, Value x) {
+    JsonTree *node = add_node(k, out, "clamp", IN(x));
+    json_add_double(node, "min", 1e-7);
+    json_add_double(node, "max", 0.9999999);
+}
 
 static const Json *only_item(const Json *json) {
     return json && json->kind == JSON_ARRAY && json->count == 1 ? json->items : json;
@@ -48,123 +58,196 @@ static const Json *only_item(const Json *json) {
 
 static int find_measure(Keras *k, const Json *json) {
     int index = *plain_name(k, json) ? word_index(measure_names, plain_name(k, json)) : -1;
+    if (!is_keras_own(json))
+        refuse(k, json, "the loss or metric '%s' is not Keras's own", plain_name(k, json));
     if (index < 0) refuse(k, json, "tpcc does not implement the loss or metric '%s'", plain_name(k, json));
     return index < 0 ? SQUARED : index / 2;
 }
 
-static void binary_cross_entropy(Keras *k, const char *out, const char *logits) {
-    add_node(k, "\"below\"", "softplus", logits, "");
-    add_node(k, out, "mul", FORMAT("%s, " TRUTH, logits), "");
-    add_node(k, out, "sub", FORMAT("\"below\", %s", out), "");
-    add_node(k, out, "mean", out, "");
+static void binary_cross_entropy(Keras *k, Value out, Value logits) {
+    add_node(k, TERM, "softplus", IN(logits));
+    add_node(k, out, "mul", IN(logits, TRUTH));
+    add_node(k, out, "sub", IN(TERM, out));
+    add_node(k, out, "mean", IN(out));
 }
 
-// Taken from before the softmax or sigmoid where there is one, as Keras does under TensorFlow.
-static const char *logits_of(Keras *k, Tensor y, const Json *config, bool binary) {
-    if (flag_option(k, config, "from_logits", false)) return y.name;
-    if (y.logits && y.is_sigmoid == binary) return y.logits;
-    add_node(k, "\"log odds\"", "clamp", y.name, CLIPPED);
-    if (binary) {
-        add_node(k, "\"below\"", "sub", "1, \"log odds\"", "");
-        add_node(k, "\"log odds\"", "div", "\"log odds\", \"below\"", "");
+// Taken from before the softmax or sigmoid, as Keras does under TensorFlow. It has no name if there is none.
+static Value logits_of(Keras *k, Tensor y, const Json *config, bool binary) {
+    if (flag_option(k, config, "from_logits", false)) return y.value;
+    return y.is_sigmoid == binary ? y.logits : (Value){0};
+}
+
+static Value log_odds(Keras *k, Tensor y) {
+    Value odds = named("log odds");
+    clip_probability(k, odds, y.value);
+    add_node(k, TERM, "sub", IN(literal(1), odds));
+    add_node(k, odds, "div", IN(odds, TERM));
+    add_node(k, odds, "log", IN(odds));
+    return odds;
+}
+
+// Of scores that are no softmax. Keras scales them to a sum of 1 and then clips them, so they may no longer
+// have the sum that tpcc's cross_entropy would give them.
+static void cross_entropy_of_scores(Keras *k, Value out, Tensor y, bool sparse, double smoothing) {
+    Value logs = named("log probabilities");
+    json_add_bool(add_along(k, logs, "sum", IN(y.value), -1), "keepdim", true);
+    add_node(k, logs, "div", IN(y.value, logs));
+    clip_probability(k, logs, logs);
+    add_node(k, logs, "log", IN(logs));
+    if (sparse) {
+        add_along(k, TERM, "unsqueeze", IN(TRUTH), -1);
+        add_along(k, out, "gather", IN(logs, TERM), -1);
+    } else {
+        add_node(k, out, "mul", IN(logs, TRUTH));
+        add_along(k, out, "sum", IN(out), -1);
     }
-    add_node(k, "\"log odds\"", "log", "\"log odds\"", "");
-    return "\"log odds\"";
+    add_node(k, out, "mean", IN(out));
+    add_node(k, out, "mul", IN(out, literal(smoothing - 1)));
+    if (smoothing == 0) return;
+    add_node(k, TERM, "mean", IN(logs));
+    add_node(k, TERM, "mul", IN(TERM, literal(smoothing)));
+    add_node(k, out, "sub", IN(out, TERM));
 }
 
-static void add_accuracy(Keras *k, const char *out, Measure kind, Tensor y, const Json *config) {
+static void add_accuracy(Keras *k, Value out, Measure kind, Tensor y, const Json *config) {
     if (kind == BINARY_ACCURACY)
-        add_node(k, out, "gt",
-                 FORMAT("%s, %s", y.name, number_as_text(k, number_option(k, config, "threshold", 0.5))), "");
+        add_node(k, out, "gt", IN(y.value, literal(number_option(k, config, "threshold", 0.5))));
     else
-        add_node(k, out, "argmax", y.name, ", \"dim\": -1");
-    if (kind == CATEGORICAL_ACCURACY) add_node(k, "\"below\"", "argmax", TRUTH, ", \"dim\": -1");
-    add_node(k, out, "eq", FORMAT("%s, %s", out, kind == CATEGORICAL_ACCURACY ? "\"below\"" : TRUTH), "");
-    add_node(k, out, "cast", out, ", \"dtype\": \"f32\"");
-    add_node(k, out, "mean", out, "");
+        add_along(k, out, "argmax", IN(y.value), -1);
+    if (kind == CATEGORICAL_ACCURACY) add_along(k, TERM, "argmax", IN(TRUTH), -1);
+    add_node(k, out, "eq", IN(out, kind == CATEGORICAL_ACCURACY ? TERM : TRUTH));
+    add_conversion(k, out, out, "f32");
+    add_node(k, out, "mean", IN(out));
 }
 
-static void add_measure(Keras *k, const char *out, const Json *json, Tensor y, bool sparse) {
-    const Json *config = json_get(json, "config"), *ignored = option(k, config, "ignore_class", JSON_NUMBER),
-               *axis = json_get(config, "axis");
-    const char *reduction = plain_name(k, json_get(config, "reduction"));
+static void check_measure_options(Keras *k, const Json *json, Measure kind) {
+    const Json *config = json_get(json, "config");
+    const Json *reduction = json_get(config, "reduction"), *axis = json_get(config, "axis");
+    const Json *dtype = json_get(config, "dtype"), *policy = json_get(json_get(dtype, "config"), "name");
+    expect_options(k, config,
+                   WORDS("name", "dtype", "reduction", "from_logits", "label_smoothing", "axis",
+                         "ignore_class", "threshold"),
+                   FORMAT("'%s'", plain_name(k, json)));
+    bool is_mean = !reduction || word_index(WORDS("sumoverbatchsize", "mean"), plain_name(k, reduction)) >= 0;
+    if (!is_mean || (axis && axis->number != -1) || option(k, config, "ignore_class", JSON_NUMBER))
+        refuse(k, json, "tpcc imports only the default reduction, axis and ignore_class");
+    if (is_set(dtype) && strcmp(plain_name(k, policy ? policy : dtype), "float32") != 0)
+        refuse(k, dtype, "the dtype of a loss or metric must be float32");
+    if (kind == BINARY) refuse_options(k, config, WORDS("label_smoothing"));
+}
+
+static void add_measure(Keras *k, Value out, const Json *json, Tensor y, bool sparse) {
+    const Json *config = json_get(json, "config");
     Measure kind = (Measure)find_measure(k, json);
     if (kind == ACCURACY)
         kind = sparse ? SPARSE_ACCURACY : shape_last(y.shape) == 1 ? BINARY_ACCURACY : CATEGORICAL_ACCURACY;
-    if ((*reduction && strcmp(reduction, "sumoverbatchsize") != 0 && strcmp(reduction, "mean") != 0) ||
-        (axis && axis->number != -1) || ignored)
-        refuse(k, json, "tpcc imports only the default reduction, axis and ignore_class");
+    check_measure_options(k, json, kind);
     if (sparse != (kind == SPARSE || kind == SPARSE_ACCURACY))
         refuse(k, json, "this metric takes other targets than the loss does");
-    if (kind == BINARY) refuse_options(k, config, (const char *const[]){"label_smoothing", NULL});
+    Value logits = logits_of(k, y, config, kind == BINARY);
+    double smoothing = number_option(k, config, "label_smoothing", 0);
     if (kind >= ACCURACY)
         add_accuracy(k, out, kind, y, config);
     else if (kind >= SQUARED)
-        add_node(k, out, kind == SQUARED ? "mse_loss" : "l1_loss", FORMAT("%s, " TRUTH, y.name), "");
+        add_node(k, out, kind == SQUARED ? "mse_loss" : "l1_loss", IN(y.value, TRUTH));
     else if (kind == BINARY)
-        binary_cross_entropy(k, out, logits_of(k, y, config, true));
+        binary_cross_entropy(k, out, logits.name ? logits : log_odds(k, y));
+    else if (logits.name)
+        json_add_double(add_node(k, out, "cross_entropy", IN(logits, TRUTH)), "label_smoothing", smoothing);
     else
-        add_node(k, out, "cross_entropy", FORMAT("%s, " TRUTH, logits_of(k, y, config, false)),
-                 FORMAT(", \"label_smoothing\": %s",
-                        number_as_text(k, number_option(k, config, "label_smoothing", 0))));
+        cross_entropy_of_scores(k, out, y, sparse, smoothing);
+}
+
+static void check_optimizer(Keras *k, const Json *optimizer) {
+    const char *name = plain_name(k, optimizer);
+    const Json *config = json_get(optimizer, "config"), *rate = json_get(config, "learning_rate");
+    if (word_index(WORDS("sgd", "adam", "adamw"), name) < 0)
+        refuse(k, optimizer, "tpcc has SGD, Adam and AdamW, not '%s'; compile the model with one of them",
+               name);
+    if (!is_keras_own(optimizer)) refuse(k, optimizer, "the optimizer '%s' is not Keras's own", name);
+    if (rate && rate->kind == JSON_OBJECT)
+        refuse(k, rate,
+               "tpcc does not import a schedule, and the learning_rate is a %s; compile with a number, and "
+               "use --schedule",
+               json_get_string(rate, "class_name") ? json_get_string(rate, "class_name") : "dict");
+    refuse_options(k, config, WORDS(LACKING_SETTINGS));
+    expect_options(k, config,
+                   WORDS("name", "learning_rate", "weight_decay", "global_clipnorm", "momentum", "beta_1",
+                         "beta_2", "epsilon", "ema_momentum", "ema_overwrite_frequency", LACKING_SETTINGS),
+                   "the optimizer");
 }
 
 // Keras's Adam and SGD decouple any weight decay, and its Adam adds epsilon before correcting the bias.
 static void add_optimizer_settings(Keras *k, const Json *optimizer) {
-    static const char *const lacking[] = {"amsgrad",           "nesterov",  "use_ema",
-                                          "clipnorm",          "clipvalue", "gradient_accumulation_steps",
-                                          "loss_scale_factor", NULL};
+    const Json *inner = json_get(json_get(optimizer, "config"), "inner_optimizer");
+    if (inner && is_of_class(optimizer, "LossScaleOptimizer") && is_keras_own(optimizer)) {
+        sink_printf(k->warnings, "the LossScaleOptimizer's own settings are not used: tpcc scales the loss "
+                                 "itself, under --autocast f16");
+        optimizer = inner;
+    }
+    check_optimizer(k, optimizer);
     const char *name = plain_name(k, optimizer);
-    const Json *config = json_get(optimizer, "config"), *rate = json_get(config, "learning_rate");
+    const Json *config = json_get(optimizer, "config");
     bool sgd = !strcmp(name, "sgd");
-    if (!sgd && strcmp(name, "adam") != 0 && strcmp(name, "adamw") != 0)
-        refuse(k, optimizer, "tpcc has SGD, Adam and AdamW, not '%s'; compile the model with one of them",
-               name);
-    if (rate && rate->kind == JSON_OBJECT)
-        refuse(k, rate, "tpcc does not import a schedule; compile with a number, and use --schedule");
-    refuse_options(k, config, lacking);
     double decay = number_option(k, config, "weight_decay", strcmp(name, "adamw") ? 0 : 0.004),
            momentum = number_option(k, config, "momentum", 0),
            clip = number_option(k, config, "global_clipnorm", 0);
     if (decay != 0 && momentum != 0)
         refuse(k, optimizer, "tpcc does not implement Keras's weight decay with momentum");
-    text_printf(&k->ending, ",\n  \"train\": {\"optimizer\": \"%s\", \"lr\": %s, \"weight_decay\": %s",
-                sgd          ? "sgd"
-                : decay != 0 ? "adamw"
-                             : "adam",
-                number_as_text(k, number_option(k, config, "learning_rate", sgd ? 0.01 : 0.001)),
-                number_as_text(k, decay));
-    if (sgd)
-        text_printf(&k->ending, ", \"momentum\": %s", number_as_text(k, momentum));
-    else
-        text_printf(&k->ending, ", \"betas\": [%s, %s], \"eps\": %s, \"eps_first\": true",
-                    number_as_text(k, number_option(k, config, "beta_1", 0.9)),
-                    number_as_text(k, number_option(k, config, "beta_2", 0.999)),
-                    number_as_text(k, number_option(k, config, "epsilon", 1e-7)));
-    text_put(&k->ending, clip > 0 ? FORMAT(", \"clip_norm\": %s}", number_as_text(k, clip)) : "}");
+    JsonTree *train = json_add_object(k->model, "train");
+    json_add_string(train, "optimizer", sgd ? "sgd" : decay != 0 ? "adamw" : "adam");
+    json_add_double(train, "lr", number_option(k, config, "learning_rate", sgd ? 0.01 : 0.001));
+    json_add_double(train, "weight_decay", decay);
+    if (sgd) {
+        json_add_double(train, "momentum", momentum);
+    } else {
+        JsonTree *betas = json_add_list(train, "betas");
+        json_add_double(betas, NULL, number_option(k, config, "beta_1", 0.9));
+        json_add_double(betas, NULL, number_option(k, config, "beta_2", 0.999));
+        json_add_double(train, "eps", number_option(k, config, "epsilon", 1e-7));
+        json_add_bool(train, "eps_first", true);
+    }
+    if (clip > 0) json_add_double(train, "clip_norm", clip);
+}
+
+static void weigh_loss(Keras *k, const Json *weight) {
+    if (!weight || weight->kind == JSON_NULL) return;
+    if (weight->kind != JSON_NUMBER) refuse(k, weight, "tpcc imports 'loss_weights' only as one number");
+    add_node(k, LOSS, "mul", IN(LOSS, literal(weight->number)));
 }
 
 void add_training(Keras *k, const Json *compiled, Tensors outputs) {
     const Json *loss = only_item(json_get(compiled, "loss")),
                *metrics = option(k, compiled, "metrics", JSON_ARRAY);
-    if (!loss || loss->kind == JSON_NULL) return;
+    if (!loss || loss->kind == JSON_NULL) {
+        if (is_set(compiled))
+            sink_printf(k->warnings,
+                        "the model was compiled with no loss, so its optimizer and metrics are left out");
+        return;
+    }
     Tensor y = outputs.items[0];
-    refuse_options(k, compiled, (const char *const[]){"loss_weights", "weighted_metrics", NULL});
+    refuse_options(k, compiled, WORDS("weighted_metrics"));
+    // The last three say only how Keras runs.
+    expect_options(k, compiled,
+                   WORDS("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics", "run_eagerly",
+                         "steps_per_execution", "jit_compile"),
+                   "compile()");
     if (outputs.count > 1 || !y.shape.rank)
         refuse(k, loss, "tpcc imports the loss of a model with one output only");
+    if (strings_find(&k->input_names, "targets") >= 0)
+        refuse(k, loss, "the loss takes the input 'targets', so the model's own needs another name");
     bool sparse = find_measure(k, loss) == SPARSE;
     if (find_measure(k, loss) >= ACCURACY) refuse(k, loss, "an accuracy is no loss");
     if (k->error->status) return;
     // Keras takes one number for each example with or without an axis for it; tpcc's inputs have one shape.
     bool lone = !sparse && y.shape.rank > 1 && shape_last(y.shape) == 1;
-    text_printf(&k->inputs, ",\n    \"targets\": {\"shape\": %s, \"dtype\": \"%s\"}",
-                shape_as_text(k, sparse || lone ? shape_remove(y.shape, y.shape.rank - 1) : y.shape),
-                sparse ? "i32" : "f32");
-    add_node(k, TRUTH, "reshape", "\"targets\"",
-             FORMAT(", \"shape\": %s",
-                    shape_as_text(k, sparse ? shape_remove(y.shape, y.shape.rank - 1) : y.shape)));
-    add_measure(k, "\"loss\"", loss, y, sparse);
-    text_put(&k->ending, ",\n  \"loss\": \"loss\",\n  \"metrics\": [");
+    add_input(k, "targets", sparse || lone ? shape_remove(y.shape, y.shape.rank - 1) : y.shape,
+              sparse ? "i32" : "f32");
+    add_reshape(k, TRUTH, named("targets"), sparse ? shape_remove(y.shape, y.shape.rank - 1) : y.shape);
+    add_measure(k, LOSS, loss, y, sparse);
+    weigh_loss(k, only_item(json_get(compiled, "loss_weights")));
+    json_add_string(k->model, "loss", LOSS.name);
+    JsonTree *names = json_add_list(k->model, "metrics");
     for (int i = 0; metrics && i < metrics->count; i++) {
         const Json *metric = &metrics->items[i], *config = json_get(metric, "config");
         const char *name = metric->string             ? metric->string
@@ -172,10 +255,9 @@ void add_training(Keras *k, const Json *compiled, Tensors outputs) {
                                                       : json_get_string(config, "name");
         if (!metric->string && !strcmp(plain_name(k, metric), "accuracy"))
             refuse(k, metric, "tpcc does not implement keras.metrics.Accuracy; use \"accuracy\"");
-        name = quoted(k, name ? name : plain_name(k, metric));
-        add_measure(k, name, metric, y, sparse);
-        text_printf(&k->ending, "%s%s", i ? ", " : "", name);
+        if (!name) name = plain_name(k, metric);
+        add_measure(k, named(name), metric, y, sparse);
+        json_add_string(names, NULL, name);
     }
-    text_put(&k->ending, "]");
     if (json_get(compiled, "optimizer")) add_optimizer_settings(k, json_get(compiled, "optimizer"));
 }

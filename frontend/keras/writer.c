@@ -1,94 +1,70 @@
-// Reading a Keras config, and writing the lines of a model file.
-#include <ctype.h>
-#include <math.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
+// Writing the parts of a model file.
 #include "frontend/keras/keras.h"
 
-const char *quoted(Keras *k, const char *name) {
-    Text text = {0};
-    text_json_string(&text, name);
-    return text_finish(&text, &k->arena).data;
+#define FORMAT(...) arena_format(&k->arena, __VA_ARGS__)
+
+void add_size(Keras *k, JsonTree *parent, const char *key, int64_t size) {
+    if (size >= 0)
+        json_add_integer(parent, key, size);
+    else if (size == BATCH_AXIS)
+        json_add_string(parent, key, "B");
+    else
+        json_add_string(parent, key, size == BATCH_AXIS - 1 ? "T" : FORMAT("T%" PRId64, BATCH_AXIS - size));
 }
 
-const char *number_as_text(Keras *k, double number) {
-    Text text = {0};
-    text_json_number(&text, number);
-    return text_finish(&text, &k->arena).data;
+void add_shape(Keras *k, JsonTree *parent, Shape shape) {
+    JsonTree *sizes = json_add_list(parent, "shape");
+    for (int i = 0; i < shape.rank; i++) add_size(k, sizes, NULL, shape.dims[i]);
 }
 
-const char *shape_as_text(Keras *k, Shape shape) {
-    Text text = {0};
-    text_put(&text, "[");
-    for (int i = 0; i < shape.rank; i++) {
-        int64_t size = shape.dims[i];
-        text_put(&text, i ? ", " : "");
-        if (size >= 0)
-            text_printf(&text, "%" PRId64, size);
-        else if (size >= BATCH_AXIS - 1)
-            text_put(&text, size == BATCH_AXIS ? "\"B\"" : "\"T\"");
+void add_input(Keras *k, const char *name, Shape shape, const char *dtype) {
+    JsonTree *input = json_add_object(k->inputs, name);
+    add_shape(k, input, shape);
+    json_add_string(input, "dtype", dtype);
+}
+
+// A layer that is called again gives a value of another name.
+Value new_value(Keras *k, const Layer *layer, const char *part) {
+    const char *name = FORMAT("%s%s", layer->path, part);
+    for (int call = 2; map_get(&k->declared, name); call++) name = FORMAT("%s%s#%d", layer->path, part, call);
+    map_put(&k->arena, &k->declared, name, k);
+    return named(name);
+}
+
+JsonTree *add_node(Keras *k, Value out, const char *op, Values operands) {
+    JsonTree *node = json_add_object(k->nodes, NULL);
+    json_add_string(node, "out", out.name);
+    json_add_string(node, "op", op);
+    JsonTree *list = json_add_list(node, "in");
+    for (const Value *operand = operands.items; operand < END_OF(operands); operand++) {
+        if (operand->name)
+            json_add_string(list, NULL, operand->name);
         else
-            text_printf(&text, "\"T%" PRId64 "\"", BATCH_AXIS - size);
+            json_add_double(list, NULL, operand->number);
     }
-    text_put(&text, "]");
-    return text_finish(&text, &k->arena).data;
+    return node;
 }
 
-void add_node(Keras *k, const char *out, const char *op, const char *operands, const char *attributes) {
-    text_printf(&k->nodes, "%s\n    {\"out\": %s, \"op\": \"%s\", \"in\": [%s]%s}",
-                k->nodes.length ? "," : "", out, op, operands, attributes);
+JsonTree *add_along(Keras *k, Value out, const char *op, Values operands, int dim) {
+    JsonTree *node = add_node(k, out, op, operands);
+    json_add_integer(node, "dim", dim);
+    return node;
 }
 
-void refuse(Keras *k, const Json *where, const char *format, ...) {
-    char cause[512];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(cause, sizeof cause, format, arguments);
-    va_end(arguments);
-    error_set_at(k->error, where->pos, "%s", cause);
+void add_reshape(Keras *k, Value out, Value x, Shape shape) {
+    add_shape(k, add_node(k, out, "reshape", IN(x)), shape);
 }
 
-const Json *option(Keras *k, const Json *config, const char *key, JsonKind kind) {
-    const Json *value = json_get(config, key);
-    return value && value->kind != JSON_NULL &&
-                   json_expect(value, kind, arena_format(&k->arena, "'%s'", key), k->error)
-               ? value
-               : NULL;
+void add_conversion(Keras *k, Value out, Value x, const char *dtype) {
+    json_add_string(add_node(k, out, "cast", IN(x)), "dtype", dtype);
 }
 
-// Keras keeps some in f32, so that it writes 0.001 as 0.0010000000474974513.
-double number_option(Keras *k, const Json *config, const char *key, double fallback) {
-    const Json *value = option(k, config, key, JSON_NUMBER);
-    if (value && !(fabs(value->number) < 0x1p100)) refuse(k, value, "'%s' is out of range", key);
-    if (!value || k->error->status) return fallback;
-    double short_form = strtod(arena_format(&k->arena, "%.6g", value->number), NULL);
-    return (double)(float)short_form == value->number && value->number != floor(value->number)
-               ? short_form
-               : value->number;
+Value add_cast(Keras *k, const Layer *layer, const char *part, Value x, const char *dtype) {
+    Value y = new_value(k, layer, part);
+    add_conversion(k, y, x, dtype);
+    return y;
 }
 
-bool flag_option(Keras *k, const Json *config, const char *key, bool fallback) {
-    const Json *value = option(k, config, key, JSON_BOOL);
-    return value ? value->number != 0 : fallback;
-}
-
-void refuse_options(Keras *k, const Json *config, const char *const *keys) {
-    for (; *keys; keys++) {
-        const Json *value = json_get(config, *keys);
-        if (value && (value->string || value->count || value->number != 0))
-            refuse(k, value, "tpcc does not implement Keras's '%s'", *keys);
-    }
-}
-
-const char *plain_name(Keras *k, const Json *object) {
-    const char *name = !object ? NULL : object->string ? object->string : json_get_string(object, "config");
-    if (!name) name = json_get_string(object, "class_name");
-    char *plain = arena_string(&k->arena, name ? name : ""), *end = plain;
-    for (const char *c = plain; *c; c++)
-        if (*c != '_') *end++ = (char)tolower((unsigned char)*c);
-    *end = '\0';
-    return plain;
+Tensor new_result(Keras *k, const Layer *layer, Shape shape) {
+    return (Tensor){.value = new_value(k, layer, ""), .shape = shape};
 }

@@ -71,15 +71,18 @@ static Node *decompose_gelu_backward(Builder *b, const Node *y) {
 }
 
 // Its operands are gelu's, and the gradient of its result. It stays whole so that a gemm can take it.
-const Op op_gelu_backward = {"gelu_backward", .attrs = {{"approximate", ATTR_WORD, .words = gelu_forms}},
-                             .operands = "x, gradient", .infer = infer_float,
+const Op op_gelu_backward = {"gelu_backward",
+                             TAKES({"approximate", ATTR_WORD, .words = gelu_forms}),
+                             .operands = "x, gradient",
+                             .infer = infer_float,
+                             .gradient = not_differentiable,
                              .decompose = decompose_gelu_backward};
 
 static Node *gelu_gradient(Builder *b, Node *y, Node *g, int operand) {
-    return emit(b, (Call){&op_gelu_backward, OPERANDS(y->in[0], g), .attrs = {y->attrs[0]}});
+    return emit(b, (Call){&op_gelu_backward, OPERANDS(y->in[0], g), ATTRS(y->attrs[0])});
 }
 
-const Op op_gelu = {ACTIVATION("gelu"), .attrs = {{"approximate", ATTR_WORD, .words = gelu_forms}},
+const Op op_gelu = {ACTIVATION("gelu"), TAKES({"approximate", ATTR_WORD, .words = gelu_forms}),
                     .gradient = gelu_gradient, .decompose = decompose_gelu};
 
 enum { CLAMP_MIN, CLAMP_MAX };
@@ -89,15 +92,16 @@ static Node *lower_clamp(Builder *b, const Call *call) {
     if (!low->given && !high->given) return reject(b, "clamp needs 'min' or 'max'");
     Node *x = call->in[0];
     if ((low->given && !low->whole) || (high->given && !high->whole)) x = ir_cast(b, x, F32);
-    return emit(
-        b, (Call){call->op, OPERANDS(x->dtype == BOOL ? ir_cast(b, x, I64) : x), .attrs = {*low, *high}});
+    return emit(b, (Call){call->op, OPERANDS(x->dtype == BOOL ? ir_cast(b, x, I64) : x), ATTRS(*low, *high)});
 }
 
 static Node *decompose_clamp(Builder *b, const Node *y) {
     Node *x = y->in[0];
     double limit = x->dtype == I32 ? 0x1p31 : INFINITY; // a bound beyond the type's range must not wrap
-    if (y->attrs[CLAMP_MIN].given) x = ir_with(b, &op_maximum, x, fmax(y->attrs[CLAMP_MIN].f, -limit));
-    if (y->attrs[CLAMP_MAX].given) x = ir_with(b, &op_minimum, x, fmin(y->attrs[CLAMP_MAX].f, limit - 1));
+    if (y->attrs[CLAMP_MIN].given)
+        x = ir_with(b, &op_maximum, x, fmaxl(attr_number(&y->attrs[CLAMP_MIN]), -limit));
+    if (y->attrs[CLAMP_MAX].given)
+        x = ir_with(b, &op_minimum, x, fminl(attr_number(&y->attrs[CLAMP_MAX]), limit - 1));
     return x;
 }
 
@@ -108,7 +112,7 @@ static Node *clamp_gradient(Builder *b, Node *y, Node *g, int operand) {
 }
 
 static const Op op_clamp = {"clamp",
-                            .attrs = {{"min", ATTR_NUMBER, -INFINITY}, {"max", ATTR_NUMBER, INFINITY}},
+                            TAKES({"min", ATTR_NUMBER, -INFINITY}, {"max", ATTR_NUMBER, INFINITY}),
                             .operands = "x",
                             .lower = lower_clamp,
                             .infer = infer_number,

@@ -13,17 +13,26 @@ enum { Q_GRAD, K_GRAD, V_GRAD, BIAS_GRAD };
 
 static bool infer_result(Builder *b, Node *y) {
     const Op *op = y->in[0]->op;
-    if (!op->result_type || y->attrs[0].i < 1 ||
-        y->attrs[0].i > (op == &op_flash_attention_grad ? BIAS_GRAD : 1))
+    if (y->attrs[0].i < 1 || y->attrs[0].i > op->library.further_results)
         return REJECT(b, "%s has no such result", op->name);
-    TensorSpec type = op->result_type(y->in[0], (int)y->attrs[0].i);
+    TensorSpec type = op->library.result_type(y->in[0], (int)y->attrs[0].i);
     return set_type(y, type.dtype, type.shape);
 }
 
-const Op op_result = {"result", KIND_RESULT, {{"index"}}, .operands = "x", .infer = infer_result};
+static int result_factor(const Node *y, int slot, int axis) {
+    return factor_of(y->in[0], slot == RESULT ? RESULT - (int)y->attrs[0].i : RESULT, axis);
+}
+
+const Op op_result = {"result",
+                      KIND_RESULT,
+                      TAKES({"index"}),
+                      .operands = "x",
+                      .infer = infer_result,
+                      .gradient = not_differentiable,
+                      .factor = result_factor};
 
 Node *ir_result(Builder *b, Node *x, int index) {
-    return index ? emit(b, (Call){&op_result, OPERANDS(x), .attrs = {int_attr(index)}}) : x;
+    return index ? emit(b, (Call){&op_result, OPERANDS(x), ATTRS(int_attr(index))}) : x;
 }
 
 static Shape scores_shape(const Node *q, const Node *k) {
@@ -72,7 +81,7 @@ static Node *flash_gradient(Builder *b, Node *y, Node *g, int operand) {
     Node *all = emit(b, (Call){&op_flash_attention_grad,
                                OPERANDS(in[0], in[1], in[2], in[3], in[4], y, ir_result(b, y, 1),
                                         ir_convert(b, g, y->dtype)),
-                               .attrs = {y->attrs[0], y->attrs[1], y->attrs[2], int_attr(F32)}});
+                               ATTRS(y->attrs[0], y->attrs[1], y->attrs[2], int_attr(F32))});
     Node *gradient = ir_result(b, all, operand);
     Shape shape = in[operand]->shape;
     if (shape_equal(gradient->shape, shape)) return gradient;
@@ -171,32 +180,78 @@ static void evaluate_flash(const Evaluation *e) {
         weigh_keys(e, &row);
         (e->node->op == &op_flash_attention_grad ? attend_backward : attend)(e, &row);
     }
-    TensorSpec type = e->result ? e->node->op->result_type(e->node, e->result)
+    TensorSpec type = e->result ? e->node->op->library.result_type(e->node, e->result)
                                 : (TensorSpec){NULL, e->node->dtype, e->node->shape};
     for (int64_t i = 0; i < shape_size(type.shape); i++) e->out[i] = scalar_cast(e->out[i], F32, type.dtype);
 }
 
+// A key head divides with its group of query heads, unless it is the only one.
+static int attention_factor(const Node *y, int slot, int axis) {
+    bool like_scores = slot == FLASH_BIAS || slot == RESULT - BIAS_GRAD;
+    bool is_shared = (slot == FLASH_K || slot == FLASH_V) && y->in[slot]->shape.dims[HEADS] == 1;
+    if (axis == (like_scores ? 1 : HEADS)) return is_shared ? WHOLE : HEADS;
+    return axis == BATCH ? BATCH : WHOLE;
+}
+
+static int64_t attention_heads(const Node *y, int axis) {
+    if (axis != HEADS) return 0;
+    int64_t key_heads = y->in[FLASH_K]->shape.dims[HEADS];
+    return key_heads > 1 ? key_heads : y->shape.dims[HEADS];
+}
+
+static int64_t attention_reach(const Node *y) {
+    int64_t keys = y->in[FLASH_K]->shape.dims[POSITIONS], queries = y->shape.dims[POSITIONS];
+    return y->attrs[FLASH_CAUSAL].i ? keys - queries : keys;
+}
+
+// Of the products: two in the forward pass and five in the backward one, over the scores that are not hidden.
+static int64_t attention_flops(const Node *y) {
+    const int64_t *q = y->in[FLASH_Q]->shape.dims, *v = y->in[FLASH_V]->shape.dims;
+    double square = (double)min64(q[POSITIONS], v[POSITIONS]);
+    double hidden = y->attrs[FLASH_CAUSAL].i ? square * (square - 1) / 2 : 0;
+    double scores = (double)q[POSITIONS] * (double)v[POSITIONS] - hidden;
+    int64_t depths = y->op == &op_flash_attention_grad ? 3 * q[SIZE] + 2 * v[SIZE] : q[SIZE] + v[SIZE];
+    return capped(2 * (double)(q[BATCH] * q[HEADS]) * scores * (double)depths);
+}
+
 const Op op_flash_attention = {"flash_attention",
                                KIND_LIBRARY,
-                               {FLASH_ATTRS},
+                               TAKES(FLASH_ATTRS),
                                .operands = "q, k, v, bias, key",
                                .infer = infer_flash,
                                .gradient = flash_gradient,
                                .narrow_operands = FLASH_V + 1,
-                               .result_type = statistics_type,
-                               .evaluate = evaluate_flash};
+                               .library = {.launch = LAUNCH_AS_ATTENTION,
+                                           .flops = attention_flops,
+                                           .further_results = 1,
+                                           .result_type = statistics_type},
+                               .evaluate = evaluate_flash,
+                               .factor = attention_factor,
+                               .heads = attention_heads,
+                               .reach = attention_reach};
 const Op op_flash_attention_grad = {"flash_attention_grad",
                                     KIND_LIBRARY,
-                                    {FLASH_ATTRS, {"dtype", ATTR_WORD, .words = dtype_names}},
+                                    TAKES(FLASH_ATTRS, {"dtype", ATTR_WORD, .words = element_names}),
                                     .operands = "q, k, v, bias, key, out, statistics, gradient",
                                     .infer = infer_flash_grad,
-                                    .result_type = gradient_type,
-                                    .evaluate = evaluate_flash};
+                                    .gradient = not_differentiable,
+                                    .library = {.launch = LAUNCH_AS_ATTENTION,
+                                                .flops = attention_flops,
+                                                .further_results = BIAS_GRAD,
+                                                .result_type = gradient_type},
+                                    .evaluate = evaluate_flash,
+                                    .factor = attention_factor};
 
-// Causal attention to keys and values that are filled only as far as the queries reach. It stays in f32.
-const Op op_cached_attention = {"cached_attention",   KIND_LIBRARY,
-                                {FLASH_ATTRS},        .operands = "q, k, v, bias, start",
-                                .infer = infer_flash, .evaluate = evaluate_flash};
+// Causal attention to keys and values that are filled only as far as the queries reach. It computes in f32.
+const Op op_cached_attention = {"cached_attention",
+                                KIND_LIBRARY,
+                                TAKES(FLASH_ATTRS),
+                                .operands = "q, k, v, bias, start",
+                                .infer = infer_flash,
+                                .gradient = not_differentiable,
+                                .library = {.launch = LAUNCH_AS_ATTENTION, .flops = attention_flops},
+                                .evaluate = evaluate_flash,
+                                .factor = attention_factor};
 
 static Node *bias_from_mask(Builder *b, Node *mask, Shape scores) {
     if (dtype_is_integer(mask->dtype))
@@ -236,16 +291,15 @@ static Node *lower_attention(Builder *b, const Call *call) {
     in[FLASH_BIAS] =
         call->count > 3 ? bias_from_mask(b, call->in[3], scores) : ir_full(b, SCALAR_SHAPE, F32, 0);
     in[FLASH_KEY] = dropout > 0 ? dropout_keys(b, scores) : ir_full(b, SCALAR_SHAPE, I32, 0);
-    Call flash = {&op_flash_attention,
-                  COUNT_OF(in),
-                  in,
-                  {call->attrs[FLASH_CAUSAL],
-                   number_attr(scale->given ? scale->f : 1 / sqrt((double)shape_last(in[FLASH_Q]->shape))),
-                   number_attr(dropout)}};
+    Call flash = {
+        &op_flash_attention, COUNT_OF(in), in,
+        ATTRS(call->attrs[FLASH_CAUSAL],
+              number_attr(scale->given ? scale->f : 1 / sqrt((double)shape_last(in[FLASH_Q]->shape))),
+              number_attr(dropout))};
     return ir_transpose(b, emit(b, flash), 1, 2);
 }
 
-static const Op op_attention = {"attention", .attrs = {FLASH_ATTRS}, .operands = "q, k, v, mask?",
+static const Op op_attention = {"attention", TAKES(FLASH_ATTRS), .operands = "q, k, v, mask?",
                                 .lower = lower_attention};
 
 const Op *const attention_ops[] = {&op_attention,        &op_flash_attention, &op_flash_attention_grad,

@@ -24,16 +24,29 @@ static Scalar add(const Scalar *x, DType dtype) {
     return dtype == F32 ? real(x[0].f + x[1].f) : wrapped((uint64_t)x[0].i + (uint64_t)x[1].i, dtype);
 }
 
+// -0 + 0 is +0, so the zero that changes nothing is -0 when it is added, and +0 when it is subtracted.
+static bool changes_nothing(const Node *node, const Node *operand) {
+    if (!is_full_of(operand, 0)) return false;
+    if (!keeps_signs_of_zeros(node)) return true;
+    bool is_negative = signbit(full_value(operand).f);
+    return is_negative == (node->op == &op_add);
+}
+
 static Node *simplify_add(Builder *b, const Node *node) {
     Node *x = node->in[0], *y = node->in[1];
-    if (is_full_of(x, 0)) return y;
-    if (is_full_of(y, 0)) return x;
+    if (changes_nothing(node, x)) return y;
+    if (changes_nothing(node, y)) return x;
+    if (keeps_signs_of_zeros(node)) return NULL;
     Node *merged = simplify_sum_of_cats(b, x, y);
     return merged ? merged : simplify_sum_with_scatter(b, x, y);
 }
 
-const Op op_add = {ARITHMETIC("add"), .lower = lower_arithmetic, .gradient = pass_gradient,
-                   .simplify = simplify_add, .scalar = add};
+const Op op_add = {ARITHMETIC("add"),
+                   .lower = lower_arithmetic,
+                   .gradient = pass_gradient,
+                   .simplify = simplify_add,
+                   .scalar = add,
+                   .linear = true};
 
 static Scalar subtract(const Scalar *x, DType dtype) {
     return dtype == F32 ? real(x[0].f - x[1].f) : wrapped((uint64_t)x[0].i - (uint64_t)x[1].i, dtype);
@@ -41,7 +54,7 @@ static Scalar subtract(const Scalar *x, DType dtype) {
 
 static Node *sub_gradient(Builder *b, Node *node, Node *g, int operand) { return operand ? ir_neg(b, g) : g; }
 static Node *simplify_sub(Builder *b, const Node *node) {
-    return is_full_of(node->in[1], 0) ? node->in[0] : NULL;
+    return changes_nothing(node, node->in[1]) ? node->in[0] : NULL;
 }
 
 const Op op_sub = {ARITHMETIC("sub"), .lower = lower_pointwise, .gradient = sub_gradient,
@@ -115,14 +128,24 @@ static Node *simplify_pow(Builder *b, const Node *node) {
     if (is_full_of(y, 2)) return ir_square(b, x);
     if (is_full_of(y, 3)) return ir_mul(b, ir_square(b, x), x);
     if (x->dtype != F32) return NULL;
-    if (is_full_of(y, 0.5)) return ir_sqrt(b, x);
-    if (is_full_of(y, -0.5) || is_full_of(y, -1) || is_full_of(y, -2))
+    bool may_take_roots = !keeps_signs_of_zeros(node);
+    if (may_take_roots && is_full_of(y, 0.5)) return ir_sqrt(b, x);
+    if ((may_take_roots && is_full_of(y, -0.5)) || is_full_of(y, -1) || is_full_of(y, -2))
         return ir_from(b, 1, &op_div, ir_binary(b, &op_pow, x, ir_neg(b, y)));
     return NULL;
 }
 
-const Op op_pow = {ARITHMETIC("pow"), .lower = lower_pointwise, .gradient = pow_gradient,
-                   .simplify = simplify_pow, .scalar = power};
+// PyTorch takes a square root if the exponent is the number 0.5 or -0.5, and that differs from a power at -0
+// and at minus infinity.
+static Node *lower_pow(Builder *b, const Call *call) {
+    Node *x = call->in[0], *y = call->in[1];
+    if (!y->shape.rank && is_full_of(y, 0.5)) return ir_sqrt(b, x);
+    if (!y->shape.rank && is_full_of(y, -0.5)) return ir_unary(b, op_find("rsqrt"), x);
+    return lower_pointwise(b, call);
+}
+
+const Op op_pow = {ARITHMETIC("pow"),        .lower = lower_pow, .gradient = pow_gradient,
+                   .simplify = simplify_pow, .scalar = power,    .needs_positive = true};
 
 static Scalar larger(const Scalar *x, DType dtype) {
     return x[dtype == F32 ? x[1].f > x[0].f || isnan(x[1].f) : x[1].i > x[0].i];

@@ -2,7 +2,7 @@
 #include "ir/ops/rules.h"
 
 Node *ir_cat(Builder *b, Node *const *parts, int count, int axis) {
-    return count == 1 ? parts[0] : emit(b, (Call){&op_cat, count, parts, {int_attr(axis)}});
+    return count == 1 ? parts[0] : emit(b, (Call){&op_cat, count, parts, ATTRS(int_attr(axis))});
 }
 
 Node *ir_pad(Builder *b, Node *x, int axis, int64_t before, int64_t after) {
@@ -88,16 +88,25 @@ static void evaluate_cat(const Evaluation *e) {
         }
 }
 
+// Where the last part starts.
+static int64_t cat_reach(const Node *y) {
+    return y->shape.dims[node_axis(y)] - y->in[y->count - 1]->shape.dims[node_axis(y)];
+}
+
 const Op op_cat = {"cat",
                    KIND_CAT,
-                   {{"dim"}},
+                   TAKES({"dim"}),
                    .operands = "x, ...",
                    .promotion = PROMOTE,
                    .lower = lower_cat,
                    .infer = infer_cat,
                    .gradient = cat_gradient,
                    .simplify = simplify_cat,
-                   .evaluate = evaluate_cat};
+                   .evaluate = evaluate_cat,
+                   .factor = every_axis,
+                   .linear = true,
+                   .passes_values = true,
+                   .reach = cat_reach};
 
 enum { SPLIT_SIZES, SPLIT_DIM };
 
@@ -131,7 +140,7 @@ static Node *lower_split(Builder *b, const Call *call) {
     return ir_slice(b, x, axis, start, start + sizes->ints[call->result]);
 }
 
-static const Op op_split = {"split", .attrs = {{"sizes", ATTR_INTS, .required = true}, {"dim"}},
-                            .operands = "x", .lower = lower_split, .result_count = split_count};
+static const Op op_split = {"split", TAKES({"sizes", ATTR_INTS, .required = true}, {"dim"}), .operands = "x",
+                            .lower = lower_split, .result_count = split_count};
 
 const Op *const cat_ops[] = {&op_cat, &op_split, NULL};

@@ -11,15 +11,15 @@ static bool infer_collective(Builder *b, Node *y) {
     return set_type(y, y->in[0]->dtype, SHAPE(max64(y->attrs[SIZES].ints[OWN], 1)));
 }
 
+static bool always(const Node *y) { return true; }
+
 // The serial number keeps two from merging, as a gather for the backward pass would with the forward's.
 #define COLLECTIVE(name)                                                                                     \
     {                                                                                                        \
         name, KIND_COLLECTIVE,                                                                               \
-            {{"over", ATTR_WORD, .words = peers_names},                                                      \
-             {"join", ATTR_WORD, .words = joins},                                                            \
-             {"sizes", ATTR_INTS},                                                                           \
-             {"serial"}},                                                                                    \
-            .operands = "x", .infer = infer_collective                                                       \
+            TAKES({"over", ATTR_WORD, .words = peers_names}, {"join", ATTR_WORD, .words = joins},            \
+                  {"sizes", ATTR_INTS}, {"serial"}),                                                         \
+            .operands = "x", .gradient = not_differentiable, .infer = infer_collective, .has_effect = always \
     }
 
 static const Op collectives[] = {COLLECTIVE("all_gather"), COLLECTIVE("reduce_scatter"),
@@ -32,8 +32,8 @@ Node *ir_collective(Builder *b, Collective c, int place, Node *x) {
     if (!c.total) return ir_full(b, SHAPE(0), x->dtype, 0);
     x = node_size(x) ? ir_reshape(b, x, SHAPE(node_size(x))) : ir_full(b, SHAPE(1), x->dtype, 0);
     Node *y = emit(b, (Call){&collectives[c.kind], OPERANDS(x),
-                             .attrs = {int_attr(c.over), int_attr(c.join), ints_attr(sizes, COUNT_OF(sizes)),
-                                       int_attr(b->graph->nodes.count)}});
+                             ATTRS(int_attr(c.over), int_attr(c.join), ints_attr(sizes, COUNT_OF(sizes)),
+                                   int_attr(b->graph->nodes.count))});
     return ir_slice(b, y, 0, 0, sizes[OWN]);
 }
 
@@ -50,11 +50,18 @@ Collective collective_of(const Node *node) {
 static bool infer_pin(Builder *b, Node *y) { return set_type(y, y->in[0]->dtype, y->in[0]->shape); }
 static Scalar unchanged(const Scalar *x, DType dtype) { return x[0]; }
 
-const Op op_pin = {"pin",           KIND_POINTWISE,     {{"apart", ATTR_BOOL}},
-                   .operands = "x", .infer = infer_pin, .scalar = unchanged};
+const Op op_pin = {"pin",
+                   KIND_POINTWISE,
+                   TAKES({"apart", ATTR_BOOL}),
+                   .operands = "x",
+                   .infer = infer_pin,
+                   .gradient = pass_gradient,
+                   .scalar = unchanged,
+                   .linear = true,
+                   .is_identity = true};
 
 Node *ir_pin(Builder *b, Node *x, bool apart) {
-    return emit(b, (Call){&op_pin, OPERANDS(x), .attrs = {int_attr(apart)}});
+    return emit(b, (Call){&op_pin, OPERANDS(x), ATTRS(int_attr(apart))});
 }
 
 const Op *const collective_ops[] = {&collectives[ALL_GATHER], &collectives[REDUCE_SCATTER],

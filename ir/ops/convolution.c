@@ -95,12 +95,9 @@ static Node *lower_conv2d(Builder *b, const Call *call) {
     return builder_failed(b) ? y : ir_permute(b, y, (int64_t[]){0, 3, 1, 2});
 }
 
-static const Op op_conv2d = {"conv2d",
-                             .attrs = {{"stride", ATTR_INTS},
-                                       {"padding", ATTR_INTS},
-                                       {"dilation", ATTR_INTS},
-                                       {"groups", ATTR_INT, 1}},
-                             .operands = "x, weight, bias?", .promotion = PROMOTE_TO_FLOAT,
-                             .lower = lower_conv2d};
+static const Op op_conv2d = {
+    "conv2d",
+    TAKES({"stride", ATTR_INTS}, {"padding", ATTR_INTS}, {"dilation", ATTR_INTS}, {"groups", ATTR_INT, 1}),
+    .operands = "x, weight, bias?", .promotion = PROMOTE_TO_FLOAT, .lower = lower_conv2d};
 
 const Op *const convolution_ops[] = {&op_conv2d, NULL};

@@ -1,6 +1,6 @@
 // Dropout. A mask is a pure function of a key and a position, so the backward pass recomputes it.
-#include "model/signature.h"
 #include "ir/ops/rules.h"
+#include "model/signature.h"
 
 static uint32_t mix32(uint32_t x) {
     x = (x ^ (x >> 16)) * 0x85ebca6bU;
@@ -23,7 +23,11 @@ static bool infer_random(Builder *b, Node *y) {
 }
 static Scalar draw(const Scalar *x, DType dtype) { return (Scalar){.f = random_uniform(x[0].i, x[1].i)}; }
 
-static const Op op_random = {"random", KIND_POINTWISE, .operands = "key, positions", .infer = infer_random,
+static const Op op_random = {"random",
+                             KIND_POINTWISE,
+                             .operands = "key, positions",
+                             .infer = infer_random,
+                             .gradient = no_gradient,
                              .scalar = draw};
 
 Node *ir_uniform(Builder *b, Shape shape) {
@@ -40,7 +44,7 @@ static Node *lower_dropout(Builder *b, const Call *call) {
     return ir_mul(b, x, ir_keep_if(b, kept, ir_like(b, x, p < 1 ? 1 / (1 - p) : 0)));
 }
 
-static const Op op_dropout = {"dropout", .attrs = {{"p", ATTR_NUMBER, 0.5}}, .operands = "x",
+static const Op op_dropout = {"dropout", TAKES({"p", ATTR_NUMBER, 0.5}), .operands = "x",
                               .lower = lower_dropout};
 
 const Op *const dropout_ops[] = {&op_random, &op_dropout, NULL};

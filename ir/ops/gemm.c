@@ -49,14 +49,32 @@ static void evaluate_gemm(const Evaluation *e) {
     }
 }
 
+// Without an epilogue, one kernel reads each element of the addend just before it writes that of the result.
+static bool adds_in_place(const Node *y, int operand) {
+    return operand == GEMM_ADDEND && !y->attrs[GEMM_ACTIVATION].i && !is_given(y->in[GEMM_BIAS]);
+}
+
+static Arrangement gemm_arrangement(int slot) {
+    return slot == GEMM_LEFT || slot == GEMM_RIGHT ? BLAS_MATRICES : DENSE;
+}
+
+static int64_t gemm_flops(const Node *y) {
+    return capped(2.0 * (double)node_size(y) * (double)shape_last(y->in[GEMM_LEFT]->shape));
+}
+
 const Op op_gemm = {"gemm",
                     KIND_LIBRARY,
-                    {{"dtype", ATTR_WORD, .words = dtype_names},
-                     {"activation", ATTR_WORD, .words = activations},
-                     {"tf32", ATTR_BOOL}},
+                    TAKES({"dtype", ATTR_WORD, .words = element_names},
+                          {"activation", ATTR_WORD, .words = activations}, {"tf32", ATTR_BOOL}),
                     .operands = "left, right, bias, addend, saved",
                     .infer = infer_gemm,
-                    .result_type = same_type,
+                    .gradient = not_differentiable,
+                    .library = {.launch = LAUNCH_AS_GEMM,
+                                .flops = gemm_flops,
+                                .further_results = 1,
+                                .result_type = same_type,
+                                .arrangement = gemm_arrangement,
+                                .writes_over = adds_in_place},
                     .evaluate = evaluate_gemm};
 
 const Op *const gemm_ops[] = {&op_gemm, NULL};

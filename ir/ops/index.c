@@ -4,7 +4,7 @@
 Node *ir_check_index(Builder *b, Node *ids, int64_t bound) {
     if (bound < 1 || bound > INT32_MAX) return reject(b, "cannot index an axis of size %" PRId64, bound);
     return emit(b, (Call){&op_check_index, OPERANDS(ir_cast(b, ir_positions(b, ids->shape), I32), ids),
-                          .attrs = {int_attr(bound)}});
+                          ATTRS(int_attr(bound))});
 }
 
 static bool infer_check_index(Builder *b, Node *y) {
@@ -20,13 +20,17 @@ static void evaluate_check_index(const Evaluation *e) {
     }
 }
 
+static bool checks_always(const Node *y) { return y->attrs[CHECK_ALWAYS].i; }
+
 // The positions are for the report.
 const Op op_check_index = {"check_index",
                            KIND_POINTWISE,
-                           {{"bound"}, {"always", ATTR_BOOL}},
+                           TAKES({"bound"}, {"always", ATTR_BOOL}),
                            .operands = "positions, ids",
                            .infer = infer_check_index,
-                           .evaluate = evaluate_check_index};
+                           .gradient = no_gradient,
+                           .evaluate = evaluate_check_index,
+                           .has_effect = checks_always};
 
 // Whether `index` has the shape of `x`, except along `axis`.
 static bool check_indexes(Builder *b, const Node *x, const Node *index, int axis) {
@@ -43,11 +47,11 @@ static int64_t selected(const Node *x, const Node *index, const Scalar *ids, int
 }
 
 Node *ir_gather(Builder *b, Node *x, Node *index, int axis) {
-    return emit(b, (Call){&op_gather, OPERANDS(x, index), .attrs = {int_attr(axis)}});
+    return emit(b, (Call){&op_gather, OPERANDS(x, index), ATTRS(int_attr(axis))});
 }
 
 Node *ir_scatter_add(Builder *b, Node *base, Node *index, Node *values, int axis) {
-    return emit(b, (Call){&op_scatter_add, OPERANDS(base, index, values), .attrs = {int_attr(axis)}});
+    return emit(b, (Call){&op_scatter_add, OPERANDS(base, index, values), ATTRS(int_attr(axis))});
 }
 
 static Node *lower_gather(Builder *b, const Call *call) {
@@ -69,7 +73,7 @@ static Node *lower_gather(Builder *b, const Call *call) {
 
 static bool infer_gather(Builder *b, Node *y) {
     return check_indexes(b, y->in[0], y->in[1], node_axis(y)) &&
-           set_type(y, y->in[0]->dtype, y->in[1]->shape);
+           set_type(y, dtype_unpacked(y->in[0]->dtype), y->in[1]->shape);
 }
 
 static Node *gather_gradient(Builder *b, Node *y, Node *g, int operand) {
@@ -78,8 +82,8 @@ static Node *gather_gradient(Builder *b, Node *y, Node *g, int operand) {
 
 // Widening the few elements picked beats widening the table.
 static Node *simplify_gather(Builder *b, const Node *y) {
-    Node *half = half_behind(b, y->in[0]);
-    return half ? ir_cast(b, ir_gather(b, half, y->in[1], node_axis(y)), F32) : NULL;
+    Node *narrow = narrow_behind(b, y->in[0]);
+    return narrow ? ir_cast(b, ir_gather(b, narrow, y->in[1], node_axis(y)), F32) : NULL;
 }
 
 static void evaluate_gather(const Evaluation *e) {
@@ -88,15 +92,27 @@ static void evaluate_gather(const Evaluation *e) {
         e->out[i] = e->in[0][selected(y->in[0], y->in[1], e->in[1], node_axis(y), i)];
 }
 
+static int gather_factor(const Node *y, int slot, int axis) {
+    return slot == 0 && axis == node_axis(y) ? REDUCED : axis;
+}
+
+// Each peer must have one run of the table's rows, and be able to answer for the others with zeros.
+static bool table_allows(const Node *y, Split split) {
+    if (split.axis != node_axis(y)) return true;
+    return y->dtype == F32 && split.units * split.inner == y->in[0]->shape.dims[split.axis];
+}
+
 const Op op_gather = {"gather",
                       KIND_GATHER,
-                      {{"dim", .required = true}},
+                      TAKES({"dim", .required = true}),
                       .operands = "x, index",
                       .lower = lower_gather,
                       .infer = infer_gather,
                       .gradient = gather_gradient,
                       .simplify = simplify_gather,
-                      .evaluate = evaluate_gather};
+                      .evaluate = evaluate_gather,
+                      .factor = gather_factor,
+                      .allows_split = table_allows};
 
 static Node *lower_embedding(Builder *b, const Call *call) {
     Node *ids = call->in[0], *table = call->in[1];
@@ -113,14 +129,19 @@ static Node *lower_embedding(Builder *b, const Call *call) {
     return ir_reshape(b, y, shape_insert(ids->shape, ids->shape.rank, width));
 }
 
-static const Op op_embedding = {"embedding", .attrs = {{"padding_idx"}}, .operands = "ids, table",
+static const Op op_embedding = {"embedding", TAKES({"padding_idx"}), .operands = "ids, table",
                                 .lower = lower_embedding};
 
 static bool infer_scatter_add(Builder *b, Node *y) {
     const Node *base = y->in[0], *index = y->in[1], *values = y->in[2];
-    if (base->dtype != F32 || values->dtype != F32 || !shape_equal(values->shape, index->shape))
+    bool has_type = base->dtype == F32 || (base->op == &op_cache && dtype_is_half(base->dtype));
+    if (!has_type || values->dtype != base->dtype || !shape_equal(values->shape, index->shape))
         return REJECT(b, "scatter_add needs one f32 value for each index");
-    return check_indexes(b, base, index, node_axis(y)) && set_type(y, F32, base->shape);
+    return check_indexes(b, base, index, node_axis(y)) && set_type(y, base->dtype, base->shape);
+}
+
+static Node *scatter_add_gradient(Builder *b, Node *y, Node *g, int operand) {
+    return operand ? ir_gather(b, g, y->in[1], node_axis(y)) : g;
 }
 
 // Adding into the start of a padded tensor spares copying that start out first.
@@ -151,12 +172,19 @@ static void evaluate_scatter_add(const Evaluation *e) {
         e->out[selected(y, y->in[1], e->in[1], node_axis(y), i)].f += e->in[2][i].f;
 }
 
+static int scatter_factor(const Node *y, int slot, int axis) {
+    return slot > 0 && axis == node_axis(y) ? REDUCED : axis;
+}
+
 const Op op_scatter_add = {"scatter_add",
                            KIND_SCATTER,
-                           {{"dim"}},
+                           TAKES({"dim"}),
                            .operands = "base, index, values",
                            .infer = infer_scatter_add,
+                           .gradient = scatter_add_gradient,
                            .simplify = simplify_scatter_add,
-                           .evaluate = evaluate_scatter_add};
+                           .evaluate = evaluate_scatter_add,
+                           .factor = scatter_factor,
+                           .allows_split = table_allows};
 
 const Op *const index_ops[] = {&op_check_index, &op_gather, &op_embedding, &op_scatter_add, NULL};

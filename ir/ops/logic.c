@@ -25,7 +25,7 @@ static Node *lower_ge(Builder *b, const Call *call) { return compare(b, &op_le, 
 #define COMPARISON(op_name, function)                                                                        \
     {                                                                                                        \
         op_name, KIND_POINTWISE, .operands = "x, y", .promotion = PROMOTE, .lower = lower_comparison,        \
-                                 .infer = infer_comparison, .scalar = (function)                             \
+                                 .infer = infer_comparison, .gradient = no_gradient, .scalar = (function)    \
     }
 
 const Op op_eq = COMPARISON("eq", equal);
@@ -48,7 +48,7 @@ static Node *lower_logic(Builder *b, const Call *call) {
 #define LOGIC(op_name, operand_names, function)                                                              \
     {                                                                                                        \
         op_name, KIND_POINTWISE, .operands = (operand_names), .lower = lower_logic, .infer = infer_logic,    \
-                                 .scalar = (function)                                                        \
+                                 .gradient = no_gradient, .scalar = (function)                               \
     }
 
 const Op op_and = LOGIC("logical_and", "x, y", both);
@@ -87,7 +87,8 @@ const Op op_where = {"where",
                      .infer = infer_where,
                      .gradient = where_gradient,
                      .simplify = simplify_where,
-                     .scalar = choose};
+                     .scalar = choose,
+                     .passes_values = true};
 
 const Op *const logic_ops[] = {&op_eq,  &op_ne, &op_lt,  &op_le,    &op_gt, &op_ge,
                                &op_and, &op_or, &op_not, &op_where, NULL};

@@ -23,9 +23,9 @@ static Node *lower_l1(Builder *b, const Call *call) {
 #define REDUCTION_ATTR                                                                                       \
     { "reduction", ATTR_WORD, MEAN, .words = reductions }
 
-static const Op op_mse_loss = {"mse_loss", .attrs = {REDUCTION_ATTR}, .operands = "x, target",
+static const Op op_mse_loss = {"mse_loss", TAKES(REDUCTION_ATTR), .operands = "x, target",
                                .promotion = PROMOTE_TO_FLOAT, .lower = lower_mse};
-static const Op op_l1_loss = {"l1_loss", .attrs = {REDUCTION_ATTR}, .operands = "x, target",
+static const Op op_l1_loss = {"l1_loss", TAKES(REDUCTION_ATTR), .operands = "x, target",
                               .promotion = PROMOTE_TO_FLOAT, .lower = lower_l1};
 
 enum { IGNORE_INDEX = 1, LABEL_SMOOTHING };
@@ -45,7 +45,8 @@ static Node *against_labels(Builder *b, const Call *call, Shape rows) {
     Node *logits = call->in[0], *labels = call->in[1];
     Axes classes = last_axis(logits);
     double smoothing = call->attrs[LABEL_SMOOTHING].f;
-    Node *counted = ir_with(b, &op_ne, ir_cast(b, labels, I64), call->attrs[IGNORE_INDEX].f);
+    Node *counted = ir_with(b, &op_ne, ir_cast(b, labels, I64), call->attrs[IGNORE_INDEX].i);
+    VEC_PUSH(&b->graph->arena, b->graph->label_losses, (LabelLoss){logits, labels, counted});
     Node *count = ir_cast(b, ir_with(b, &op_maximum, ir_total(b, ir_cast(b, counted, I32)), 1), F32);
     Node *label = ir_check_index(b, ir_keep_if(b, counted, labels), shape_last(logits->shape));
     Node *is_label = ir_binary(b, &op_eq, ir_coordinates(b, logits->shape, rows.rank),
@@ -79,7 +80,7 @@ static Node *lower_cross_entropy(Builder *b, const Call *call) {
 
 static const Op op_cross_entropy = {
     "cross_entropy",
-    .attrs = {REDUCTION_ATTR, {"ignore_index", ATTR_INT, -100}, {"label_smoothing", ATTR_NUMBER}},
+    TAKES(REDUCTION_ATTR, {"ignore_index", ATTR_INT, -100}, {"label_smoothing", ATTR_NUMBER}),
     .operands = "logits, target", .lower = lower_cross_entropy};
 
 const Op *const loss_ops[] = {&op_mse_loss, &op_l1_loss, &op_cross_entropy, NULL};

@@ -31,22 +31,38 @@ static Node *matmul_gradient(Builder *b, Node *z, Node *g, int operand) {
     return ir_mt(b, ir_matmul(b, ir_mt(b, right), ir_mt(b, left)));
 }
 
+// The kernels widen as they pack, which is exact and saves a copy.
 static Node *simplify_matmul(Builder *b, const Node *z) {
     if (!node_size(z->in[0])) return ir_like(b, z, 0);
-    // The kernels widen as they pack, which is exact and saves a copy.
-    Node *x = half_behind(b, z->in[0]), *y = half_behind(b, z->in[1]);
-    return x || y ? ir_matmul(b, x ? x : z->in[0], y ? y : z->in[1]) : NULL;
+    Node *in[2 * FUSED_ADDEND];
+    bool narrower = false;
+    for (int i = 0; i < z->count; i++) {
+        Node *narrow = narrow_behind(b, z->in[i]);
+        in[i] = narrow ? narrow : z->in[i];
+        narrower |= narrow != NULL;
+    }
+    return narrower ? emit_like(b, z, in) : NULL;
 }
 
-static void evaluate_matmul(const Evaluation *e) {
-    int64_t rows = rows_of(e->node), columns = shape_last(e->node->shape), depth = rows_of(e->node->in[1]);
+// Adds the product of operand `left` and the next, each rounded to that type.
+static void add_product(const Evaluation *e, int left, DType rounding) {
+    int64_t rows = rows_of(e->node), columns = shape_last(e->node->shape),
+            depth = rows_of(e->node->in[left + 1]);
+    const Scalar *in[2] = {e->in[left], e->in[left + 1]};
+    for (int side = 0; side < 2 && rounding != F32; side++) {
+        int64_t size = node_size(e->node->in[left + side]);
+        Scalar *rounded = NEW_ARRAY(e->scratch, Scalar, size);
+        for (int64_t i = 0; i < size; i++) rounded[i] = scalar_cast(in[side][i], F32, rounding);
+        in[side] = rounded;
+    }
     for (int64_t i = 0; i < node_size(e->node); i++) {
-        const Scalar *row = e->in[0] + i / columns * depth;
-        const Scalar *column = e->in[1] + i / columns / rows * depth * columns + i % columns;
-        e->out[i].f = 0;
+        const Scalar *row = in[0] + i / columns * depth;
+        const Scalar *column = in[1] + i / columns / rows * depth * columns + i % columns;
         for (int64_t k = 0; k < depth; k++) e->out[i].f += row[k].f * column[k * columns].f;
     }
 }
+
+static void evaluate_matmul(const Evaluation *e) { add_product(e, 0, F32); }
 
 // Integer products are rare, and exact this way.
 static Node *integer_product(Builder *b, Node *x, Node *y) {
@@ -90,6 +106,16 @@ static Node *lower_matmul(Builder *b, const Call *call) {
     return general_product(b, call->in[0], call->in[1]);
 }
 
+static int matmul_factor(const Node *z, int slot, int axis) {
+    int depth_axis = z->shape.rank - 1 - slot;
+    return slot != RESULT && axis == depth_axis ? REDUCED : axis;
+}
+
+// Batched products are where retention, or attention that is written out, has its heads.
+static int64_t matmul_heads(const Node *z, int axis) {
+    return axis > 0 && axis < z->shape.rank - 2 ? z->shape.dims[axis] : 0;
+}
+
 const Op op_matmul = {"matmul",
                       KIND_MATMUL,
                       .operands = "x, y",
@@ -99,7 +125,38 @@ const Op op_matmul = {"matmul",
                       .gradient = matmul_gradient,
                       .simplify = simplify_matmul,
                       .narrow_operands = 2,
-                      .evaluate = evaluate_matmul};
+                      .evaluate = evaluate_matmul,
+                      .factor = matmul_factor,
+                      .heads = matmul_heads};
+
+static bool infer_fused(Builder *b, Node *z) {
+    Node addend = {.in = z->in + FUSED_ADDEND};
+    if (!dtype_is_float((DType)z->attrs[FUSED_ROUNDING].i) || z->count % 2)
+        return REJECT(b, "fused_matmul needs pairs of operands, and a floating type to round them to");
+    if (!infer_matmul(b, z)) return false;
+    if (z->count == FUSED_ADDEND) return true;
+    return infer_matmul(b, &addend) &&
+           ((shape_equal(addend.shape, z->shape) && node_size(addend.in[0]) &&
+             rows_of(addend.in[1]) <= DEEPEST_FUSED_ADDEND) ||
+            REJECT(b, "the second product must be shallow, and have the first one's shape"));
+}
+
+static void evaluate_fused(const Evaluation *e) {
+    for (int left = 0; left < e->node->count; left += 2)
+        add_product(e, left, (DType)e->node->attrs[FUSED_ROUNDING].i);
+}
+
+// x y + u v, with the operands rounded as a CPU packs them. If it is coarse, a kernel may also round x to
+// the precision of y: to bf16, or for blocks to eight bits.
+const Op op_fused_matmul = {
+    "fused_matmul",
+    KIND_MATMUL,
+    TAKES({"rounding", ATTR_WORD, F32, .words = element_names}, {"coarse", ATTR_BOOL}),
+    .operands = "x, y, u?, v?",
+    .infer = infer_fused,
+    .gradient = not_differentiable,
+    .simplify = simplify_matmul,
+    .evaluate = evaluate_fused};
 
 static Node *lower_linear(Builder *b, const Call *call) {
     Node *x = call->in[0], *weight = call->in[1];
@@ -116,4 +173,4 @@ static Node *lower_linear(Builder *b, const Call *call) {
 static const Op op_linear = {"linear", .operands = "x, weight, bias?", .promotion = PROMOTE,
                              .lower = lower_linear};
 
-const Op *const matmul_ops[] = {&op_matmul, &op_linear, NULL};
+const Op *const matmul_ops[] = {&op_matmul, &op_fused_matmul, &op_linear, NULL};

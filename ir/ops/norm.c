@@ -25,7 +25,7 @@ static Node *normalize_gradient(Builder *b, Node *y, Node *g, int operand) {
 }
 
 static const Op op_normalize = {"normalize",
-                                .attrs = {{"eps", ATTR_NUMBER}, {"centered", ATTR_BOOL}},
+                                TAKES({"eps", ATTR_NUMBER}, {"centered", ATTR_BOOL}),
                                 .operands = "x",
                                 .infer = infer_float,
                                 .gradient = normalize_gradient,
@@ -41,8 +41,7 @@ static Node *lower_norm(Builder *b, const Call *call, bool centered) {
         if (!shape_equal(call->in[i]->shape, SHAPE(shape_last(x->shape))))
             return reject(b, "the %s must have the shape [%" PRId64 "]", i == 1 ? "weight" : "bias",
                           shape_last(x->shape));
-    Node *y =
-        emit(b, (Call){&op_normalize, OPERANDS(x), .attrs = {call->attrs[NORM_EPS], int_attr(centered)}});
+    Node *y = emit(b, (Call){&op_normalize, OPERANDS(x), ATTRS(call->attrs[NORM_EPS], int_attr(centered))});
     if (call->count > 1) y = ir_mul(b, y, call->in[1]);
     return call->count > 2 ? ir_add(b, y, call->in[2]) : y;
 }
@@ -50,10 +49,10 @@ static Node *lower_norm(Builder *b, const Call *call, bool centered) {
 static Node *lower_layer_norm(Builder *b, const Call *call) { return lower_norm(b, call, true); }
 static Node *lower_rms_norm(Builder *b, const Call *call) { return lower_norm(b, call, false); }
 
-static const Op op_layer_norm = {"layer_norm", .attrs = {{"eps", ATTR_NUMBER, 1e-5}},
+static const Op op_layer_norm = {"layer_norm", TAKES({"eps", ATTR_NUMBER, 1e-5}),
                                  .operands = "x, weight?, bias?", .promotion = PROMOTE,
                                  .lower = lower_layer_norm};
-static const Op op_rms_norm = {"rms_norm", .attrs = {{"eps", ATTR_NUMBER, 1e-6}}, .operands = "x, weight?",
+static const Op op_rms_norm = {"rms_norm", TAKES({"eps", ATTR_NUMBER, 1e-6}), .operands = "x, weight?",
                                .promotion = PROMOTE, .lower = lower_rms_norm};
 
 const Op *const norm_ops[] = {&op_normalize, &op_layer_norm, &op_rms_norm, NULL};

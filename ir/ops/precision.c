@@ -4,13 +4,10 @@
 
 #include "ir/ops/rules.h"
 
-#define DTYPE_ATTR                                                                                           \
-    {                                                                                                        \
-        { "dtype", ATTR_WORD, .required = true, .words = dtype_names }                                       \
-    }
+#define DTYPE_ATTR TAKES({"dtype", ATTR_WORD, .required = true, .words = element_names})
 
 Node *ir_cast(Builder *b, Node *x, DType dtype) {
-    return x->dtype == dtype ? x : emit(b, (Call){&op_cast, OPERANDS(x), .attrs = {int_attr(dtype)}});
+    return x->dtype == dtype ? x : emit(b, (Call){&op_cast, OPERANDS(x), ATTRS(int_attr(dtype))});
 }
 
 static Node *lower_cast(Builder *b, const Call *call) {
@@ -34,14 +31,14 @@ const Op op_cast = {"cast",
                     .lower = lower_cast,
                     .infer = infer_cast,
                     .gradient = cast_gradient,
-                    .simplify = simplify_cast};
+                    .simplify = simplify_cast,
+                    .passes_values = true};
 
 bool is_widening(const Node *x) {
     return (x->op == &op_cast || x->op == &op_convert) && x->dtype == F32 && dtype_is_half(x->in[0]->dtype);
 }
 
-// Applies the chain of views that ends in `x` to `base` instead.
-static Node *viewed_like(Builder *b, const Node *x, Node *base) {
+Node *viewed_like(Builder *b, const Node *x, Node *base) {
     Nodes views = {0};
     for (; x->op->kind == KIND_VIEW; x = x->in[0]) VEC_PUSH(&b->graph->arena, views, (Node *)x);
     for (int i = views.count - 1; i >= 0; i--) base = emit_like(b, views.items[i], &base);
@@ -51,6 +48,16 @@ static Node *viewed_like(Builder *b, const Node *x, Node *base) {
 Node *half_behind(Builder *b, Node *x) {
     Node *base = beneath_views(x);
     return is_widening(base) ? viewed_like(b, x, base->in[0]) : NULL;
+}
+
+bool is_unpacking(const Node *x) {
+    return (x->op == &op_cast || x->op == &op_convert) && x->dtype == F32 &&
+           dtype_has_blocks(x->in[0]->dtype);
+}
+
+Node *narrow_behind(Builder *b, Node *x) {
+    Node *base = beneath_views(x);
+    return is_unpacking(base) ? viewed_like(b, x, base->in[0]) : half_behind(b, x);
 }
 
 // Converting beneath the views gives a weight one low-precision copy, however many ways it is used.
@@ -64,15 +71,20 @@ Node *ir_convert(Builder *b, Node *x, DType dtype) {
         for (int i = 0; i < base->count; i++) parts[i] = ir_convert(b, base->in[i], dtype);
         converted = emit_like(b, base, parts);
     } else {
-        converted = emit(b, (Call){&op_convert, OPERANDS(base), .attrs = {int_attr(dtype)}});
+        Node *source = is_unpacking(base) ? base->in[0] : base;
+        converted = emit(b, (Call){&op_convert, OPERANDS(source), ATTRS(int_attr(dtype))});
     }
     return viewed_like(b, x, converted);
 }
 
 static Node *decompose_convert(Builder *b, const Node *y) { return ir_cast(b, y->in[0], y->dtype); }
 
-const Op op_convert = {"convert",           .attrs = DTYPE_ATTR,       .operands = "x",
-                       .infer = infer_cast, .gradient = pass_gradient, .decompose = decompose_convert};
+const Op op_convert = {"convert",
+                       DTYPE_ATTR,
+                       .operands = "x",
+                       .infer = infer_cast,
+                       .gradient = pass_gradient,
+                       .decompose = decompose_convert};
 
 // Its operands are the value and a uniform draw.
 static Scalar round_randomly(const Scalar *x, DType dtype) {
@@ -88,8 +100,12 @@ static bool infer_round_randomly(Builder *b, Node *y) {
     return infer_float(b, y) && set_type(y, BF16, y->shape);
 }
 
-const Op op_round_randomly = {"round_randomly", KIND_POINTWISE, .operands = "x, uniform",
-                              .infer = infer_round_randomly, .scalar = round_randomly};
+const Op op_round_randomly = {"round_randomly",
+                              KIND_POINTWISE,
+                              .operands = "x, uniform",
+                              .infer = infer_round_randomly,
+                              .gradient = not_differentiable,
+                              .scalar = round_randomly};
 
 Node *ir_round_for_storage(Builder *b, Node *x, DType dtype) {
     return dtype == BF16 ? ir_binary(b, &op_round_randomly, x, ir_uniform(b, x->shape))

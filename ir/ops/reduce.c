@@ -25,8 +25,7 @@ static Node *emit_over(Builder *b, const Op *op, Node *x, Axes axes, int64_t blo
     int count = 0;
     for (int i = 0; i < x->shape.rank; i++)
         if (axes & axis_bit(i)) dims[count++] = i;
-    return emit(b,
-                (Call){op, OPERANDS(x), .attrs = {ints_attr(dims, count), int_attr(true), int_attr(block)}});
+    return emit(b, (Call){op, OPERANDS(x), ATTRS(ints_attr(dims, count), int_attr(true), int_attr(block))});
 }
 
 Node *ir_reduce(Builder *b, const Op *op, Node *x, Axes axes) {
@@ -85,8 +84,10 @@ static Node *lower_reduction(Builder *b, const Call *call, Node *(*reduce)(Build
     return ir_reshape(b, y, shape);
 }
 
+// A sum starts from +0, which shows when its only term is -0.
 static Node *sum_over(Builder *b, const Call *call, Axes axes) {
-    return ir_sum(b, ir_cast(b, call->in[0], call->in[0]->dtype == F32 ? F32 : I64), axes);
+    Node *x = ir_cast(b, call->in[0], call->in[0]->dtype == F32 ? F32 : I64);
+    return count_over(x, axes) == 1 ? ir_with(b, &op_add, x, 0) : ir_sum(b, x, axes);
 }
 
 static Node *lower_sum(Builder *b, const Call *call) { return lower_reduction(b, call, sum_over); }
@@ -110,23 +111,28 @@ static Node *extreme_gradient(Builder *b, Node *y, Node *g, int operand) {
     return ir_mul(b, ir_div(b, g, ir_sum(b, hit, reduced_axes(y))), hit);
 }
 
-#define REDUCTION(op_name, joined_by, neutral_element)                                                       \
-    op_name, KIND_REDUCE, {REDUCTION_ATTRS, {"block", .internal = true}},                                    \
-        .operands = "x", .infer = infer_reduce, .simplify = simplify_reduce, .combine = &(joined_by),        \
-        .neutral = (neutral_element), .evaluate = evaluate_reduce
+static int reduction_factor(const Node *y, int slot, int axis) {
+    return slot == RESULT && reduced_axes(y) & axis_bit(axis) ? WHOLE : axis;
+}
 
-const Op op_sum = {REDUCTION("sum", op_add, 0), .lower = lower_sum, .gradient = sum_gradient};
+#define REDUCTION(op_name, joined_by, neutral_element)                                                       \
+    op_name, KIND_REDUCE, TAKES(REDUCTION_ATTRS, {"block", .internal = true}),                               \
+        .operands = "x", .infer = infer_reduce, .simplify = simplify_reduce, .combine = &(joined_by),        \
+        .neutral = (neutral_element), .factor = reduction_factor, .evaluate = evaluate_reduce
+
+const Op op_sum = {REDUCTION("sum", op_add, 0), .lower = lower_sum, .gradient = sum_gradient, .linear = true};
 const Op op_amax = {REDUCTION("amax", op_maximum, -INFINITY), .lower = lower_extreme,
                     .gradient = extreme_gradient};
 const Op op_amin = {REDUCTION("amin", op_minimum, INFINITY), .lower = lower_extreme,
                     .gradient = extreme_gradient};
 
 static Node *mean_over(Builder *b, const Call *call, Axes axes) {
-    return require_float(b, call->in[0], "the operand") ? ir_mean(b, call->in[0], axes) : &b->placeholder;
+    if (!require_float(b, call->in[0], "the operand")) return &b->placeholder;
+    return ir_with(b, &op_div, sum_over(b, call, axes), (double)count_over(call->in[0], axes));
 }
 
 static Node *lower_mean(Builder *b, const Call *call) { return lower_reduction(b, call, mean_over); }
-static const Op op_mean = {"mean", .attrs = {REDUCTION_ATTRS}, .operands = "x", .lower = lower_mean};
+static const Op op_mean = {"mean", TAKES(REDUCTION_ATTRS), .operands = "x", .lower = lower_mean};
 
 // The first position of the maximum, where NaN counts as the largest value.
 static Node *argmax_over(Builder *b, const Call *call, Axes axes) {
@@ -142,7 +148,7 @@ static Node *argmax_over(Builder *b, const Call *call, Axes axes) {
 }
 
 static Node *lower_argmax(Builder *b, const Call *call) { return lower_reduction(b, call, argmax_over); }
-static const Op op_argmax = {"argmax", .attrs = {REDUCTION_ATTRS}, .operands = "x", .lower = lower_argmax};
+static const Op op_argmax = {"argmax", TAKES(REDUCTION_ATTRS), .operands = "x", .lower = lower_argmax};
 
 // The deviations sum to zero, so no gradient flows through the mean.
 static Node *var_over(Builder *b, const Call *call, Axes axes) {
@@ -161,9 +167,9 @@ static Node *std_over(Builder *b, const Call *call, Axes axes) {
 
 static Node *lower_var(Builder *b, const Call *call) { return lower_reduction(b, call, var_over); }
 static Node *lower_std(Builder *b, const Call *call) { return lower_reduction(b, call, std_over); }
-static const Op op_var = {"var", .attrs = {REDUCTION_ATTRS, {"correction", ATTR_NUMBER, 1}}, .operands = "x",
+static const Op op_var = {"var", TAKES(REDUCTION_ATTRS, {"correction", ATTR_NUMBER, 1}), .operands = "x",
                           .lower = lower_var};
-static const Op op_std = {"std", .attrs = {REDUCTION_ATTRS, {"correction", ATTR_NUMBER, 1}}, .operands = "x",
+static const Op op_std = {"std", TAKES(REDUCTION_ATTRS, {"correction", ATTR_NUMBER, 1}), .operands = "x",
                           .lower = lower_std};
 
 static Node *logsumexp_over(Builder *b, const Call *call, Axes axes) {
@@ -175,7 +181,7 @@ static Node *logsumexp_over(Builder *b, const Call *call, Axes axes) {
 static Node *lower_logsumexp(Builder *b, const Call *call) {
     return lower_reduction(b, call, logsumexp_over);
 }
-static const Op op_logsumexp = {"logsumexp", .attrs = {REDUCTION_ATTRS}, .operands = "x",
+static const Op op_logsumexp = {"logsumexp", TAKES(REDUCTION_ATTRS), .operands = "x",
                                 .promotion = PROMOTE_TO_FLOAT, .lower = lower_logsumexp};
 
 static Node *below_peak(Builder *b, Node *x, Axes axes) {
@@ -185,7 +191,7 @@ static Node *below_peak(Builder *b, Node *x, Axes axes) {
 static Node *lower_along_axis(Builder *b, const Call *call) {
     int axis;
     if (!resolve_axis(b, call->attrs[0].i, call->in[0]->shape.rank, &axis)) return &b->placeholder;
-    return emit(b, (Call){call->op, 1, call->in, {int_attr(axis)}});
+    return emit(b, (Call){call->op, 1, call->in, ATTRS(int_attr(axis))});
 }
 
 static Axes softmax_axes(const Node *y) { return axis_bit(node_axis(y)) & all_axes(y); }
@@ -200,7 +206,7 @@ static Node *softmax_gradient(Builder *b, Node *y, Node *g, int operand) {
 }
 
 static const Op op_softmax = {"softmax",
-                              .attrs = {{"dim", .required = true}},
+                              TAKES({"dim", .required = true}),
                               .operands = "x",
                               .lower = lower_along_axis,
                               .infer = infer_float,
@@ -223,7 +229,7 @@ static Node *lower_log_softmax(Builder *b, const Call *call) {
     return ir_sub(b, parts.shifted, parts.log_total);
 }
 
-static const Op op_log_softmax = {"log_softmax", .attrs = {{"dim", .required = true}}, .operands = "x",
+static const Op op_log_softmax = {"log_softmax", TAKES({"dim", .required = true}), .operands = "x",
                                   .lower = lower_log_softmax};
 
 const Op *const reduce_ops[] = {&op_sum, &op_mean,      &op_amax,    &op_amin,        &op_argmax, &op_var,

@@ -94,16 +94,26 @@ Scalar pointwise_apply(const Node *node, const Scalar *operands) {
     return node->op->scalar(operands, pointwise_dtype(node));
 }
 
+// Folded constants round, overflow and underflow as they would if they were data.
+static Scalar as_in_kernels(Scalar value, DType dtype) {
+    return dtype == F32 ? (Scalar){.f = (float)value.f} : value;
+}
+
 Node *fold_constants(Builder *b, const Node *node) {
     if (node->op == &op_copy || node->op->evaluate) return NULL;
     Scalar values[3] = {{0}};
     for (int i = 0; i < node->count; i++) {
         if (node->in[i]->op != &op_full) return NULL;
-        values[i] = full_value(node->in[i]);
-        // A kernel would see the constant rounded, and comparisons can tell.
-        if (node->in[i]->dtype == F32 && node->dtype == BOOL) values[i].f = (float)values[i].f;
+        values[i] = as_in_kernels(full_value(node->in[i]), node->in[i]->dtype);
     }
-    return ir_full_scalar(b, node->shape, node->dtype, pointwise_apply(node, values));
+    return ir_full_scalar(b, node->shape, node->dtype,
+                          as_in_kernels(pointwise_apply(node, values), node->dtype));
 }
 
 Node *pass_gradient(Builder *b, Node *node, Node *g, int operand) { return g; }
+Node *not_differentiable(Builder *b, Node *node, Node *g, int operand) { return NULL; }
+Node *no_gradient(Builder *b, Node *node, Node *g, int operand) {
+    return ir_full(b, node->in[operand]->shape, F32, 0);
+}
+
+int every_axis(const Node *node, int slot, int axis) { return axis; }

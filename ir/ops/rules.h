@@ -10,7 +10,7 @@ extern const Op *const scan_ops[], *const index_ops[], *const matmul_ops[], *con
 extern const Op *const dropout_ops[], *const attention_ops[], *const sequence_ops[], *const loss_ops[];
 
 extern const Op *const select_ops[], *const precision_ops[], *const gemm_ops[], *const collective_ops[];
-extern const Op *const convolution_ops[];
+extern const Op *const convolution_ops[], *const loop_ops[], *const custom_gradient_ops[];
 
 // Turns a possibly negative axis of a tensor of rank `rank` into one in [0, rank).
 MUST_USE bool resolve_axis(Builder *b, int64_t given, int rank, int *axis);
@@ -33,6 +33,14 @@ bool infer_logic(Builder *b, Node *node);
 Node *lower_pointwise(Builder *b, const Call *call);
 Node *fold_constants(Builder *b, const Node *node);
 Node *pass_gradient(Builder *b, Node *node, Node *g, int operand);
+// The factor rule of an op whose every axis divides, in all its tensors alike.
+int every_axis(const Node *node, int slot, int axis);
+
+// Whether simplifying it must keep the sign of a zero. The model's own values do; gradients and updates,
+// which are full of zeros that passes made, need not.
+static inline bool keeps_signs_of_zeros(const Node *node) {
+    return node->dtype == F32 && (node->phase == PHASE_FORWARD || node->recomputed);
+}
 
 // The sum of two concatenations that are cut alike, or of a value and a scatter into zeros; or NULL.
 Node *simplify_sum_of_cats(Builder *b, Node *x, Node *y);

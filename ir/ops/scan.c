@@ -2,8 +2,7 @@
 #include "ir/ops/rules.h"
 
 Node *ir_scan(Builder *b, Node *x, Node *decay, int axis) {
-    return emit(b,
-                (Call){&op_scan, OPERANDS(x, ir_broadcast(b, decay, x->shape)), .attrs = {int_attr(axis)}});
+    return emit(b, (Call){&op_scan, OPERANDS(x, ir_broadcast(b, decay, x->shape)), ATTRS(int_attr(axis))});
 }
 
 // The decay is a constant that does not vary along the axis, so this is the same scan backwards.
@@ -17,29 +16,32 @@ static void evaluate_scan(const Evaluation *e) {
     int64_t stride = shape_span(y->shape, node_axis(y) + 1, y->shape.rank),
             length = y->shape.dims[node_axis(y)];
     for (int64_t i = 0; i < node_size(y); i++) {
-        e->out[i] = e->in[0][i];
-        if (i / stride % length == 0) continue;
-        Scalar carried = op_mul.scalar((Scalar[]){e->in[1][i], e->out[i - stride]}, y->dtype);
+        Scalar carried = {0};
+        if (i / stride % length)
+            carried = op_mul.scalar((Scalar[]){e->in[1][i], e->out[i - stride]}, y->dtype);
         e->out[i] = op_add.scalar((Scalar[]){carried, e->in[0][i]}, y->dtype);
     }
 }
 
+static int scan_factor(const Node *y, int slot, int axis) { return axis == node_axis(y) ? WHOLE : axis; }
+
 const Op op_scan = {"scan",
                     KIND_SCAN,
-                    {{"dim"}},
+                    TAKES({"dim"}),
                     .operands = "x, decay",
                     .infer = infer_number,
                     .gradient = scan_gradient,
-                    .evaluate = evaluate_scan};
+                    .evaluate = evaluate_scan,
+                    .factor = scan_factor};
 
 static Node *lower_cumsum(Builder *b, const Call *call) {
     Node *x = ir_cast(b, call->in[0], call->in[0]->dtype == F32 ? F32 : I64);
     int axis;
     if (!resolve_axis(b, call->attrs[0].i, x->shape.rank, &axis)) return &b->placeholder;
-    return x->shape.rank ? ir_scan(b, x, ir_like(b, x, 1), axis) : x;
+    return x->shape.rank ? ir_scan(b, x, ir_like(b, x, 1), axis) : ir_with(b, &op_add, x, 0);
 }
 
-static const Op op_cumsum = {"cumsum", .attrs = {{"dim", .required = true}}, .operands = "x",
+static const Op op_cumsum = {"cumsum", TAKES({"dim", .required = true}), .operands = "x",
                              .lower = lower_cumsum};
 
 const Op *const scan_ops[] = {&op_scan, &op_cumsum, NULL};

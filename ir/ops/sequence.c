@@ -64,10 +64,8 @@ static Node *lower_rope(Builder *b, const Call *call) {
 }
 
 static const Op op_rope = {"rope",
-                           .attrs = {{"theta", ATTR_NUMBER, 10000},
-                                     {"frequencies", ATTR_NUMBERS},
-                                     {"offset", ATTR_NUMBER},
-                                     {"interleaved", ATTR_BOOL}},
+                           TAKES({"theta", ATTR_NUMBER, 10000}, {"frequencies", ATTR_NUMBERS},
+                                 {"offset", ATTR_NUMBER}, {"interleaved", ATTR_BOOL}),
                            .operands = "x, positions?", .lower = lower_rope};
 
 // Retention runs in chunks: directly within one, and through a decayed state from one to the next.
@@ -145,8 +143,8 @@ static Node *whole_retention(Builder *b, const Call *call, Shape leading) {
     Node *in[3];
     for (int i = 0; i < 3; i++)
         in[i] = ir_broadcast(b, call->in[i], shape_insert(leading, 3, shape_last(call->in[i]->shape)));
-    return emit(
-        b, (Call){call->op, COUNT_OF(in), in, {call->attrs[RETENTION_DECAY], call->attrs[RETENTION_SCALE]}});
+    return emit(b, (Call){call->op, COUNT_OF(in), in,
+                          ATTRS(call->attrs[RETENTION_DECAY], call->attrs[RETENTION_SCALE])});
 }
 
 static Node *lower_retention(Builder *b, const Call *call) {
@@ -173,11 +171,17 @@ static Node *lower_retention(Builder *b, const Call *call) {
     return ir_slice(b, ir_reshape(b, y, shape_with(result, 2, round_up(length, chunk))), 2, 0, length);
 }
 
-const Op op_retention = {"retention",
-                         .attrs = {{"decay", ATTR_NUMBERS}, {"scale", ATTR_NUMBER}},
-                         .operands = "q, k, v",
-                         .promotion = PROMOTE_TO_FLOAT,
-                         .lower = lower_retention,
-                         .infer = infer_retention};
+// Examples and heads.
+static int retention_factor(const Node *y, int slot, int axis) { return axis < 2 ? axis : WHOLE; }
+
+const Op op_retention = {
+    "retention",
+    TAKES({"decay", ATTR_NUMBERS, .computed = true}, {"scale", ATTR_NUMBER, .computed = true}),
+    .operands = "q, k, v",
+    .promotion = PROMOTE_TO_FLOAT,
+    .lower = lower_retention,
+    .infer = infer_retention,
+    .gradient = not_differentiable,
+    .factor = retention_factor};
 
 const Op *const sequence_ops[] = {&op_rope, &op_retention, NULL};

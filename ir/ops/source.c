@@ -4,7 +4,7 @@
 #include "ir/ops/rules.h"
 
 #define TYPE_ATTRS                                                                                           \
-    {"shape", ATTR_INTS, .required = true}, { "dtype", ATTR_WORD, F32, .words = dtype_names }
+    {"shape", ATTR_INTS, .required = true}, { "dtype", ATTR_WORD, F32, .words = element_names }
 
 static bool infer_source(Builder *b, Node *node) {
     const Attr *shape = &node->attrs[SOURCE_SHAPE];
@@ -12,18 +12,21 @@ static bool infer_source(Builder *b, Node *node) {
 }
 
 static Node *emit_source(Builder *b, const Op *op, Shape shape, DType dtype, Attr value) {
-    return emit(b, (Call){op, .attrs = {shape_attr(&shape), int_attr(dtype), value}});
+    return emit(b, (Call){op, ATTRS(shape_attr(&shape), int_attr(dtype), value)});
 }
 
-const Op op_input = {"input", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
-const Op op_param = {"param", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
-const Op op_state = {"state", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
-const Op op_setting = {"setting", KIND_STORED, {TYPE_ATTRS, {"index"}}, .infer = infer_source};
+const Op op_input = {"input", KIND_STORED, TAKES(TYPE_ATTRS, {"index"}), .infer = infer_source};
+const Op op_param = {
+    "param", KIND_STORED,
+    TAKES({"shape", ATTR_INTS, .required = true}, {"dtype", ATTR_WORD, F32, .words = dtype_names}, {"index"}),
+    .infer = infer_source};
+const Op op_state = {"state", KIND_STORED, TAKES(TYPE_ATTRS, {"index"}), .infer = infer_source};
+const Op op_setting = {"setting", KIND_STORED, TAKES(TYPE_ATTRS, {"index"}), .infer = infer_source};
 
-const Op op_cache = {"cache", KIND_STORED, {TYPE_ATTRS, {"offset"}}, .infer = infer_source};
+const Op op_cache = {"cache", KIND_STORED, TAKES(TYPE_ATTRS, {"offset"}), .infer = infer_source};
 
-Node *ir_cache(Builder *b, int64_t offset, Shape shape) {
-    return emit_source(b, &op_cache, shape, F32, int_attr(offset));
+Node *ir_cache(Builder *b, int64_t offset, Shape shape, DType dtype) {
+    return emit_source(b, &op_cache, shape, dtype, int_attr(offset));
 }
 
 Node *ir_stored(Builder *b, const Op *op, int index, TensorSpec spec) {
@@ -40,11 +43,8 @@ static bool infer_constant(Builder *b, Node *node) {
             REJECT(b, "a constant needs an f32 for each element"));
 }
 
-const Op op_constant = {"constant",
-                        KIND_STORED,
-                        {TYPE_ATTRS, {"values", ATTR_NUMBERS}},
-                        .infer = infer_constant,
-                        .evaluate = evaluate_constant};
+const Op op_constant = {"constant", KIND_STORED, TAKES(TYPE_ATTRS, {"values", ATTR_NUMBERS}),
+                        .infer = infer_constant, .evaluate = evaluate_constant};
 
 Node *ir_constant(Builder *b, const double *values, int count) {
     return emit_source(b, &op_constant, SHAPE(count), F32,
@@ -65,8 +65,18 @@ Node *ir_full_scalar(Builder *b, Shape shape, DType dtype, Scalar value) {
                        dtype_is_float(dtype) ? number_attr(value.f) : int_attr(value.i));
 }
 
-Node *ir_full(Builder *b, Shape shape, DType dtype, double value) {
-    return ir_full_scalar(b, shape, dtype, scalar_cast((Scalar){.f = value}, F32, dtype));
+Node *ir_full(Builder *b, Shape shape, DType dtype, long double value) {
+    Attr number = number_attr(value);
+    Scalar converted = number.whole && dtype_is_integer(dtype)
+                           ? scalar_cast((Scalar){.i = number.i}, I64, dtype)
+                           : scalar_cast((Scalar){.f = number.f}, F32, dtype);
+    return ir_full_scalar(b, shape, dtype, converted);
+}
+
+static bool require_fit(Builder *b, long double value, DType dtype) {
+    long double limit = dtype == I32 ? 0x1p31 : 0x1p63, whole = truncl(value);
+    return !dtype_is_integer(dtype) || (whole >= -limit && whole < limit) ||
+           REJECT(b, "%.20Lg does not fit in %s", value, dtype_names[dtype]);
 }
 
 static Node *lower_full(Builder *b, const Call *call) {
@@ -74,26 +84,33 @@ static Node *lower_full(Builder *b, const Call *call) {
     if (!resolve_shape(b, &call->attrs[SOURCE_SHAPE], &shape)) return &b->placeholder;
     if (!shape_is_valid(shape))
         return reject(b, "the shape %s has a negative size or is too large", phrase_shape(shape).text);
-    return ir_full(b, shape, (DType)call->attrs[SOURCE_DTYPE].i, call->attrs[SOURCE_VALUE].f);
+    DType dtype = (DType)call->attrs[SOURCE_DTYPE].i;
+    long double value = attr_number(&call->attrs[SOURCE_VALUE]);
+    return require_fit(b, value, dtype) ? ir_full(b, shape, dtype, value) : &b->placeholder;
 }
 
 static void evaluate_full(const Evaluation *e) {
     for (int64_t i = 0; i < node_size(e->node); i++) e->out[i] = full_value(e->node);
 }
 
+static Node *resize_full(Builder *b, const Node *y, Node *const *in, Shape shape) {
+    return ir_full_scalar(b, shape, y->dtype, full_value(y));
+}
+
 const Op op_full = {"full",
                     KIND_FULL,
-                    {TYPE_ATTRS, {"value", ATTR_NUMBER, .required = true}},
+                    TAKES(TYPE_ATTRS, {"value", ATTR_NUMBER, .required = true}),
                     .operands = "",
                     .lower = lower_full,
                     .infer = infer_source,
-                    .evaluate = evaluate_full};
+                    .evaluate = evaluate_full,
+                    .resize = resize_full};
 
 static void evaluate_iota(const Evaluation *e) {
     for (int64_t i = 0; i < node_size(e->node); i++) e->out[i].i = i;
 }
 
-const Op op_iota = {"iota", KIND_IOTA, {TYPE_ATTRS}, .infer = infer_source, .evaluate = evaluate_iota};
+const Op op_iota = {"iota", KIND_IOTA, TAKES(TYPE_ATTRS), .infer = infer_source, .evaluate = evaluate_iota};
 
 Node *ir_positions(Builder *b, Shape shape) {
     return emit_source(b, &op_iota, shape, shape_size(shape) <= INT32_MAX ? I32 : I64, (Attr){0});
@@ -109,20 +126,24 @@ Node *ir_coordinates(Builder *b, Shape shape, int axis) {
 static Node *lower_arange(Builder *b, const Call *call) {
     const Attr *start = &call->attrs[0], *end = &call->attrs[1], *step = &call->attrs[2];
     DType dtype = (DType)call->attrs[3].i;
-    double count = ceil((end->f - start->f) / step->f);
+    long double first = attr_number(start), stride = attr_number(step), span = attr_number(end) - first;
+    // PyTorch counts fractional steps in doubles, whose rounding can decide whether the end is reached.
+    bool is_whole = start->whole && step->whole;
+    long double count = is_whole ? ceill(span / stride) : ceil((end->f - start->f) / step->f);
     if (!(count >= 0 && count <= (double)MAX_ELEMENTS))
         return reject(b, "cannot count from %g to %g in steps of %g", start->f, end->f, step->f);
+    if (count > 0 && !(require_fit(b, first, dtype) && require_fit(b, first + (count - 1) * stride, dtype)))
+        return &b->placeholder;
     bool small = dtype != I64 && fmax(fabs(start->f), fabs(end->f)) < 0x1p30;
-    DType working = !start->whole || !step->whole ? F32 : small ? I32 : I64;
+    DType working = !is_whole ? F32 : small ? I32 : I64;
     Node *values = ir_cast(b, ir_positions(b, SHAPE((int64_t)count)), working);
-    return ir_cast(b, ir_shift(b, ir_scale(b, values, step->f), start->f), dtype);
+    return ir_cast(b, ir_with(b, &op_add, ir_with(b, &op_mul, values, stride), first), dtype);
 }
 
 static const Op op_arange = {"arange",
-                             .attrs = {{"start", ATTR_NUMBER},
-                                       {"end", ATTR_NUMBER, .required = true},
-                                       {"step", ATTR_NUMBER, 1},
-                                       {"dtype", ATTR_WORD, I32, .words = dtype_names}},
+                             TAKES({"start", ATTR_NUMBER}, {"end", ATTR_NUMBER, .required = true},
+                                   {"step", ATTR_NUMBER, 1},
+                                   {"dtype", ATTR_WORD, I32, .words = element_names}),
                              .operands = "", .lower = lower_arange};
 
 const Op *const source_ops[] = {&op_input,    &op_param, &op_state, &op_cache,  &op_setting,

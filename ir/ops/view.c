@@ -6,8 +6,7 @@
 static Shape attr_shape(const Node *node) { return shape_from(node->attrs[0].ints, node->attrs[0].count); }
 
 Node *beneath_views(const Node *node) {
-    while (node->op->kind == KIND_VIEW) node = node->in[0];
-    return (Node *)node;
+    return node->op->kind == KIND_VIEW ? node->in[0]->base : (Node *)node;
 }
 
 // reshape
@@ -15,7 +14,7 @@ Node *beneath_views(const Node *node) {
 Node *ir_reshape(Builder *b, Node *x, Shape shape) {
     return shape_equal(x->shape, shape)
                ? x
-               : emit(b, (Call){&op_reshape, OPERANDS(x), .attrs = {shape_attr(&shape)}});
+               : emit(b, (Call){&op_reshape, OPERANDS(x), ATTRS(shape_attr(&shape))});
 }
 
 static Node *lower_reshape(Builder *b, const Call *call) {
@@ -48,14 +47,20 @@ static Node *simplify_reshape(Builder *b, const Node *y) {
     return y->in[0]->op == &op_reshape ? ir_reshape(b, y->in[0]->in[0], y->shape) : NULL;
 }
 
+static Node *resize_reshape(Builder *b, const Node *y, Node *const *in, Shape shape) {
+    return ir_reshape(b, in[0], shape);
+}
+
 const Op op_reshape = {"reshape",
                        KIND_VIEW,
-                       {{"shape", ATTR_INTS, .required = true}},
+                       TAKES({"shape", ATTR_INTS, .required = true}),
                        .operands = "x",
                        .lower = lower_reshape,
                        .infer = infer_reshape,
                        .gradient = reshape_gradient,
-                       .simplify = simplify_reshape};
+                       .simplify = simplify_reshape,
+                       .resize = resize_reshape,
+                       .linear = true};
 
 static Node *lower_squeeze(Builder *b, const Call *call) {
     Shape shape = call->in[0]->shape;
@@ -72,9 +77,8 @@ static Node *lower_unsqueeze(Builder *b, const Call *call) {
     return ir_reshape(b, call->in[0], shape_insert(call->in[0]->shape, axis, 1));
 }
 
-static const Op op_squeeze = {"squeeze", .attrs = {{"dim", ATTR_INTS}}, .operands = "x",
-                              .lower = lower_squeeze};
-static const Op op_unsqueeze = {"unsqueeze", .attrs = {{"dim", .required = true}}, .operands = "x",
+static const Op op_squeeze = {"squeeze", TAKES({"dim", ATTR_INTS}), .operands = "x", .lower = lower_squeeze};
+static const Op op_unsqueeze = {"unsqueeze", TAKES({"dim", .required = true}), .operands = "x",
                                 .lower = lower_unsqueeze};
 
 // expand
@@ -91,9 +95,8 @@ Node *ir_broadcast(Builder *b, Node *x, Shape shape) {
     Shape padded = x->shape;
     while (padded.rank < shape.rank) padded = shape_insert(padded, 0, 1);
     x = ir_reshape(b, x, padded);
-    return shape_equal(padded, shape)
-               ? x
-               : emit(b, (Call){&op_expand, OPERANDS(x), .attrs = {shape_attr(&shape)}});
+    return shape_equal(padded, shape) ? x
+                                      : emit(b, (Call){&op_expand, OPERANDS(x), ATTRS(shape_attr(&shape))});
 }
 
 static Node *lower_expand(Builder *b, const Call *call) {
@@ -124,19 +127,30 @@ static Node *expand_gradient(Builder *b, Node *y, Node *g, int operand) {
     return ir_sum(b, g, repeated);
 }
 
+static int expand_factor(const Node *y, int slot, int axis) {
+    bool is_repeated = !expand_source(y, axis).step;
+    return slot != RESULT && is_repeated ? WHOLE : axis;
+}
+
+static Node *resize_expand(Builder *b, const Node *y, Node *const *in, Shape shape) {
+    return ir_broadcast(b, in[0], shape);
+}
+
 const Op op_expand = {"expand",
                       KIND_VIEW,
-                      {{"shape", ATTR_INTS, .required = true}},
+                      TAKES({"shape", ATTR_INTS, .required = true}),
                       .operands = "x",
                       .lower = lower_expand,
                       .infer = infer_expand,
                       .gradient = expand_gradient,
-                      .axis_source = expand_source};
+                      .axis_source = expand_source,
+                      .factor = expand_factor,
+                      .resize = resize_expand};
 
 // permute
 
 Node *ir_permute(Builder *b, Node *x, const int64_t *order) {
-    return emit(b, (Call){&op_permute, OPERANDS(x), .attrs = {ints_attr(order, x->shape.rank)}});
+    return emit(b, (Call){&op_permute, OPERANDS(x), ATTRS(ints_attr(order, x->shape.rank))});
 }
 
 Node *ir_transpose(Builder *b, Node *x, int axis0, int axis1) {
@@ -200,17 +214,22 @@ static Node *simplify_permute(Builder *b, const Node *y) {
     return ir_reshape(b, x, y->shape);
 }
 
+static int permute_factor(const Node *y, int slot, int axis) {
+    return slot == RESULT ? permute_source(y, axis).from : axis;
+}
+
 const Op op_permute = {"permute",
                        KIND_VIEW,
-                       {{"dims", ATTR_INTS, .required = true}},
+                       TAKES({"dims", ATTR_INTS, .required = true}),
                        .operands = "x",
                        .lower = lower_permute,
                        .infer = infer_permute,
                        .gradient = permute_gradient,
                        .simplify = simplify_permute,
-                       .axis_source = permute_source};
-static const Op op_transpose = {"transpose",
-                                .attrs = {{"dim0", .required = true}, {"dim1", .required = true}},
+                       .axis_source = permute_source,
+                       .factor = permute_factor,
+                       .linear = true};
+static const Op op_transpose = {"transpose", TAKES({"dim0", .required = true}, {"dim1", .required = true}),
                                 .operands = "x", .lower = lower_transpose};
 
 // slice
@@ -218,7 +237,7 @@ static const Op op_transpose = {"transpose",
 Node *ir_strided_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end, int64_t step) {
     if (!start && end == x->shape.dims[axis] && step == 1) return x;
     return emit(b, (Call){&op_slice, OPERANDS(x),
-                          .attrs = {int_attr(axis), int_attr(start), int_attr(end), int_attr(step)}});
+                          ATTRS(int_attr(axis), int_attr(start), int_attr(end), int_attr(step))});
 }
 
 Node *ir_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end) {
@@ -264,7 +283,7 @@ static Node *slice_gradient(Builder *b, Node *y, Node *g, int operand) {
     int axis = node_axis(y);
     int64_t start = y->attrs[SLICE_START].i, step = y->attrs[SLICE_STEP].i;
     int64_t count = y->shape.dims[axis], room = y->in[0]->shape.dims[axis] - start;
-    INVARIANT(step > 0); // only gradients are flipped, and nothing differentiates them
+    if (step < 0) return NULL; // only gradients are flipped
     if (step > 1) {
         Node *spaced =
             ir_pad(b, ir_reshape(b, g, shape_insert(y->shape, axis + 1, 1)), axis + 1, 0, step - 1);
@@ -289,15 +308,26 @@ static Node *simplify_slice(Builder *b, const Node *y) {
     return NULL;
 }
 
+// Along its own axis, it must take whole runs of the factor.
+static bool slice_allows(const Node *y, Split split) {
+    if (split.axis != node_axis(y)) return true;
+    return y->attrs[SLICE_STEP].i == 1 && y->attrs[SLICE_START].i % (split.units * split.inner) == 0;
+}
+
+static int64_t slice_reach(const Node *y) { return y->attrs[SLICE_START].i; }
+
 const Op op_slice = {"slice",
                      KIND_VIEW,
-                     {{"dim"}, {"start"}, {"end"}, {"step", ATTR_INT, 1}},
+                     TAKES({"dim"}, {"start"}, {"end"}, {"step", ATTR_INT, 1}),
                      .operands = "x",
                      .lower = lower_slice,
                      .infer = infer_slice,
                      .gradient = slice_gradient,
                      .simplify = simplify_slice,
-                     .axis_source = slice_source};
+                     .axis_source = slice_source,
+                     .factor = every_axis,
+                     .allows_split = slice_allows,
+                     .reach = slice_reach};
 
 const Op *const view_ops[] = {&op_reshape, &op_squeeze,   &op_unsqueeze, &op_expand,
                               &op_permute, &op_transpose, &op_slice,     NULL};

@@ -29,7 +29,7 @@ static bool holds_little(const Group *group, const bool *outlives_backward) {
         if (node_size(base) > LIGHT_ELEMENTS && base->count && !outlives_backward[base->id]) return false;
     }
     for (int i = 0; i < group->users.count; i++)
-        if (group_anchor(group->users.items[i])->op == &op_cat &&
+        if (group_anchor(group->users.items[i])->op->kind == KIND_CAT &&
             group->users.items[i]->size > LIGHT_ELEMENTS)
             return false;
     return group->size <= LIGHT_ELEMENTS ||
@@ -38,7 +38,8 @@ static bool holds_little(const Group *group, const bool *outlives_backward) {
 
 static bool is_light(const Group *group, const bool *outlives_backward) {
     OpKind kind = group_anchor(group)->op->kind;
-    return kind != KIND_LIBRARY && kind != KIND_COLLECTIVE && !stands_apart(group_anchor(group)) &&
+    return kind != KIND_LIBRARY && kind != KIND_COLLECTIVE && kind != KIND_LOOP &&
+           !stands_apart(group_anchor(group)) &&
            (is_update(group) || reads_only_params(group) || holds_little(group, outlives_backward));
 }
 
@@ -69,27 +70,37 @@ static void run_ready(Batcher *b) {
     b->launches++;
 }
 
+// A carry is replaced only once all else in its turn has run.
+static void order_section(Batcher *b, Group *const *groups, int count, const bool *outlives_backward) {
+    Arena *arena = &b->f->arena;
+    Groups heavy = {0};
+    for (int i = 0; i < count; i++) {
+        Groups *list = is_light(groups[i], outlives_backward) ? &b->light : &heavy;
+        VEC_PUSH(arena, *list, groups[i]);
+        b->before_updates += !is_update(groups[i]);
+    }
+    for (int i = 0; i < heavy.count; i++) {
+        bool ends_turn = group_anchor(heavy.items[i])->op == &op_next;
+        while (b->waiting[heavy.items[i]->index] || (ends_turn && b->light.count)) run_ready(b);
+        append(b, heavy.items[i]);
+        b->launches++;
+    }
+    while (b->light.count) run_ready(b);
+}
+
 void batch_light_groups(Fusion *f) {
+    Group *const *groups = f->groups.items;
     int count = f->groups.count;
     Batcher b = {f, .waiting = NEW_ARRAY(&f->arena, int, count)};
     bool *outlives_backward = NEW_ARRAY(&f->arena, bool, f->graph->nodes.count);
     for (int i = 0; i < count; i++) {
-        const Group *group = f->groups.items[i];
-        b.waiting[group->index] = group->needs.count;
-        b.before_updates += !is_update(group);
-        for (int r = 0; r < group->reads.count && is_update(group); r++)
-            outlives_backward[group->reads.items[r].view->base->id] = true;
+        b.waiting[groups[i]->index] = groups[i]->needs.count;
+        for (int r = 0; r < groups[i]->reads.count && is_update(groups[i]); r++)
+            outlives_backward[groups[i]->reads.items[r].view->base->id] = true;
     }
-    Groups heavy = {0};
-    for (int i = 0; i < count; i++) {
-        Groups *list = is_light(f->groups.items[i], outlives_backward) ? &b.light : &heavy;
-        VEC_PUSH(&f->arena, *list, f->groups.items[i]);
+    for (int first = 0, end = 0; first < count; first = end) {
+        while (end < count && group_section(groups[end]) == group_section(groups[first])) end++;
+        order_section(&b, groups + first, end - first, outlives_backward);
     }
-    for (int i = 0; i < heavy.count; i++) {
-        while (b.waiting[heavy.items[i]->index]) run_ready(&b);
-        append(&b, heavy.items[i]);
-        b.launches++;
-    }
-    while (b.light.count) run_ready(&b);
     f->groups = b.order;
 }

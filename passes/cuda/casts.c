@@ -14,7 +14,7 @@ static void find_narrowed(Mover *m) {
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
         bool narrows = node->op == &op_cast && dtype_is_half(node->dtype) && node->in[0]->dtype == F32,
-             only_moves = node->op->kind == KIND_VIEW || node->op == &op_cat;
+             only_moves = node->op->kind == KIND_VIEW || node->op->kind == KIND_CAT;
         for (int i = 0; m->r.uses[id] && (narrows || only_moves) && i < node->count; i++)
             if (m->r.uses[node->in[i]->id] == 1)
                 m->narrowed[node->in[i]->id] = narrows ? node->dtype : m->narrowed[id];
@@ -29,10 +29,10 @@ static Node *cast_after_views(Builder *b, Node *x, DType dtype) {
 
 static Node *move(Rewriter *r, const Node *old, Node **in) {
     Builder *b = &r->b;
-    DType narrowed = old->op == &op_cat ? ((Mover *)r)->narrowed[old->id] : NO_DTYPE;
+    DType narrowed = old->op->kind == KIND_CAT ? ((Mover *)r)->narrowed[old->id] : NO_DTYPE;
     if (old->op == &op_cast && dtype_is_half(old->dtype)) return cast_after_views(b, in[0], old->dtype);
     for (int i = 0; i < old->count; i++)
-        if (in[i]->dtype == F32 && (old->op == &op_cat || operand_is_inline(old, i)))
+        if (in[i]->dtype == F32 && (old->op->kind == KIND_CAT || operand_is_inline(old, i)))
             in[i] = cast_after_views(b, in[i], narrowed ? narrowed : F32);
     return ir_cast(b, emit_like(b, old, in), old->dtype);
 }

@@ -201,11 +201,9 @@ static Node *emit_gemm(Matcher *m, const Match *match) {
             ir_convert(b, ir_reshape(b, m->r.map[match->activated->in[0]->id], product->shape), match->dtype);
     if (product->shape.rank == 2) pad_operands(b, in, fast_shape(in));
     b->origin = product->origin;
-    return emit(
-        b, (Call){&op_gemm,
-                  COUNT_OF(in),
-                  in,
-                  {int_attr(match->dtype), int_attr(match->activation), int_attr(m->tf32 && dtype == F32)}});
+    return emit(b, (Call){&op_gemm, COUNT_OF(in), in,
+                          ATTRS(int_attr(match->dtype), int_attr(match->activation),
+                                int_attr(m->tf32 && dtype == F32))});
 }
 
 static Node *replace_with_gemm(Matcher *m, Match *match, const Node *old) {
@@ -227,8 +225,8 @@ static Node *rewrite(Rewriter *r, const Node *old, Node **in) {
     if (m->match[old->id]) return replace_with_gemm(m, m->match[old->id], old);
     if (old->op == &op_pin && !stands_apart(old) && m->match[old->in[0]->id]) return in[0]; // stored anyway
     if (is_attention_gradient(m, old)) {
-        Node narrow = *old;
-        narrow.attrs[FLASH_GRADIENT_DTYPE] = int_attr(old->in[FLASH_Q]->dtype);
+        Node narrow =
+            node_with_attr(old, FLASH_GRADIENT_DTYPE, int_attr(old->in[FLASH_Q]->dtype), &r->scratch);
         return ir_cast(b, emit_like(b, &narrow, in), F32);
     }
     if (old->op == &op_result && is_attention_gradient(m, old->in[0]))

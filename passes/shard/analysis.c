@@ -3,7 +3,8 @@
 
 static Provenance provenance_of(const Node *node, const Provenance *known) {
     if (node->op == &op_input) return FROM_INPUTS;
-    if (node->op == &op_param || node->op == &op_state) return FROM_ONE_PARAM;
+    if (is_variable(node)) return FROM_ONE_PARAM;
+    if (node->op == &op_carry || leaves_loop(node)) return COMPUTED;
     if (node->op->kind == KIND_LIBRARY || node->op == &op_pin || node->op == &op_cache ||
         node->phase == PHASE_CLIP)
         return COMPUTED;
@@ -106,10 +107,9 @@ static bool is_lone_sum(const Analysis *a, int axis, const Node *node) {
 // A whole operand of a sum or a cat counts on the first peer only. In the forward pass a bias waits for the
 // sum.
 static bool is_linear_in_all(const Node *node) {
-    return node->op == &op_reshape || node->op == &op_permute || node->op == &op_sum ||
-           (node->op == &op_pin && !node->attrs[0].i) ||
-           ((node->op == &op_add || node->op == &op_cat) && node->phase != PHASE_FORWARD &&
-            node->phase != PHASE_UPDATE);
+    if (!node->op->linear || stands_apart(node)) return false;
+    bool joins_values = node->count > 1 && node->op->kind != KIND_LOOP;
+    return !joins_values || (node->phase != PHASE_FORWARD && node->phase != PHASE_UPDATE);
 }
 
 void defer_sums(Analysis *a, int axis) {
@@ -120,11 +120,21 @@ void defer_sums(Analysis *a, int axis) {
         while (term < node->count && !is_lone_sum(a, axis, node->in[term])) term++;
         if (d->in || term == node->count || node->dtype != F32) continue;
         bool scales = node->op == &op_mul && a->provenance[node->in[!term]->id] == FROM_CONSTANTS,
-             adds_terms = node->op == &op_add && is_lone_sum(a, axis, node->in[!term]);
+             adds_terms = node->op == &op_add &&
+                          (is_lone_sum(a, axis, node->in[!term]) || node->in[!term]->op == &op_carry);
         if (!scales && !adds_terms && !is_linear_in_all(node)) continue;
         Spread pending = a->by[axis][node->in[term]->id].out, *in = NEW_ARRAY(a->arena, Spread, node->count);
         for (int i = 0; i < node->count; i++)
             if (i == term || !scales) in[i] = pending;
         *d = (Division){pending, in};
+    }
+}
+
+void settle_carries(Analysis *a, int axis) {
+    for (int id = 0; id < a->graph->nodes.count; id++) {
+        const Node *next = a->graph->nodes.items[id];
+        if (next->op != &op_next) continue;
+        Division *own = &a->by[axis][id];
+        a->by[axis][next->in[NEXT_CARRY]->id] = own->in ? (Division){own->out, &own->out} : (Division){0};
     }
 }

@@ -8,7 +8,7 @@
 enum { WIDENING = 8 }; // logits are this many times as wide as what they are made from, or more
 
 // Each chunk reads the weights and their gradient again, which this many rows pay for.
-enum { FEWEST_ROWS = 512, FEWEST_ELEMENTS = 1 << 24, MOST_CPU_CHUNKS = 8, MOST_CUDA_CHUNKS = 4 };
+enum { FEWEST_ROWS = 512, FEWEST_ELEMENTS = 1 << 24 };
 
 enum { WIDE = 1, FOLLOWS_WIDE = 2, PRECEDES_WIDE = 4, READS_WIDE = 8, PRECEDES_TURNS = 16 };
 
@@ -19,17 +19,17 @@ typedef struct {
 } Chunker;
 
 static int count_chunks(const Node *node, const PassContext *context) {
-    if (node->op != &op_matmul || node->shape.rank != 2 ||
+    if (node->op->kind != KIND_MATMUL || node->shape.rank != 2 ||
         beneath_views(node->in[1])->phase != PHASE_FORWARD ||
         node->shape.dims[1] < WIDENING * node->in[0]->shape.dims[1])
         return 0;
-    int64_t rows = node->shape.dims[0], most = context->cuda ? MOST_CUDA_CHUNKS : MOST_CPU_CHUNKS;
+    int64_t rows = node->shape.dims[0], most = traits_of(context)->most_chunks;
     return (int)min64(min64(most, rows / FEWEST_ROWS), ceil_div(node_size(node), FEWEST_ELEMENTS));
 }
 
 static void widen(Chunker *c, Nodes *wide, Node *node, int64_t least) {
     Provenance provenance = c->turns.p.a.provenance[node->id];
-    if (c->marks[node->id] || node_size(node) < least || node->op == &op_matmul ||
+    if (c->marks[node->id] || node_size(node) < least || node->op->kind == KIND_MATMUL ||
         provenance == FROM_CONSTANTS || provenance == FROM_ONE_PARAM)
         return;
     c->marks[node->id] = WIDE;
@@ -63,7 +63,7 @@ static bool mark_region(Chunker *c) {
         }
     for (int id = nodes.count - 1; id >= 0; id--) {
         const Node *node = nodes.items[id];
-        if (node->op == &op_matmul && c->marks[id] & FOLLOWS_WIDE && c->marks[id] & PRECEDES_WIDE)
+        if (node->op->kind == KIND_MATMUL && c->marks[id] & FOLLOWS_WIDE && c->marks[id] & PRECEDES_WIDE)
             return false;
         for (int i = 0; i < node->count; i++) {
             if (c->marks[id] & (WIDE | PRECEDES_WIDE)) c->marks[node->in[i]->id] |= PRECEDES_WIDE;
@@ -126,7 +126,14 @@ static int64_t choose_factor(Chunker *c, const PassContext *context) {
     }
 }
 
-// Returns how many chunks the largest logits want. Others of as many rows, such as a teacher's, go with them.
+// A teacher's logits do. An adapter's second product widens as much, but from far less than a hidden state.
+static bool goes_with(const Node *node, const Node *largest) {
+    bool is_shallow = WIDENING * node->in[0]->shape.dims[1] <= largest->in[0]->shape.dims[1];
+    return node->shape.dims[0] == largest->shape.dims[0] &&
+           (node_size(node) == node_size(largest) || !is_shallow);
+}
+
+// Returns how many chunks the largest logits want.
 static int find_logits(const Graph *graph, const PassContext *context, Nodes *logits, Arena *arena) {
     const Node *largest = NULL;
     const int *uses = graph_count_uses(graph, arena);
@@ -135,7 +142,7 @@ static int find_logits(const Graph *graph, const PassContext *context, Nodes *lo
             Node *node = graph->nodes.items[id];
             if (!uses[id] || count_chunks(node, context) < 2) continue;
             if (!largest || node_size(node) > node_size(largest)) largest = node;
-            if (pass && node->shape.dims[0] == largest->shape.dims[0]) VEC_PUSH(arena, *logits, node);
+            if (pass && goes_with(node, largest)) VEC_PUSH(arena, *logits, node);
         }
     return largest ? count_chunks(largest, context) : 0;
 }
@@ -153,7 +160,7 @@ static Graph *in_chunks(Graph *graph, const PassContext *context, Arena *arena) 
     }
     for (int id = 0; id < graph->nodes.count; id++) {
         Node *node = graph->nodes.items[id];
-        node->origin.in_chunk = c.turns.stage[id] == DURING;
+        node->in_chunk = c.turns.stage[id] == DURING;
         // What the backward pass computes again must not move up to here.
         if (c.turns.stage[id] == BEFORE && node->phase != PHASE_FORWARD && !(c.marks[id] & PRECEDES_TURNS))
             c.turns.stage[id] = AFTER;

@@ -56,6 +56,28 @@ Shape around_factor(Shape shape, Spreads spreads, int axis, Mesh mesh) {
     return SHAPE(after ? shape_size(shape) / own.units / after : 0, own.units, after);
 }
 
+// How far a share of `step` has moved since the loop's first turn.
+static Node *advance_by(Builder *b, int64_t step, DType dtype) {
+    return ir_scale(b, ir_cast(b, ir_turn(b), dtype), (double)step);
+}
+
+// Positions are worked out, so that those of the whole batch are never stored.
+static Node *share_of_turn(Builder *b, Node *x, Shape around, int64_t each) {
+    int64_t turns = section_turns(b->graph, b->section), size = each * around.dims[2];
+    Node *rows = ir_reshape(b, x, around);
+    if (x->op->kind == KIND_IOTA)
+        return ir_add(b, ir_slice(b, rows, 1, 0, each), advance_by(b, size, x->dtype));
+    rows = ir_reshape(b, ir_slice(b, rows, 1, 0, turns * each), SHAPE(around.dims[0], turns, size));
+    return ir_part(b, ir_transpose(b, rows, 0, 1));
+}
+
+// A whole value becomes a term by counting for the first peer alone.
+static Node *as_first_term(Partitioner *p, Node *x, Peers over) {
+    Builder *b = &p->r.b;
+    if (p->in_loop && !is_full_of(x, 0)) return ir_keep_if(b, ir_with(b, &op_eq, ir_turn(b), 0), x);
+    return peers_place(p->mesh, over) ? ir_like(b, x, 0) : x;
+}
+
 Node *take_share(Partitioner *p, Node *x, Spreads from, Spreads to) {
     Builder *b = &p->r.b;
     for (int axis = 0; axis < MESH_AXES; axis++) {
@@ -63,24 +85,28 @@ Node *take_share(Partitioner *p, Node *x, Spreads from, Spreads to) {
         if (spread_equal(from.by[axis], wanted)) continue;
         from.by[axis] = wanted;
         if (wanted.pending) {
-            x = peers_place(p->mesh, wanted.split.over) ? ir_like(b, x, 0) : x;
+            x = as_first_term(p, x, wanted.split.over);
             continue;
         }
         Span share = split_share(wanted.split, p->mesh);
         Shape shape = split_shape(x->shape, wanted.split, p->mesh);
-        x = ir_reshape(b, x, around_factor(x->shape, from, axis, p->mesh));
-        x = ir_reshape(b, ir_slice(b, x, 1, share.first, share.first + share.count), shape);
+        Shape around = around_factor(x->shape, from, axis, p->mesh);
+        x = p->in_loop ? share_of_turn(b, x, around, share.count)
+                       : ir_slice(b, ir_reshape(b, x, around), 1, share.first, share.first + share.count);
+        x = ir_reshape(b, x, shape);
     }
     return x;
 }
 
 // A peer that has some of a table's rows answers for the indices among them, and gives zeros for the rest.
-static Node *index_own_rows(Builder *b, const Node *old, Node **in, int64_t first) {
+static Node *index_own_rows(Partitioner *p, const Node *old, Node **in, int64_t first) {
+    Builder *b = &p->r.b;
     int64_t count = in[0]->shape.dims[node_axis(old)];
     Node *index = ir_shift(b, in[1], (double)-first);
+    if (p->in_loop) index = ir_sub(b, index, advance_by(b, count, index->dtype));
     Node *own = ir_binary(b, &op_and, ir_from(b, 0, &op_le, index), ir_with(b, &op_lt, index, (double)count));
     in[1] = ir_keep_if(b, own, index);
-    if (old->op == &op_gather)
+    if (old->op->kind == KIND_GATHER)
         return count ? ir_keep_if(b, own, emit_like(b, old, in)) : ir_full(b, index->shape, F32, 0);
     in[2] = ir_keep_if(b, own, in[2]);
     return emit_like(b, old, in);
@@ -89,64 +115,77 @@ static Node *index_own_rows(Builder *b, const Node *old, Node **in, int64_t firs
 static Node *emit_part(Partitioner *p, const Node *old, Node **in, Spreads first, Shape shape) {
     Builder *b = &p->r.b;
     if (!shape_size(shape)) return ir_full(b, shape, old->dtype, 0);
-    if (old->op == &op_full) return ir_full_scalar(b, shape, old->dtype, full_value(old));
-    if (old->op == &op_reshape) return ir_reshape(b, in[0], shape);
-    if (old->op == &op_expand) return ir_broadcast(b, in[0], shape);
+    if (old->op->resize) return old->op->resize(b, old, in, shape);
     if (old->op == &op_slice && old->attrs[SLICE_STEP].i == 1) {
         int axis = node_axis(old);
         int64_t start =
             local_shape(shape_with(old->shape, axis, old->attrs[SLICE_START].i), first, p->mesh).dims[axis];
         return ir_slice(b, in[0], axis, start, start + shape.dims[axis]);
     }
-    for (int axis = 0; axis < MESH_AXES && (old->op == &op_gather || old->op == &op_scatter_add); axis++) {
+    bool indexes = old->op->kind == KIND_GATHER || old->op->kind == KIND_SCATTER;
+    for (int axis = 0; indexes && axis < MESH_AXES; axis++) {
         Split split = first.by[axis].split;
         if (is_split(first.by[axis]) && split.axis == node_axis(old))
-            return index_own_rows(b, old, in, split_share(split, p->mesh).first * split.inner);
+            return index_own_rows(p, old, in, split_share(split, p->mesh).first * split.inner);
     }
     return emit_like(b, old, in);
 }
 
+// Peers that take turns choose the section themselves.
+void follow_divided(Partitioner *p, const Node *old) {
+    int section = p->r.b.section;
+    builder_follow(&p->r.b, old);
+    if (!p->among_ranks) p->r.b.section = section;
+}
+
 static Node *emit_with(Partitioner *p, const Node *old, const Division *const *by) {
     Builder *b = &p->r.b;
-    Origin origin = b->origin;
-    Phase phase = b->phase;
+    const Node reader = {.origin = b->origin,
+                         .phase = b->phase,
+                         .section = b->section,
+                         .in_chunk = b->in_chunk,
+                         .recomputed = b->recomputed};
     Node **in = NEW_ARRAY(&p->r.scratch, Node *, old->count + 1);
     for (int i = 0; i < old->count; i++)
-        in[i] = old->op == &op_result
+        in[i] = old->op->kind == KIND_RESULT
                     ? p->versions[old->in[0]->id]->value
                     : value_of_node(p, old->in[i],
                                     (Spreads){{spread_at(by[BY_TP], i), spread_at(by[BY_DATA], i)}});
-    b->origin = old->origin;
-    b->phase = old->phase;
+    follow_divided(p, old);
     Spreads first = {{spread_at(by[BY_TP], 0), spread_at(by[BY_DATA], 0)}},
             out = {{spread_at(by[BY_TP], RESULT), spread_at(by[BY_DATA], RESULT)}};
     Node like = *old;
-    if (old->op == &op_check_index) like.attrs[CHECK_ALWAYS] = int_attr(p->among_ranks);
+    if (old->op == &op_check_index)
+        like = node_with_attr(old, CHECK_ALWAYS, int_attr(p->among_ranks), &p->r.scratch);
     Node *value = node_name(emit_part(p, &like, in, first, local_shape(old->shape, out, p->mesh)), old->name);
-    b->origin = origin;
-    b->phase = phase;
+    builder_follow(b, &reader);
     return value;
 }
 
 // Every rank checks every index, so that all stop together.
 static bool must_be_whole(const Partitioner *p, const Node *old) {
-    return (old->op == &op_check_index && !p->on_input) || (!old->count && old->op != &op_full);
+    return (old->op == &op_check_index && !p->on_input) || (!old->count && !old->op->resize);
+}
+
+// It comes from the same launch as the first result, and so divides as that did.
+static Division divide_further_result(Partitioner *p, const Node *old, int axis) {
+    Spread first = p->versions[old->in[0]->id]->spreads.by[axis];
+    Division division = {0};
+    INVARIANT(!first.pending);
+    if (is_split(first)) INVARIANT(divide(old, 0, first.split, &p->r.scratch, &division));
+    return division;
 }
 
 Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads) {
     Division by[MESH_AXES] = {0};
     for (int axis = 0; axis < MESH_AXES; axis++) {
-        Spread parent = old->op == &op_result ? p->versions[old->in[0]->id]->spreads.by[axis] : (Spread){0};
-        if (is_split(parent)) INVARIANT(divide(old, 0, parent.split, &p->r.scratch, &by[axis]));
-        if (old->op != &op_result && !must_be_whole(p, old)) by[axis] = p->a.by[axis][old->id];
+        if (old->op->kind == KIND_RESULT)
+            by[axis] = divide_further_result(p, old, axis);
+        else if (!must_be_whole(p, old))
+            by[axis] = p->a.by[axis][old->id];
         spreads->by[axis] = spread_at(&by[axis], RESULT);
     }
     return emit_with(p, old, (const Division *[]){&by[BY_TP], &by[BY_DATA]});
-}
-
-static bool is_stored_form(const Node *node) {
-    return node->op == &op_param || node->op == &op_state ||
-           (node->op == &op_convert && node->in[0]->op == &op_param);
 }
 
 // Divides the node as its reader wants where its rule allows, and otherwise takes a share of the whole.
@@ -171,7 +210,8 @@ static Node *make_on_demand(Partitioner *p, const Node *old, Spreads wanted) {
 // What comes from one parameter is made afresh each time, since the parameter may have been gathered again.
 Node *value_of_node(Partitioner *p, const Node *old, Spreads wanted) {
     Provenance provenance = p->a.provenance[old->id];
-    if (!is_on_demand(&p->a, old) || is_stored_form(old)) return p->supply(p, old, wanted);
+    if (!is_on_demand(&p->a, old) || is_variable(old) || narrows_a_param(old))
+        return p->supply(p, old, wanted);
     if (provenance > FROM_INPUTS) return make_on_demand(p, old, wanted);
     const Version *known = find_version(p, old, wanted);
     return known ? known->value : remember(p, old, wanted, make_on_demand(p, old, wanted));

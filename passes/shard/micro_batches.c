@@ -23,6 +23,7 @@ Graph *split_into_micro_batches(const Graph *graph, const PassContext *context, 
     Partitioner *p = &m.turns.p;
     turns_start(&m.turns, graph, arena, context->error);
     p->on_input = note_seed;
+    m.turns.may_loop = true;
     follow_batch(&p->a, batch_seeds(&p->a, context->signature));
     const Node *reader = assign_stages(&m.turns);
     if (!reader) return take_turns(&m.turns, (int)min64(context->memory.micro_batches, batch), batch);

@@ -1,8 +1,8 @@
 // Chooses how parameters are stored on a mesh. All programs of a model then work from that choice.
 //
-// For tensor parallelism it tries factors in turn: each attention's heads, and then the axes of the
-// parameters, longest first. A factor is kept only if it passes through every op that it meets, and meets no
-// other. The only collectives that it then costs are the sums where it is reduced over.
+// For tensor parallelism it tries factors in turn: the heads of each op that has them, and then the axes of
+// the parameters, longest first. A factor is kept only if it passes through every op that it meets, and meets
+// no other. The only collectives that it then costs are the sums where it is reduced over.
 #include <stdlib.h>
 
 #include "passes/shard/shard.h"
@@ -13,7 +13,7 @@ typedef struct {
     Arena *names;
 } Chooser;
 
-static ParamSpec *spec_of(const Chooser *c, const Node *param) {
+static Variable *spec_of(const Chooser *c, const Node *param) {
     return &c->signature->params.items[param->attrs[SOURCE_VALUE].i];
 }
 
@@ -39,17 +39,45 @@ static const char *describe_obstacle(const Chooser *c, const Node *obstacle, boo
                         what, label);
 }
 
+static bool cuts_blocks(DType dtype, Shape shape, Split split) {
+    return dtype_has_blocks(dtype) && split.over && split.axis == shape.rank - 1 &&
+           split.inner % BLOCK_ELEMENTS;
+}
+
+static const Node *param_with_cut_blocks(const Chooser *c, const Flood *f) {
+    for (int i = 0; i < f->divided.count; i++) {
+        const Node *node = f->divided.items[i];
+        if (cuts_blocks(node->dtype, node->shape, c->a.by[BY_TP][node->id].out.split)) return node;
+    }
+    return NULL;
+}
+
+// A factor that would cut a parameter's blocks is tried again in units that are twice as large.
 static void try_factor(Chooser *c, Seed seed) {
     Division *by = c->a.by[BY_TP];
     if (by[seed.node->id].in || seed.split.units < 2) return;
     Flood f = {BY_TP, .strict = true};
     flood(&c->a, &f, seed);
     const Node *obstacle = f.obstacle ? f.obstacle : defied_annotation(c, &f);
-    const char *reason = obstacle ? describe_obstacle(c, obstacle, by[obstacle->id].in, seed) : NULL;
-    for (int i = 0; obstacle && i < f.divided.count; i++) {
+    const Node *cut = obstacle ? NULL : param_with_cut_blocks(c, &f);
+    if (!obstacle && !cut) return;
+    const char *reason = cut ? arena_format(c->names, "a split would cut the blocks of %s", cut->name)
+                             : describe_obstacle(c, obstacle, by[obstacle->id].in, seed);
+    for (int i = 0; i < f.divided.count; i++) {
         const Node *node = f.divided.items[i];
         by[node->id] = (Division){0};
         if (node->op == &op_param && !spec_of(c, node)->why_whole) spec_of(c, node)->why_whole = reason;
+    }
+    if (!cut || seed.split.units % 2) return;
+    seed.split.units /= 2;
+    seed.split.inner *= 2;
+    try_factor(c, seed);
+}
+
+static void try_heads(Chooser *c, const Node *node) {
+    for (int axis = 0; axis < node->shape.rank; axis++) {
+        int64_t heads = node->op->heads(node, axis);
+        if (heads) try_factor(c, (Seed){node, {PEERS_TP, axis, heads, node->shape.dims[axis] / heads}});
     }
 }
 
@@ -60,20 +88,12 @@ static int longest_first(const void *left, const void *right) {
 }
 
 static void choose_tp(Chooser *c) {
-    enum { HEADS = 2 };
     const Graph *graph = c->a.graph;
     Seeds axes = {0};
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
         if (!c->a.uses[id]) continue;
-        if (node->op == &op_flash_attention) {
-            int64_t heads = node->shape.dims[HEADS], key_heads = node->in[FLASH_K]->shape.dims[HEADS],
-                    units = key_heads > 1 ? key_heads : heads;
-            try_factor(c, (Seed){node, {PEERS_TP, HEADS, units, heads / units}});
-        }
-        // Batched products are where retention, or attention that is written out, has its heads.
-        for (int axis = 1; node->op == &op_matmul && axis < node->shape.rank - 2; axis++)
-            try_factor(c, (Seed){node, {PEERS_TP, axis, node->shape.dims[axis], 1}});
+        if (node->op->heads) try_heads(c, node);
         for (int axis = 0; node->op == &op_param && node->shape.rank > 1 && axis < node->shape.rank; axis++)
             VEC_PUSH(c->a.arena, axes, (Seed){node, {PEERS_TP, axis, node->shape.dims[axis], 1}});
     }
@@ -84,10 +104,18 @@ static void choose_tp(Chooser *c) {
             spec_of(c, graph->nodes.items[id])->splits[BY_TP] = c->a.by[BY_TP][id].out.split;
 }
 
-static void settle_tp(ParamSpec *param) {
+// In whole blocks, if the parameter has them along that axis.
+static Split split_of_axis(const Variable *param, Peers over, int axis) {
+    Split finest = {over, axis, param->tensor.shape.dims[axis], 1};
+    return cuts_blocks(param->tensor.dtype, param->tensor.shape, finest)
+               ? (Split){over, axis, finest.units / BLOCK_ELEMENTS, BLOCK_ELEMENTS}
+               : finest;
+}
+
+static void settle_tp(Variable *param) {
     Split *split = &param->splits[BY_TP];
     if (param->annotated && !split->over && param->tp_axis >= 0 && shape_size(param->tensor.shape))
-        *split = (Split){PEERS_TP, param->tp_axis, param->tensor.shape.dims[param->tp_axis], 1};
+        *split = split_of_axis(param, PEERS_TP, param->tp_axis);
     if (split->over)
         param->why_whole = NULL;
     else if (param->annotated)
@@ -98,13 +126,13 @@ static void settle_tp(ParamSpec *param) {
 
 // The first axis that gives every peer a share, or else the longest; never the one that tensor parallelism
 // has.
-static Split choose_shard(const ParamSpec *param, int peers) {
+static Split choose_shard(const Variable *param, int peers) {
     Shape shape = param->tensor.shape;
     Split best = {.units = 1};
     for (int axis = 0; axis < shape.rank && best.units < peers && shape_size(shape); axis++)
-        if (shape.dims[axis] > best.units &&
+        if (split_of_axis(param, PEERS_FSDP, axis).units > best.units &&
             !(param->splits[BY_TP].over && param->splits[BY_TP].axis == axis))
-            best = (Split){PEERS_FSDP, axis, shape.dims[axis], 1};
+            best = split_of_axis(param, PEERS_FSDP, axis);
     return best.over ? best : (Split){0};
 }
 
@@ -118,7 +146,7 @@ bool choose_param_splits(const Graph *forward, Signature *signature, Error *erro
         arena_free(&scratch);
         graph_free(graph);
     }
-    for (ParamSpec *param = signature->params.items; param < END_OF(signature->params); param++) {
+    for (Variable *param = signature->params.items; param < END_OF(signature->params); param++) {
         if (mesh.tp > 1) settle_tp(param);
         if (mesh.fsdp > 1) param->splits[BY_DATA] = choose_shard(param, mesh.fsdp);
     }

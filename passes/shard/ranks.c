@@ -22,6 +22,7 @@ typedef struct {
     const Signature *signature;
     bool keeps_gathered;
     const Node *current;
+    int section;
     const Node **last_reader; // by old id
     Parcels waiting;
     int64_t waiting_size;
@@ -188,28 +189,34 @@ static void post(Sharder *s, Parcel parcel) {
 
 // Parameters
 
-static const ParamSpec *param_behind(const Signature *signature, const Node *node) {
-    if (node->op == &op_convert) node = node->in[0];
-    int64_t index = node->attrs[SOURCE_VALUE].i;
-    return &signature->params.items[node->op == &op_state ? signature->states.items[index].param : index];
+static const Variable *variable_behind(const Signature *signature, const Node *node) {
+    return variable_of(signature, node->op == &op_convert ? node->in[0] : node);
 }
 
-static Spreads stored_spreads(const ParamSpec *param) {
-    return (Spreads){{{param->splits[BY_TP]}, {param->splits[BY_DATA]}}};
+static Spreads stored_spreads(const Variable *variable) {
+    return (Spreads){{{variable->splits[BY_TP]}, {variable->splits[BY_DATA]}}};
+}
+
+// No kernel writes blocks, so they can be gathered only if each peer's are one run of the whole.
+static bool gathers_as_blocks(const Sharder *s, Spread data) {
+    int peers = peers_count(s->p.mesh, PEERS_FSDP);
+    return !is_split(data) ||
+           (data.split.axis == 0 && ceil_div(data.split.units, peers) * (peers - 1) < data.split.units);
 }
 
 // A parameter is narrowed before it is gathered, which halves the traffic.
 static Node *own_shard(Sharder *s, const Node *old) {
     Builder *b = &s->p.r.b;
     const Node *stored = old->op == &op_convert ? old->in[0] : old;
-    Spreads spreads = stored_spreads(param_behind(s->signature, old));
+    Spreads spreads = stored_spreads(variable_behind(s->signature, old));
     if (s->p.versions[old->id]) return s->p.versions[old->id]->value;
     Origin origin = b->origin;
     b->origin = old->origin;
     Node *shard =
         ir_stored(b, stored->op, (int)stored->attrs[SOURCE_VALUE].i,
                   (TensorSpec){stored->name, stored->dtype, local_shape(old->shape, spreads, s->p.mesh)});
-    shard = ir_convert(b, shard, old->dtype);
+    shard = ir_convert(b, shard,
+                       gathers_as_blocks(s, spreads.by[BY_DATA]) ? old->dtype : dtype_unpacked(old->dtype));
     b->origin = origin;
     return remember(&s->p, old, spreads, shard);
 }
@@ -217,7 +224,7 @@ static Node *own_shard(Sharder *s, const Node *old) {
 static bool is_read_before_updates(const Analysis *a, const Node *node) {
     for (int i = 0; i < a->users[node->id].count; i++) {
         const Node *user = a->users[node->id].items[i];
-        if (user->op == &op_convert && node->op == &op_param) continue; // which is gathered in its place
+        if (narrows_a_param(user)) continue;
         if (a->provenance[user->id] == FROM_ONE_PARAM ? is_read_before_updates(a, user)
                                                       : user->phase < PHASE_CLIP)
             return true;
@@ -230,21 +237,28 @@ static void post_small_params(Sharder *s) {
     const Graph *graph = s->p.a.graph;
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
-        bool is_param = node->op == &op_param || (node->op == &op_convert && node->in[0]->op == &op_param);
-        if (!is_param || node_size(node) > SMALL || !is_read_before_updates(&s->p.a, node)) continue;
-        Spreads from = stored_spreads(param_behind(s->signature, node));
+        bool is_param = node->op == &op_param || narrows_a_param(node);
+        if (!is_param || dtype_has_blocks(node->dtype) || node_size(node) > SMALL ||
+            !is_read_before_updates(&s->p.a, node))
+            continue;
+        Spreads from = stored_spreads(variable_behind(s->signature, node));
         if (is_split(from.by[BY_DATA])) post(s, (Parcel){node, from, {{from.by[BY_TP]}}, own_shard(s, node)});
     }
     send_waiting(s);
 }
 
 // A large one is gathered again for the backward pass, or after a long wait, so that it is freed in between.
+static bool is_regathered(const Sharder *s, const Node *old) {
+    return s->p.a.provenance[old->id] == FROM_ONE_PARAM && !s->keeps_gathered && node_size(old) > SMALL;
+}
+
 static bool is_stale(Sharder *s, const Node *old) {
     const Node *last = s->last_reader[old->id];
     s->last_reader[old->id] = s->current;
-    if (!last || s->keeps_gathered || node_size(old) <= SMALL) return false;
+    if (!last || !is_regathered(s, old)) return false;
+    if (last->section != s->current->section) return true;
     int wait = s->current->id - last->id;
-    if (last->origin.in_chunk && s->current->origin.in_chunk) return wait > REGATHER_CHUNKS_AFTER;
+    if (last->in_chunk && s->current->in_chunk) return wait > REGATHER_CHUNKS_AFTER;
     return last->phase != s->current->phase || wait > REGATHER_AFTER;
 }
 
@@ -259,7 +273,14 @@ static Node *supply(Partitioner *p, const Node *old, Spreads wanted) {
     if (known ? !known->value : unsharded && !unsharded->value) send_waiting(s);
     if (known) return known->value;
     if (unsharded) made = unsharded;
-    return remember(p, old, wanted, convert(s, old, made->value, made->spreads, wanted));
+
+    // What is the same in every turn, and is kept, travels once before the loop.
+    bool hoists = is_loop(s->section) && old->section != s->section && !is_regathered(s, old);
+    int section = p->r.b.section;
+    p->r.b.section = s->section - hoists;
+    Node *value = convert(s, old, made->value, made->spreads, wanted);
+    p->r.b.section = section;
+    return remember(p, old, wanted, value);
 }
 
 // Gradients
@@ -280,14 +301,9 @@ static void join_early(Sharder *s, const Node *old, Spreads wanted) {
 }
 
 // Terms are joined as soon as they exist, so a whole gradient does not wait for the optimizer.
-static void emit_node(Sharder *s, const Node *old) {
+static void join_for_readers(Sharder *s, const Node *old) {
     const Analysis *a = &s->p.a;
-    Spreads spreads;
-    s->current = old;
-    s->p.r.b.origin = old->origin;
-    s->p.r.b.phase = old->phase;
-    Node *value = emit_divided(&s->p, old, &spreads);
-    remember(&s->p, old, spreads, value);
+    Spreads spreads = s->p.versions[old->id]->spreads;
     if (!spreads.by[BY_TP].pending && !spreads.by[BY_DATA].pending) return;
     for (int u = 0; u < a->users[old->id].count; u++) {
         const Node *user = a->users[old->id].items[u];
@@ -298,17 +314,49 @@ static void emit_node(Sharder *s, const Node *old) {
         join_early(s, old, (Spreads){0});
 }
 
+static void begin_node(Sharder *s, const Node *old) {
+    s->current = old;
+    builder_follow(&s->p.r.b, old);
+    s->p.r.b.section = s->section;
+}
+
+static void emit_node(Sharder *s, const Node *old) {
+    Spreads spreads;
+    begin_node(s, old);
+    Node *value = emit_divided(&s->p, old, &spreads);
+    remember(&s->p, old, spreads, value);
+    if (!leaves_loop(old)) join_for_readers(s, old);
+}
+
+// No bucket crosses the border of a loop, and sums over its turns are joined once it has ended.
+static void go_to_section(Sharder *s, int section) {
+    const Graph *graph = s->p.a.graph;
+    while (s->section < section) {
+        s->p.r.b.section = s->section;
+        send_waiting(s);
+        s->section++;
+        for (int id = 0; id < graph->nodes.count; id++) {
+            const Node *old = graph->nodes.items[id];
+            if (!s->p.a.uses[id] || !leaves_loop(old) || old->section != s->section - 1) continue;
+            begin_node(s, old);
+            join_for_readers(s, old);
+        }
+    }
+    s->p.r.b.section = section;
+}
+
 // The optimizer works on shards. So does whatever leads only to a large gradient, such as its
 // accumulation, except over chunks, which are quicker added up first.
 static bool may_hold_a_shard(const Analysis *a, const Flood *f, const Node *node, bool from_reader) {
-    if (a->provenance[node->id] == FROM_ONE_PARAM || node->origin.in_chunk) return false;
-    return node->phase >= PHASE_CLIP || (from_reader && a->uses[node->id] == 1 && node_size(node) > SMALL &&
-                                         (node->op->kind == KIND_POINTWISE || node->op->kind == KIND_VIEW));
+    if (a->provenance[node->id] == FROM_ONE_PARAM || node->in_chunk) return false;
+    return node->phase >= PHASE_CLIP ||
+           (from_reader && a->uses[node->id] == 1 && node_size(node) > SMALL &&
+            (node->op->kind == KIND_POINTWISE || node->op->kind == KIND_VIEW || node->op == &op_next));
 }
 
 static Spreads spreads_of_root(const Sharder *s, const Root *root) {
     return root->kind == ROOT_UPDATE && root->target->op != &op_cache
-               ? stored_spreads(param_behind(s->signature, root->target))
+               ? stored_spreads(variable_behind(s->signature, root->target))
                : (Spreads){0};
 }
 
@@ -320,8 +368,8 @@ static void divide_graph(Sharder *s, const Seeds *seeds) {
     for (int pass = 0; pass < 2; pass++)
         for (int id = 0; id < graph->nodes.count; id++) {
             const Node *node = graph->nodes.items[id];
-            if (node->op != &op_param && node->op != &op_state) continue;
-            Split split = param_behind(s->signature, node)->splits[BY_TP];
+            if (!is_variable(node)) continue;
+            Split split = variable_behind(s->signature, node)->splits[BY_TP];
             if (!pass) a->by[BY_TP][id] = (Division){{split}, NEW(a->arena, Spread)};
             if (pass && split.over) flood(a, &by_tp, (Seed){node, split});
         }
@@ -331,7 +379,10 @@ static void divide_graph(Sharder *s, const Seeds *seeds) {
         Split split = spreads_of_root(s, root).by[BY_DATA].split;
         if (split.over) flood(a, &by_fsdp, (Seed){root->value, split});
     }
-    for (int axis = 0; axis < MESH_AXES; axis++) defer_sums(a, axis);
+    for (int axis = 0; axis < MESH_AXES; axis++) {
+        defer_sums(a, axis);
+        settle_carries(a, axis);
+    }
 }
 
 static void add_roots(Sharder *s) {
@@ -339,8 +390,7 @@ static void add_roots(Sharder *s) {
     for (int i = 0; i < graph->roots.count; i++) {
         Root root = graph->roots.items[i];
         bool updates = root.kind == ROOT_UPDATE;
-        s->current = root.value;
-        s->p.r.b.origin = root.value->origin;
+        begin_node(s, root.value);
         s->p.r.b.phase = updates ? PHASE_UPDATE : PHASE_FORWARD;
         root.value = value_of_node(&s->p, root.value, spreads_of_root(s, &root));
         if (root.target)
@@ -361,9 +411,13 @@ Graph *split_among_ranks(const Graph *graph, const PassContext *context, const S
     s.last_reader = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
     divide_graph(&s, seeds);
     post_small_params(&s);
-    for (int id = 0; id < graph->nodes.count; id++)
-        if (s.p.a.uses[id] && !is_on_demand(&s.p.a, graph->nodes.items[id]))
-            emit_node(&s, graph->nodes.items[id]);
+    for (int id = 0; id < graph->nodes.count; id++) {
+        const Node *old = graph->nodes.items[id];
+        if (!s.p.a.uses[id] || is_on_demand(&s.p.a, old)) continue;
+        go_to_section(&s, old->section);
+        emit_node(&s, old);
+    }
+    go_to_section(&s, last_section(graph));
     add_roots(&s);
     return rewriter_finish(&s.p.r);
 }

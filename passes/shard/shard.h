@@ -24,8 +24,6 @@ typedef struct {
     Spread out, *in;
 } Division;
 
-enum { RESULT = -1 }; // in place of an operand's number
-
 static inline Spread spread_at(const Division *d, int slot) {
     return !d->in ? (Spread){0} : slot == RESULT ? d->out : d->in[slot];
 }
@@ -81,6 +79,8 @@ Seeds batch_seeds(const Analysis *a, const Signature *signature);
 void follow_batch(Analysis *a, Seeds seeds);
 // Lets sums of terms stay pending through linear ops, so that they are joined once.
 void defer_sums(Analysis *a, int axis);
+// Spreads each carry as its next value is, since they share their memory.
+void settle_carries(Analysis *a, int axis);
 
 // local.c: builds one peer's graph.
 typedef struct Partitioner {
@@ -92,6 +92,7 @@ typedef struct Partitioner {
     Node *(*supply)(struct Partitioner *p, const Node *old, Spreads wanted);
     void (*on_input)(struct Partitioner *p, const Node *part, Split split); // optional
     bool among_ranks;
+    bool in_loop; // so it stands for the first peer in the first turn, the second in the next, and so on
 } Partitioner;
 
 typedef struct Version {
@@ -101,12 +102,19 @@ typedef struct Version {
 } Version;
 
 Partitioner partitioner_new(const Graph *graph, Mesh mesh, Error *error);
+// Such a value is gathered in the parameter's place. Blocks are smaller than anything that is made of them.
+static inline bool narrows_a_param(const Node *node) {
+    return node->op == &op_convert && node->in[0]->op == &op_param && !dtype_has_blocks(node->in[0]->dtype);
+}
+
 Spreads spreads_at(const Analysis *a, const Node *node, int slot);
 bool spreads_equal(Spreads a, Spreads b);
 Shape local_shape(Shape whole, Spreads spreads, Mesh mesh);
 Version *find_version(const Partitioner *p, const Node *old, Spreads spreads);
 Node *remember(Partitioner *p, const Node *old, Spreads spreads, Node *value);
 Node *value_of_node(Partitioner *p, const Node *old, Spreads wanted);
+// The nodes to come stand for that one.
+void follow_divided(Partitioner *p, const Node *old);
 // Emits this peer's part of a node, as the analysis divided it. Sets how the result is spread.
 Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads);
 // The value as [before, units, after], where the other mesh axis has made it `shape` already.

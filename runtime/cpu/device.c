@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "runtime/cpu/pool.h"
@@ -18,20 +19,21 @@ typedef struct {
 
 typedef struct {
     void *library;
-    int library_file;
     Job *jobs; // one for each launch
     Exchange *exchanges;
 } CpuProgram;
 
-// Handing work to another core costs about a microsecond, and then its data has to follow.
-enum { SHORTEST_PART_NS = 15000, LONGEST_PART_NS = 1500000 };
+// Handing work to another core costs about a microsecond, and then its data has to follow, unless that
+// comes from memory anyway.
+enum { SHORTEST_PART_NS = 15000, SHORTEST_STREAMING_NS = 2000, LONGEST_PART_NS = 1500000 };
 
 // Long kernels get more parts than threads, so that a slow core does not hold up the rest.
 static int choose_parts(const KernelInfo *kernel, int threads) {
     if (threads == 1) return 1;
     int64_t each =
         min64(ceil_div(kernel->nanoseconds, (int64_t)threads * LONGEST_PART_NS), kernel->parts_each);
-    int64_t parts = min64(min64(each * threads, kernel->pieces), kernel->nanoseconds / SHORTEST_PART_NS);
+    int64_t shortest = kernel->streams ? SHORTEST_STREAMING_NS : SHORTEST_PART_NS;
+    int64_t parts = min64(min64(each * threads, kernel->pieces), kernel->nanoseconds / shortest);
     return (int)max64(parts > threads ? parts / threads * threads : parts, 1);
 }
 
@@ -51,16 +53,32 @@ static bool reserve_memory(Cpu *cpu, int threads, const Program *program, Error 
                          error);
 }
 
-// The file stays open, because the loader would take another one with the same number for this library.
+// The loader knows a library by its path, and a descriptor's number is used again once it is closed. So the
+// path also spells the file's inode number, in steps that lead nowhere: "./" for a 1 and "/" for a 0.
+static const char *unique_path(int file, ino_t inode, Arena *arena) {
+    Text path = {0};
+    text_put(&path, "/proc/self/fd/");
+    for (; inode; inode >>= 1) text_put(&path, inode & 1 ? "./" : "/");
+    text_printf(&path, "%d", file);
+    return text_finish(&path, arena).data;
+}
+
+static bool write_image(int file, Bytes image) {
+    for (ssize_t wrote; image.length; image = (Bytes){image.data + wrote, image.length - (size_t)wrote})
+        if ((wrote = write(file, image.data, image.length)) < 0) return false;
+    return true;
+}
+
 static bool open_library(Executable *executable, Error *error) {
     CpuProgram *own = executable->own;
-    Bytes image = executable->program->image;
-    own->library_file = memfd_create("tpcc-kernels", MFD_CLOEXEC);
-    for (ssize_t wrote; image.length; image = (Bytes){image.data + wrote, image.length - (size_t)wrote})
-        if (own->library_file < 0 || (wrote = write(own->library_file, image.data, image.length)) < 0)
-            return FAIL_ENVIRONMENT(error, "cannot stage the compiled kernels: %s", strerror(errno));
-    own->library = dlopen(arena_format(&executable->arena, "/proc/self/fd/%d", own->library_file), RTLD_NOW);
-    return own->library || FAIL_ENVIRONMENT(error, "cannot load the compiled kernels: %s", dlerror());
+    int file = memfd_create("tpcc-kernels", MFD_CLOEXEC);
+    struct stat status;
+    if (file < 0 || !write_image(file, executable->program->image) || fstat(file, &status) != 0)
+        error_set(error, STATUS_ENVIRONMENT, "cannot stage the compiled kernels: %s", strerror(errno));
+    else if (!(own->library = dlopen(unique_path(file, status.st_ino, &executable->arena), RTLD_NOW)))
+        error_set(error, STATUS_ENVIRONMENT, "cannot load the compiled kernels: %s", dlerror());
+    if (file >= 0) close(file);
+    return own->library;
 }
 
 static bool prepare_jobs(Executable *executable, int threads, Error *error) {
@@ -73,7 +91,7 @@ static bool prepare_jobs(Executable *executable, int threads, Error *error) {
     for (int i = 0; i < program->launches.count; i++) {
         const KernelInfo *kernel = launch_kernel(program, i);
         void *symbol = dlsym(own->library, kernel->symbol);
-        if (!symbol && !is_collective(kernel))
+        if (!symbol && !is_collective(kernel) && !is_copy(kernel))
             return FAIL_ENVIRONMENT(error, "the compiled kernels lack %s", kernel->symbol);
         jobs[i] = (Job){.args = NEW_ARRAY(arena, void *, program->launches.items[i].args.count),
                         .parts = choose_parts(kernel, threads)};
@@ -111,13 +129,31 @@ static Cpu *enter(Device *device) {
 
 static bool load(Device *device, Executable *executable, Error *error) {
     Cpu *cpu = enter(device);
-    executable->own = arena_copy(&executable->arena, &(CpuProgram){.library_file = -1}, sizeof(CpuProgram));
+    executable->own = NEW(&executable->arena, CpuProgram);
     if (!cpu->pool) cpu->pool = pool_new(device->threads, error);
     if (!cpu->pool || !reserve_memory(cpu, device->threads, executable->program, error) ||
         !open_library(executable, error) || !prepare_jobs(executable, device->threads, error))
         return false;
     for (int i = 0; i < device->loaded.count; i++) resolve_addresses(cpu, device->loaded.items[i]);
     return true;
+}
+
+static void run_here(const Cpu *cpu, const Program *program, const Job *job, Cursor at) {
+    const KernelInfo *kernel = launch_kernel(program, at.launch);
+    const Address *args = program->launches.items[at.launch].args.items;
+    if (is_copy(kernel))
+        memcpy((char *)job->args[1] + at.turn * args[1].advance,
+               (char *)job->args[0] + at.turn * args[0].advance, (size_t)kernel->copied_bytes);
+    else
+        pool_run(cpu->pool, job, cpu->shared[SPACE_SCRATCH].data, cpu->scratch_stride);
+}
+
+static bool found_bad_index(const Executable *executable, int launch) {
+    const Launch *launches = executable->program->launches.items;
+    for (int64_t check = launch ? launches[launch - 1].checks_end : 0; check < launches[launch].checks_end;
+         check++)
+        if (executable->faults[check].raised) return true;
+    return false;
 }
 
 // After a bad index one process stops at once. Ranks, which all see it, go on together and only skip the
@@ -129,19 +165,23 @@ static bool run(Device *device, Executable *executable, bool again, Error *error
     Exchanges queue = {own->exchanges};
     bool faulted = false;
     memset(executable->faults, 0, (size_t)program->checks.count * sizeof(Fault));
-    for (int i = 0, check = 0; i < program->launches.count && (device->ranks || !faulted); i++) {
-        const Launch *launch = &program->launches.items[i];
-        const KernelInfo *kernel = launch_kernel(program, i);
-        const Job *job = &own->jobs[i];
+    for (Cursor at = {0}; at.launch < program->launches.count && (device->ranks || !faulted);
+         at = program_next(program, at)) {
+        const Launch *launch = &program->launches.items[at.launch];
+        const KernelInfo *kernel = launch_kernel(program, at.launch);
+        const Job *job = &own->jobs[at.launch];
         double start = executable->seconds ? seconds_now() : 0;
+        if (at.went_back && device->ranks) { // the last turn's collectives end, and are then counted afresh
+            if (!ranks_advance(device->ranks, &queue, queue.started, error)) return false;
+            queue.started = queue.finished = (int)launch->awaits;
+        }
         if (is_collective(kernel))
             queue.exchanges[queue.started++] =
                 (Exchange){kernel->collective, job->args[0], job->args[1], cpu->inbox.data};
         if (device->ranks && !ranks_advance(device->ranks, &queue, (int)launch->awaits, error)) return false;
-        if (!is_collective(kernel) && !(faulted && launch->updates))
-            pool_run(cpu->pool, job, cpu->shared[SPACE_SCRATCH].data, cpu->scratch_stride);
-        if (executable->seconds) executable->seconds[i] += seconds_now() - start;
-        for (; check < launch->checks_end; check++) faulted |= executable->faults[check].raised;
+        if (!is_collective(kernel) && !(faulted && launch->updates)) run_here(cpu, program, job, at);
+        if (executable->seconds) executable->seconds[at.launch] += seconds_now() - start;
+        faulted |= found_bad_index(executable, at.launch);
     }
     return !device->ranks || ranks_advance(device->ranks, &queue, queue.started, error);
 }
@@ -160,16 +200,16 @@ static char *borrow(Device *device, Space space, int64_t offset, int64_t bytes, 
     return ((Cpu *)device->own)->shared[space].data + offset;
 }
 
-static void close_cpu(Device *device) {
+static bool close_cpu(Device *device) {
     Cpu *cpu = device->own;
     pool_free(cpu->pool);
     pages_free(&cpu->inbox);
     for (int i = 0; i < device->loaded.count; i++) {
         const CpuProgram *own = device->loaded.items[i]->own;
         if (own->library) dlclose(own->library);
-        if (own->library_file >= 0) close(own->library_file);
     }
     for (int space = 0; space < SPACE_COUNT; space++) pages_free(&cpu->shared[space]);
+    return true;
 }
 
 const DeviceKind cpu_device = {load, run, clear, borrow, .close = close_cpu};

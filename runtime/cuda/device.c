@@ -20,8 +20,11 @@ static Gpu *enter(Device *device, Error *error) {
     }
     Gpu *gpu = device->own;
     gpu->driver.error = error;
-    if (!gpu->uploads) error_set(error, STATUS_ENVIRONMENT, "the GPU could not be opened");
-    return gpu->uploads && CALL(gpu, set_context, gpu->context) ? gpu : NULL;
+    bool usable = gpu->uploads && gpu->health == GPU_HEALTHY;
+    if (!usable)
+        error_set(error, STATUS_ENVIRONMENT, "the GPU %s",
+                  gpu->uploads ? "was given up when a collective failed" : "could not be opened");
+    return usable && CALL(gpu, set_context, gpu->context) ? gpu : NULL;
 }
 
 static bool reserve(Gpu *gpu, GpuBlock *block, int64_t bytes, const char *what) {
@@ -36,17 +39,6 @@ static bool reserve(Gpu *gpu, GpuBlock *block, int64_t bytes, const char *what) 
     return driver_succeeded(&gpu->driver, result, "allocate");
 }
 
-static bool has_room(Gpu *gpu, Footprint need) {
-    size_t free, total;
-    if (!CALL(gpu, memory_info, &free, &total)) return false;
-    int64_t room = (int64_t)free;
-    for (int space = 0; space < SPACE_COUNT; space++) room += gpu->shared[space].bytes;
-    if (need.total <= room) return true;
-    refuse_footprint(need, "the GPU has", room, gpu->driver.error);
-    error_append(gpu->driver.error, " free, of %s (%s)", phrase_bytes((int64_t)total).text, gpu->driver.name);
-    return false;
-}
-
 // Sets `moved` if a space that other programs are bound to had to grow.
 static bool reserve_shared(Gpu *gpu, const Program *program, bool *moved) {
     GpuBlock *shared = gpu->shared, *state = &shared[SPACE_STATE];
@@ -54,7 +46,7 @@ static bool reserve_shared(Gpu *gpu, const Program *program, bool *moved) {
     bool new_state = program->state_bytes > state->bytes;
     *moved = program->arena_bytes > shared[SPACE_ARENA].bytes || scratch > shared[SPACE_SCRATCH].bytes ||
              program->cache_bytes > shared[SPACE_CACHE].bytes;
-    return has_room(gpu, program_footprint(program, 1)) &&
+    return has_room(gpu, program) &&
            reserve(gpu, &shared[SPACE_WEIGHTS], program->weight_bytes, "the weights") &&
            reserve(gpu, state, program->state_bytes, "the optimizer") &&
            (!new_state || CALL(gpu, fill, state->address, 0, (size_t)state->bytes, gpu->work)) &&
@@ -175,6 +167,7 @@ static bool run(Device *device, Executable *executable, bool again, Error *error
     ok = ok && stage_batch(gpu, executable) && CALL(gpu, synchronize, gpu->uploads) &&
          (gpu->ranks ? nccl_wait_for_step(gpu) : CALL(gpu, synchronize, gpu->work)) &&
          step_add_times(gpu, executable);
+    if (!ok) nccl_abort(gpu, device);
     nvtx_pop(&gpu->nvtx);
     return ok;
 }
@@ -213,12 +206,14 @@ static void release_program(Gpu *gpu, Executable *executable) {
 }
 
 // Failures here are of no more use to anyone.
-static void close_gpu(Device *device) {
+static bool close_gpu(Device *device) {
     Gpu *gpu = device->own;
     const DriverApi *api = &gpu->driver.api;
-    if (!gpu->context) return;
+    pages_free(&gpu->window);
+    if (!gpu->context || gpu->health == GPU_STUCK) return gpu->health != GPU_STUCK;
     api->set_context(gpu->context);
-    if (!device->left_in_step) nccl_close(gpu, false);
+    if (!device->left_in_step) nccl_abort(gpu, device);
+    if (gpu->health == GPU_STUCK) return false;
     const GpuStream streams[] = {gpu->work, gpu->uploads, gpu->collectives};
     for (int i = 0; i < COUNT_OF(streams); i++) {
         if (!streams[i]) continue;
@@ -226,12 +221,13 @@ static void close_gpu(Device *device) {
         api->destroy_stream(streams[i]);
     }
     for (int i = 0; i < device->loaded.count; i++) release_program(gpu, device->loaded.items[i]);
-    nccl_close(gpu, true); // only now, since it waits for the graphs that use it to go
+    nccl_close(gpu);
+    if (gpu->health == GPU_STUCK) return false;
     for (int space = 0; space < SPACE_COUNT; space++)
         if (gpu->shared[space].address) api->free(gpu->shared[space].address);
     if (gpu->lt_handle) gpu->lt.destroy(gpu->lt_handle);
-    pages_free(&gpu->window);
     api->release_context(gpu->driver.gpu);
+    return true;
 }
 
 const DeviceKind cuda_device = {load, run, clear, borrow, write_back, close_gpu};

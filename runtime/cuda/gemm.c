@@ -1,6 +1,6 @@
 // Matrix products through cuBLASLt. It is column-major, so it is asked for the transposed product: its A is
 // our right operand, its B our left, and a bias runs down its columns as its epilogues expect.
-#include "base/library.h"
+#include "model/toolkit.h"
 #include "runtime/cuda/gpu.h"
 
 enum { LT_A, LT_B, LT_RESULT };
@@ -19,15 +19,11 @@ static bool open_library(Gpu *gpu) {
     static const char *const names[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
     LtApi *api = &gpu->lt;
     const LibraryFunction functions[] = {LT_FUNCTIONS(AS_LIBRARY_FUNCTION)};
-    Arena arena = {0};
-    void *library = open_toolkit_library(names + (gpu->driver.version < 13000), &arena, NULL);
-    arena_free(&arena);
+    void *library = open_toolkit_library(names + (gpu->driver.version < 13000));
     const char *missing =
         library ? find_functions(library, functions, COUNT_OF(functions)) : "libcublasLt.so";
     if (missing)
-        return FAIL_ENVIRONMENT(
-            gpu->driver.error,
-            "cannot load cuBLASLt (%s); install the CUDA toolkit, or set CUDA_HOME to its folder", missing);
+        return FAIL_ENVIRONMENT(gpu->driver.error, "cannot load cuBLASLt (%s); " TOOLKIT_ADVICE, missing);
     return LT_CALL(gpu, create, &gpu->lt_handle);
 }
 
@@ -97,12 +93,35 @@ static bool describe_preference(Gpu *gpu, LtPreference p, const Gemm *g, const G
            LT_SET(gpu, set_preference, p, LT_ALIGNMENT_D, uint32_t, result);
 }
 
-// Sets `multiplies` if there is an algorithm. The heuristic's first choice is taken, never the winner of a
-// race, which could differ from run to run and change the bits.
+static unsigned multiply(const Gpu *gpu, const GemmCall *call, const GpuAddress *args) {
+    const LtLayout *m = call->layouts;
+    const float alpha = 1, beta = args[GEMM_ADDEND] ? 1 : 0;
+    GpuAddress addend = args[args[GEMM_ADDEND] ? GEMM_ADDEND : GEMM_RESULT];
+    return gpu->lt.multiply(gpu->lt_handle, call->operation, &alpha, as_pointer(args[GEMM_RIGHT]), m[LT_A],
+                            as_pointer(args[GEMM_LEFT]), m[LT_B], &beta, as_pointer(addend), m[LT_RESULT],
+                            as_pointer(args[GEMM_RESULT]), m[LT_RESULT], &call->choice.algorithm,
+                            as_pointer(gpu->shared[SPACE_SCRATCH].address), GEMM_WORKSPACE_BYTES, gpu->work);
+}
+
+// Sets `multiplies` if the call's algorithm launches. It does so into a capture that is thrown away: nothing
+// runs, and a failure cannot spoil the step's capture, which all ranks must make together.
+static bool try_algorithm(Gpu *gpu, GemmCall *call, const GpuAddress *args) {
+    GpuGraph graph = NULL;
+    if (!CALL(gpu, begin_capture, gpu->work, GPU_RELAXED_CAPTURE)) return false;
+    unsigned status = multiply(gpu, call, args);
+    unsigned ended = gpu->driver.api.end_capture(gpu->work, &graph);
+    if (graph) gpu->driver.api.destroy_graph(graph);
+    call->multiplies = !status;
+    if (!call->launch_failure) call->launch_failure = status;
+    return status || driver_succeeded(&gpu->driver, ended, "end_capture");
+}
+
+// Sets `multiplies` if there is an algorithm. The heuristic's first that launches is taken, never the winner
+// of a race, which could differ from run to run and change the bits.
 static bool choose_algorithm(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuAddress *args,
                              uint32_t epilogue) {
     LtPreference preference = NULL;
-    LtChoice choices[4];
+    LtChoice choices[8];
     int count = 0;
     bool ok = describe_operation(gpu, call, g, args, epilogue) &&
               LT_CALL(gpu, create_preference, &preference) && describe_preference(gpu, preference, g, args);
@@ -113,9 +132,9 @@ static bool choose_algorithm(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuA
         if (status) count = 0;
         ok = status == LT_NOT_SUPPORTED || lt_succeeded(gpu, status, "choose");
     }
-    for (int i = 0; i < count && !call->multiplies; i++) {
+    for (int i = 0; ok && i < count && !call->multiplies; i++) {
         call->choice = choices[i];
-        call->multiplies = !choices[i].state;
+        if (!choices[i].state) ok = try_algorithm(gpu, call, args);
     }
     if (preference) gpu->lt.destroy_preference(preference);
     return ok;
@@ -142,19 +161,11 @@ bool gemm_prepare(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch) {
 
 bool gemm_launch(Gpu *gpu, const Gemm *g, GpuLaunch *launch, GpuFunction plain) {
     const GemmCall *call = &launch->gemm;
-    const LtLayout *m = call->layouts;
     GpuAddress *args = launch->args;
-    const float alpha = 1, beta = args[GEMM_ADDEND] ? 1 : 0;
-    if (call->multiplies &&
-        !LT_CALL(gpu, multiply, gpu->lt_handle, call->operation, &alpha, as_pointer(args[GEMM_RIGHT]),
-                 m[LT_A], as_pointer(args[GEMM_LEFT]), m[LT_B], &beta,
-                 as_pointer(args[args[GEMM_ADDEND] ? GEMM_ADDEND : GEMM_RESULT]), m[LT_RESULT],
-                 as_pointer(args[GEMM_RESULT]), m[LT_RESULT], &call->choice.algorithm,
-                 as_pointer(gpu->shared[SPACE_SCRATCH].address), GEMM_WORKSPACE_BYTES, gpu->work))
-        return false;
+    if (call->multiplies && !lt_succeeded(gpu, multiply(gpu, call, args), "multiply")) return false;
     if (call->finishes) return true;
-    int multiply = !call->multiplies;
-    void *pointers[2 + GEMM_ARGS] = {(void *)g, &multiply};
+    int must_multiply = !call->multiplies;
+    void *pointers[2 + GEMM_ARGS] = {(void *)g, &must_multiply};
     for (int i = 0; i < GEMM_ARGS; i++) pointers[2 + i] = &args[i];
     int64_t blocks = g->batch * ceil_div(g->rows, PLAIN_GEMM_TILE) * ceil_div(g->columns, PLAIN_GEMM_TILE);
     return CALL(gpu, launch, plain, (unsigned)min64(blocks, UINT32_MAX), 1, 1,

@@ -16,6 +16,12 @@ typedef struct {
     void (*mark)(const char *text);
 } Nvtx;
 
+typedef enum {
+    GPU_HEALTHY,
+    GPU_ABORTED, // its collectives were ended, so it can only be closed
+    GPU_STUCK,   // a call to NCCL has not returned, so any other might hang, and nothing is given back
+} GpuHealth;
+
 typedef struct {
     Driver driver;
     LtApi lt;
@@ -25,6 +31,10 @@ typedef struct {
     Mesh mesh;
     Ranks *ranks;
     NcclCommunicator communicators[PEERS_COUNT];
+    bool connected[PEERS_COUNT]; // it has had a collective, and so has its buffers
+    double timeout;
+    GpuHealth health;
+    bool capturing;
     GpuContext context;
     LtHandle lt_handle;
     GpuStream work, uploads, collectives;
@@ -41,6 +51,7 @@ typedef struct {
     LtLayout layouts[3]; // of its A, its B and the result
     LtChoice choice;
     bool multiplies, finishes; // what cuBLASLt has an algorithm for; the plain kernel does the rest
+    unsigned launch_failure;   // the status of a better algorithm that would not launch, or 0
 } GemmCall;
 
 typedef struct {
@@ -48,7 +59,8 @@ typedef struct {
     GpuAddress *args, table;
     void **pointers; // to what the kernel takes
     GemmCall gemm;
-    GpuEvent ready, done; // of a collective
+    GpuEvent ready, done;  // of a collective
+    GpuEvent began, ended; // for profiling
 } GpuLaunch;
 
 // An Executable's own part.
@@ -60,7 +72,6 @@ typedef struct {
     char *pinned; // holds all that Executable points to
     GpuLaunch *launches;
     GpuReplay replay;
-    GpuEvent *clock;         // for profiling: before each launch, and after the last
     GpuEvent arrived, taken; // the staged batch has been uploaded, and copied on to the arena
     bool has_staged;
 } GpuProgram;
@@ -82,7 +93,13 @@ void gemm_release(const Gpu *gpu, GemmCall *call);
 MUST_USE bool nccl_open(Gpu *gpu);
 MUST_USE bool nccl_launch(Gpu *gpu, Collective collective, GpuAddress from, GpuAddress to);
 MUST_USE bool nccl_wait_for_step(Gpu *gpu);
-void nccl_close(Gpu *gpu, bool in_step);
+// Ends the collectives without the other ranks, and with them every program's graph.
+void nccl_abort(Gpu *gpu, Device *device);
+// For when all ranks are closing, and the graphs have gone.
+void nccl_close(Gpu *gpu);
+
+// Fails, with the figures, unless the program fits along with what the libraries will take for it.
+MUST_USE bool has_room(Gpu *gpu, const Program *program);
 
 MUST_USE bool step_load_kernels(Gpu *gpu, Executable *executable);
 // Resolves the program's addresses, and captures its step as a graph. Call it again when a space has moved.

@@ -1,9 +1,68 @@
 // Collectives through NCCL, on a stream of their own. MPI only carries the ids that connect the
 // communicators.
+//
+// NCCL waits for the other ranks without limit: when a communicator is made, in the first collective of each
+// kind, which connects lazily, and when a communicator ends. So each of those calls has a deadline.
+#include <math.h>
 #include <unistd.h>
 
-#include "base/library.h"
+#include "model/toolkit.h"
+#include "runtime/cuda/deadline.h"
 #include "runtime/cuda/gpu.h"
+
+// How long clearing up after a failure may take, unless --timeout is shorter.
+static const double GRACE_SECONDS = 10;
+
+// All that one call needs, since its thread may outlive the Gpu.
+typedef struct NcclCall {
+    unsigned (*make)(struct NcclCall *call);
+    NcclApi nccl;
+    DriverApi driver;
+    GpuContext context;
+    NcclCommunicator communicator;
+    int count, place; // of the peers, and among them
+    NcclId id;
+    Collective collective;
+    GpuAddress from, to;
+    GpuStream stream;
+    GpuReplay replay;
+    unsigned result;
+} NcclCall;
+
+static NcclCall new_call(const Gpu *gpu, unsigned (*make)(NcclCall *call), Peers peers) {
+    return (NcclCall){.make = make,
+                      .nccl = gpu->nccl,
+                      .driver = gpu->driver.api,
+                      .context = gpu->context,
+                      .communicator = gpu->communicators[peers],
+                      .count = peers_count(gpu->mesh, peers),
+                      .place = peers_place(gpu->mesh, peers),
+                      .stream = gpu->collectives};
+}
+
+// If the context cannot be set, the call says so.
+static void make_on_new_thread(void *data) {
+    NcclCall *call = data;
+    call->driver.set_context(call->context);
+    call->result = call->make(call);
+}
+
+static Attempt *start_call(NcclCall call) { return attempt_start(make_on_new_thread, &call, sizeof call); }
+
+static double grace_seconds(const Gpu *gpu) { return fmin(gpu->timeout, GRACE_SECONDS); }
+
+static bool finish_call(Gpu *gpu, Attempt *attempt, double deadline, NcclCall *call) {
+    if (attempt_finish(attempt, deadline, call)) return true;
+    gpu->health = GPU_STUCK;
+    return false;
+}
+
+static bool fail_timed_out(const Gpu *gpu, const char *what) {
+    return FAIL_ENVIRONMENT(
+        gpu->driver.error,
+        "rank %d timed out: another rank did not take part in %s within %g s (see --timeout)", gpu->mesh.rank,
+        what, gpu->timeout);
+}
 
 static bool nccl_succeeded(const Gpu *gpu, unsigned result, const char *what) {
     return !result ||
@@ -13,15 +72,27 @@ static bool nccl_succeeded(const Gpu *gpu, unsigned result, const char *what) {
 
 #define NCCL_CALL(gpu, function, ...) nccl_succeeded(gpu, (gpu)->nccl.function(__VA_ARGS__), #function)
 
+static bool call_in_time(Gpu *gpu, NcclCall *call, const char *what) {
+    if (!finish_call(gpu, start_call(*call), seconds_now() + gpu->timeout, call))
+        return fail_timed_out(gpu, what);
+    return nccl_succeeded(gpu, call->result, what);
+}
+
+static unsigned make_communicator(NcclCall *call) {
+    return call->nccl.connect(&call->communicator, call->count, call->id, call->place);
+}
+
 static bool connect(Gpu *gpu, Peers peers) {
     Error *error = gpu->driver.error;
-    int count = peers_count(gpu->mesh, peers), place = peers_place(gpu->mesh, peers);
-    NcclId id;
-    bool ok = place ? ranks_receive(gpu->ranks, peer_rank(gpu->mesh, peers, 0), &id, sizeof id, error)
-                    : NCCL_CALL(gpu, new_id, &id);
-    for (int other = 1; ok && !place && other < count; other++)
-        ok = ranks_send(gpu->ranks, peer_rank(gpu->mesh, peers, other), &id, sizeof id, error);
-    return ok && NCCL_CALL(gpu, connect, &gpu->communicators[peers], count, id, place);
+    NcclCall call = new_call(gpu, make_communicator, peers);
+    bool ok = call.place
+                  ? ranks_receive(gpu->ranks, peer_rank(gpu->mesh, peers, 0), &call.id, sizeof call.id, error)
+                  : NCCL_CALL(gpu, new_id, &call.id);
+    for (int other = 1; ok && !call.place && other < call.count; other++)
+        ok = ranks_send(gpu->ranks, peer_rank(gpu->mesh, peers, other), &call.id, sizeof call.id, error);
+    if (!ok || !call_in_time(gpu, &call, "making a communicator")) return false;
+    gpu->communicators[peers] = call.communicator;
+    return true;
 }
 
 // Where only one of fsdp and dp is used, its peers are the data peers too.
@@ -35,13 +106,12 @@ bool nccl_open(Gpu *gpu) {
     NcclApi *api = &gpu->nccl;
     const LibraryFunction functions[] = {
         NCCL_FUNCTIONS(AS_LIBRARY_FUNCTION){"ncclGetErrorString", &api->error_string}};
-    Arena arena = {0};
-    void *library = open_toolkit_library(names, &arena, NULL);
-    arena_free(&arena);
+    void *library = open_toolkit_library(names);
     const char *missing = library ? find_functions(library, functions, COUNT_OF(functions)) : names[0];
     if (missing)
         return FAIL_ENVIRONMENT(gpu->driver.error, "cannot load NCCL (%s), which ranks on GPUs need",
                                 missing);
+    gpu->timeout = ranks_timeout(gpu->ranks);
     for (Peers peers = PEERS_TP; peers < PEERS_COUNT; peers++)
         if (peers_count(gpu->mesh, peers) > 1 && same_peers(gpu->mesh, peers) == peers &&
             !connect(gpu, peers))
@@ -51,64 +121,98 @@ bool nccl_open(Gpu *gpu) {
 
 // NCCL's own gather and scatter need equal shares. Uneven ones go as a group of rooted calls, and need no
 // padding.
-bool nccl_launch(Gpu *gpu, Collective c, GpuAddress from, GpuAddress to) {
+static unsigned enqueue_collective(NcclCall *call) {
     static const unsigned types[] = {[BOOL] = NCCL_U8, [I32] = NCCL_I32,   [I64] = NCCL_I64,
                                      [F16] = NCCL_F16, [BF16] = NCCL_BF16, [F32] = NCCL_F32},
                           joins[] = {[JOIN_SUM] = NCCL_SUM, [JOIN_MAX] = NCCL_MAX, [JOIN_MIN] = NCCL_MIN};
-    NcclCommunicator peers = gpu->communicators[same_peers(gpu->mesh, c.over)];
+    const NcclApi *nccl = &call->nccl;
+    Collective c = call->collective;
+    NcclCommunicator peers = call->communicator;
+    GpuStream stream = call->stream;
+    void *from = as_pointer(call->from), *to = as_pointer(call->to);
     unsigned type = types[c.dtype], join = joins[c.join];
-    int count = peers_count(gpu->mesh, c.over);
-    GpuStream stream = gpu->collectives;
-    if (c.kind == ALL_REDUCE)
-        return NCCL_CALL(gpu, all_reduce, as_pointer(from), as_pointer(to), (size_t)c.total, type, join,
-                         peers, stream);
-    if (c.total == c.each * count)
-        return c.kind == ALL_GATHER ? NCCL_CALL(gpu, all_gather, as_pointer(from), as_pointer(to),
-                                                (size_t)c.each, type, peers, stream)
-                                    : NCCL_CALL(gpu, reduce_scatter, as_pointer(from), as_pointer(to),
-                                                (size_t)c.each, type, join, peers, stream);
-    bool ok = nccl_succeeded(gpu, gpu->nccl.begin_group(), "begin_group");
-    for (int root = 0; ok && root < count && share_of(c.total, c.each, root).count; root++) {
+    if (c.kind == ALL_REDUCE) return nccl->all_reduce(from, to, (size_t)c.total, type, join, peers, stream);
+    if (c.total == c.each * call->count)
+        return c.kind == ALL_GATHER
+                   ? nccl->all_gather(from, to, (size_t)c.each, type, peers, stream)
+                   : nccl->reduce_scatter(from, to, (size_t)c.each, type, join, peers, stream);
+    unsigned result = nccl->begin_group();
+    if (result) return result;
+    for (int root = 0; !result && root < call->count && share_of(c.total, c.each, root).count; root++) {
         Span share = share_of(c.total, c.each, root);
         GpuAddress offset = (GpuAddress)share.first * (GpuAddress)dtype_bytes(c.dtype);
-        ok = c.kind == ALL_GATHER ? NCCL_CALL(gpu, broadcast, as_pointer(from), as_pointer(to + offset),
-                                              (size_t)share.count, type, root, peers, stream)
-                                  : NCCL_CALL(gpu, reduce, as_pointer(from + offset), as_pointer(to),
-                                              (size_t)share.count, type, join, root, peers, stream);
+        size_t count = (size_t)share.count;
+        result =
+            c.kind == ALL_GATHER
+                ? nccl->broadcast(from, as_pointer(call->to + offset), count, type, root, peers, stream)
+                : nccl->reduce(as_pointer(call->from + offset), to, count, type, join, root, peers, stream);
     }
-    return nccl_succeeded(gpu, gpu->nccl.end_group(), "end_group") && ok;
+    unsigned ended = nccl->end_group();
+    return result ? result : ended;
+}
+
+// A step is captured before it is ever profiled, and that makes all its connections.
+bool nccl_launch(Gpu *gpu, Collective collective, GpuAddress from, GpuAddress to) {
+    NcclCall call = new_call(gpu, enqueue_collective, same_peers(gpu->mesh, collective.over));
+    call.collective = collective;
+    call.from = from;
+    call.to = to;
+    gpu->connected[same_peers(gpu->mesh, collective.over)] = true;
+    return gpu->capturing ? call_in_time(gpu, &call, "connecting for a collective")
+                          : nccl_succeeded(gpu, enqueue_collective(&call), "a collective");
 }
 
 // A failed collective may never finish, so a plain wait could hang.
 bool nccl_wait_for_step(Gpu *gpu) {
-    double start = seconds_now(), timeout = ranks_timeout(gpu->ranks);
+    double start = seconds_now();
     for (unsigned state; (state = gpu->driver.api.query_stream(gpu->work));) {
-        bool ok = state == GPU_NOT_READY || driver_succeeded(&gpu->driver, state, "query_stream");
-        for (int peers = 0; ok && peers < PEERS_COUNT; peers++) {
+        if (state != GPU_NOT_READY) return driver_succeeded(&gpu->driver, state, "query_stream");
+        for (int peers = 0; peers < PEERS_COUNT; peers++) {
             unsigned failure = 0;
-            ok = !gpu->communicators[peers] ||
-                 (NCCL_CALL(gpu, find_failure, gpu->communicators[peers], &failure) &&
-                  nccl_succeeded(gpu, failure, "a collective"));
+            if (gpu->communicators[peers] &&
+                (!NCCL_CALL(gpu, find_failure, gpu->communicators[peers], &failure) ||
+                 !nccl_succeeded(gpu, failure, "a collective")))
+                return false;
         }
         double waited = seconds_now() - start;
-        if (ok && waited > timeout)
-            ok = FAIL_ENVIRONMENT(
-                gpu->driver.error,
-                "rank %d timed out: another rank did not take part in a step within %g s (see --timeout)",
-                gpu->mesh.rank, timeout);
-        if (!ok) {
-            nccl_close(gpu, false);
-            return false;
-        }
+        if (waited > gpu->timeout) return fail_timed_out(gpu, "a step");
         if (waited > 1) usleep(1000);
     }
     return true;
 }
 
-void nccl_close(Gpu *gpu, bool in_step) {
-    for (int peers = 0; peers < PEERS_COUNT; peers++) {
+static unsigned destroy_replay(NcclCall *call) { return call->driver.destroy_replay(call->replay); }
+static unsigned abort_communicator(NcclCall *call) { return call->nccl.abort(call->communicator); }
+static unsigned destroy_communicator(NcclCall *call) { return call->nccl.destroy(call->communicator); }
+
+// An abort waits until every graph that captured its communicator has gone, and a graph that is running goes
+// only when all its communicators have been aborted. So these all start at once.
+void nccl_abort(Gpu *gpu, Device *device) {
+    if (gpu->health != GPU_HEALTHY || !gpu->nccl.abort) return;
+    gpu->health = GPU_ABORTED;
+    Arena arena = {0};
+    VEC(Attempt *) attempts = {0};
+    for (int i = 0; i < device->loaded.count; i++) {
+        GpuProgram *own = device->loaded.items[i]->own;
+        NcclCall call = new_call(gpu, destroy_replay, PEERS_DATA);
+        call.replay = own->replay;
+        own->replay = NULL;
+        if (call.replay) VEC_PUSH(&arena, attempts, start_call(call));
+    }
+    for (Peers peers = PEERS_TP; peers < PEERS_COUNT; peers++) {
         if (gpu->communicators[peers])
-            (in_step ? gpu->nccl.destroy : gpu->nccl.abort)(gpu->communicators[peers]);
+            VEC_PUSH(&arena, attempts, start_call(new_call(gpu, abort_communicator, peers)));
         gpu->communicators[peers] = NULL;
+    }
+    double deadline = seconds_now() + grace_seconds(gpu);
+    for (int i = 0; i < attempts.count; i++) finish_call(gpu, attempts.items[i], deadline, &(NcclCall){0});
+    arena_free(&arena);
+}
+
+void nccl_close(Gpu *gpu) {
+    for (Peers peers = PEERS_TP; gpu->health == GPU_HEALTHY && peers < PEERS_COUNT; peers++) {
+        if (!gpu->communicators[peers]) continue;
+        NcclCall call = new_call(gpu, destroy_communicator, peers);
+        finish_call(gpu, start_call(call), seconds_now() + gpu->timeout, &call);
     }
 }

@@ -1,16 +1,14 @@
 #include <stdio.h>
 
-#include "base/library.h"
+#include "model/toolkit.h"
 #include "runtime/cuda/gpu.h"
 
 void nvtx_open(Nvtx *nvtx) {
     static const char *const names[] = {"libnvtx3interop.so.1", "libnvToolsExt.so.1", NULL};
     const LibraryFunction functions[] = {
         {"nvtxRangePushA", &nvtx->push}, {"nvtxRangePop", &nvtx->pop}, {"nvtxMarkA", &nvtx->mark}};
-    Arena arena = {0};
-    void *library = open_toolkit_library(names, &arena, NULL);
+    void *library = open_toolkit_library(names);
     if (!library || find_functions(library, functions, COUNT_OF(functions))) *nvtx = (Nvtx){0};
-    arena_free(&arena);
 }
 
 void nvtx_push(const Nvtx *nvtx, const char *name) {

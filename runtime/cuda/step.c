@@ -13,7 +13,6 @@ bool step_load_kernels(Gpu *gpu, Executable *executable) {
     const Program *program = executable->program;
     GpuProgram *own = executable->own;
     own->launches = NEW_ARRAY(&executable->arena, GpuLaunch, program->launches.count);
-    own->clock = NEW_ARRAY(&executable->arena, GpuEvent, program->launches.count + 1);
     if (!load_module(gpu, program, &own->module) ||
         !CALL(gpu, get_function, &own->plain_gemm, own->module, PLAIN_GEMM_SYMBOL))
         return false;
@@ -28,7 +27,7 @@ bool step_load_kernels(Gpu *gpu, Executable *executable) {
         if (is_collective(kernel) && (!CALL(gpu, create_event, &launch->ready, GPU_UNTIMED) ||
                                       !CALL(gpu, create_event, &launch->done, GPU_UNTIMED)))
             return false;
-        if (is_gemm(kernel) || is_collective(kernel)) continue;
+        if (is_gemm(kernel) || is_collective(kernel) || is_copy(kernel)) continue;
         if (!CALL(gpu, get_function, &launch->function, own->module, kernel->symbol) ||
             (kernel->cuda.shared_bytes > SHARED_BYTES_UNASKED &&
              !CALL(gpu, set_function_attribute, launch->function, GPU_DYNAMIC_SHARED_BYTES,
@@ -51,15 +50,25 @@ typedef struct {
     int next;
 } Awaited;
 
-static bool await_collectives(Gpu *gpu, const Executable *executable, Awaited *awaited, int64_t wanted) {
+static bool await_collectives(Gpu *gpu, const Executable *executable, Awaited *awaited, int64_t wanted,
+                              int before) {
     const GpuProgram *own = executable->own;
     GpuEvent last = NULL;
-    for (; awaited->count < wanted && awaited->next < executable->program->launches.count; awaited->next++) {
+    for (; awaited->count < wanted && awaited->next < before; awaited->next++) {
         if (!own->launches[awaited->next].done) continue;
         last = own->launches[awaited->next].done;
         awaited->count++;
     }
     return !last || CALL(gpu, wait, gpu->work, last, 0);
+}
+
+static bool enqueue_copy(Gpu *gpu, const Executable *executable, Cursor at) {
+    const GpuProgram *own = executable->own;
+    const Address *planned = executable->program->launches.items[at.launch].args.items;
+    const GpuAddress *args = own->launches[at.launch].args;
+    return CALL(gpu, copy, args[1] + (GpuAddress)(at.turn * planned[1].advance),
+                args[0] + (GpuAddress)(at.turn * planned[0].advance),
+                (size_t)launch_kernel(executable->program, at.launch)->copied_bytes, gpu->work);
 }
 
 static bool enqueue_launch(Gpu *gpu, const Executable *executable, int index) {
@@ -78,6 +87,29 @@ static bool enqueue_launch(Gpu *gpu, const Executable *executable, int index) {
     return ok;
 }
 
+// The graph holds every turn of a loop, since a copy's addresses differ in each. Only the first is timed.
+static bool enqueue_launches(Gpu *gpu, const Executable *executable, bool timed) {
+    const Program *program = executable->program;
+    const GpuProgram *own = executable->own;
+    Awaited awaited = {0};
+    bool ok = true;
+    for (Cursor at = {0}, next; ok && at.launch < program->launches.count; at = next) {
+        const Launch *launch = &program->launches.items[at.launch];
+        GpuLaunch *own_launch = &own->launches[at.launch];
+        bool times = timed && !at.turn;
+        next = program_next(program, at);
+        if (at.went_back) awaited = (Awaited){.count = launch->awaits, .next = at.launch};
+        bool ends_stretch = next.went_back || next.launch == program->launches.count;
+        ok = (!times || CALL(gpu, record, own_launch->began, gpu->work)) &&
+             await_collectives(gpu, executable, &awaited, launch->awaits, at.launch) &&
+             (is_copy(launch_kernel(program, at.launch)) ? enqueue_copy(gpu, executable, at)
+                                                         : enqueue_launch(gpu, executable, at.launch)) &&
+             (!ends_stretch || await_collectives(gpu, executable, &awaited, INT64_MAX, at.launch + 1)) &&
+             (!times || CALL(gpu, record, own_launch->ended, gpu->work));
+    }
+    return ok;
+}
+
 // The settings are read from pinned memory when the step runs, so a graph can hold all of this.
 static bool enqueue_step(Gpu *gpu, const Executable *executable, bool timed) {
     const Program *program = executable->program;
@@ -86,13 +118,7 @@ static bool enqueue_step(Gpu *gpu, const Executable *executable, bool timed) {
     bool ok = CALL(gpu, upload, own->bases[SPACE_SETTINGS], executable->settings,
                    (size_t)settings_bytes(program), gpu->work) &&
               (!fault_bytes || CALL(gpu, fill, own->bases[SPACE_FAULTS], 0, fault_bytes, gpu->work));
-    Awaited awaited = {0};
-    for (int i = 0; ok && i < program->launches.count; i++)
-        ok = (!timed || CALL(gpu, record, own->clock[i], gpu->work)) &&
-             await_collectives(gpu, executable, &awaited, program->launches.items[i].awaits) &&
-             enqueue_launch(gpu, executable, i);
-    ok = ok && await_collectives(gpu, executable, &awaited, INT64_MAX) &&
-         (!timed || CALL(gpu, record, own->clock[program->launches.count], gpu->work));
+    ok = ok && enqueue_launches(gpu, executable, timed);
     for (int i = 0; ok && i < program->results.count; i++) {
         const Port *port = &program->results.items[i];
         size_t bytes = (size_t)tensor_bytes(&port->tensor);
@@ -110,25 +136,39 @@ static bool capture(Gpu *gpu, const Executable *executable) {
     if (own->replay) gpu->driver.api.destroy_replay(own->replay);
     own->replay = NULL;
     if (!CALL(gpu, begin_capture, gpu->work, GPU_RELAXED_CAPTURE)) return false;
+    gpu->capturing = true;
     bool ok = enqueue_step(gpu, executable, false);
+    gpu->capturing = false;
+    if (gpu->health == GPU_STUCK) return false;
     ok = CALL(gpu, end_capture, gpu->work, &graph) && ok && CALL(gpu, instantiate, &own->replay, graph, 0);
     if (graph) gpu->driver.api.destroy_graph(graph);
     return ok;
 }
 
-static void warn_of_plain_gemms(const Gpu *gpu, const Executable *executable) {
+static bool is_first_choice(const GemmCall *call) { return call->finishes && !call->launch_failure; }
+
+static void warn_of_fallback(const Gpu *gpu, const char *summary, const GemmCall *call) {
+    const char *instead = call->finishes     ? "a later one is used"
+                          : call->multiplies ? "its epilogue runs as a kernel of its own"
+                                             : "a much slower kernel computes it";
+    if (call->launch_failure)
+        sink_printf(gpu->warnings, "cuBLASLt's first algorithm for %s failed to launch (status %u), so %s",
+                    summary, call->launch_failure, instead);
+    else
+        sink_printf(gpu->warnings, "cuBLASLt has no algorithm for %s, so %s", summary, instead);
+}
+
+// Once for each kernel.
+static void warn_of_fallbacks(const Gpu *gpu, const Executable *executable) {
     const GpuProgram *own = executable->own;
     const Program *program = executable->program;
     for (int k = 0; k < program->kernels.count; k++) {
         int i = 0;
         while (i < program->launches.count &&
-               (program->launches.items[i].kernel != k || own->launches[i].gemm.finishes))
+               (program->launches.items[i].kernel != k || is_first_choice(&own->launches[i].gemm)))
             i++;
         if (i < program->launches.count && is_gemm(&program->kernels.items[k]))
-            sink_printf(gpu->warnings, "cuBLASLt has no algorithm for %s, so %s",
-                        program->kernels.items[k].summary,
-                        own->launches[i].gemm.multiplies ? "its epilogue runs as a kernel of its own"
-                                                         : "a much slower kernel computes it");
+            warn_of_fallback(gpu, program->kernels.items[k].summary, &own->launches[i].gemm);
     }
 }
 
@@ -152,15 +192,18 @@ bool step_bind(Gpu *gpu, Executable *executable) {
         table += bytes;
         if (!CALL(gpu, upload, launch->table, launch->args, bytes, gpu->work)) return false;
     }
-    if (!own->replay) warn_of_plain_gemms(gpu, executable);
+    if (!own->replay) warn_of_fallbacks(gpu, executable);
     return CALL(gpu, synchronize, gpu->work) && capture(gpu, executable);
 }
 
 bool step_start(Gpu *gpu, Executable *executable) {
     const GpuProgram *own = executable->own;
     if (!executable->seconds) return CALL(gpu, replay, own->replay, gpu->work);
-    for (int i = 0; i <= executable->program->launches.count; i++)
-        if (!own->clock[i] && !CALL(gpu, create_event, &own->clock[i], 0)) return false;
+    for (GpuLaunch *launch = own->launches; launch < own->launches + executable->program->launches.count;
+         launch++)
+        if (!launch->ended &&
+            (!CALL(gpu, create_event, &launch->began, 0) || !CALL(gpu, create_event, &launch->ended, 0)))
+            return false;
     return enqueue_step(gpu, executable, true);
 }
 
@@ -168,8 +211,9 @@ bool step_add_times(Gpu *gpu, Executable *executable) {
     const GpuProgram *own = executable->own;
     for (int i = 0; executable->seconds && i < executable->program->launches.count; i++) {
         float milliseconds;
-        if (!CALL(gpu, elapsed_time, &milliseconds, own->clock[i], own->clock[i + 1])) return false;
-        executable->seconds[i] += 1e-3 * milliseconds;
+        if (!CALL(gpu, elapsed_time, &milliseconds, own->launches[i].began, own->launches[i].ended))
+            return false;
+        executable->seconds[i] += 1e-3 * milliseconds * (double)executable->program->launches.items[i].turns;
     }
     return true;
 }
@@ -181,10 +225,9 @@ void step_release(Gpu *gpu, Executable *executable) {
     if (own->replay) api->destroy_replay(own->replay);
     for (GpuLaunch *launch = own->launches; launch && launch < own->launches + count; launch++) {
         gemm_release(gpu, &launch->gemm);
-        if (launch->ready) api->destroy_event(launch->ready);
-        if (launch->done) api->destroy_event(launch->done);
+        const GpuEvent events[] = {launch->ready, launch->done, launch->began, launch->ended};
+        for (int i = 0; i < COUNT_OF(events); i++)
+            if (events[i]) api->destroy_event(events[i]);
     }
-    for (int i = 0; own->clock && i <= count; i++)
-        if (own->clock[i]) api->destroy_event(own->clock[i]);
     if (own->module) api->unload_module(own->module);
 }

@@ -62,11 +62,24 @@ double tensor_number(const StoredTensor *tensor, int64_t index) {
     return number;
 }
 
+// Most published weights are bf16, and are widened on their way to being trained or quantised.
+static void widen_bf16(char *to, const char *from, int64_t count) {
+    for (int64_t i = 0; i < count; i++, to += sizeof(float), from += sizeof(uint16_t)) {
+        uint16_t half;
+        memcpy(&half, from, sizeof half);
+        memcpy(to, &(float){from_bf16(half)}, sizeof(float));
+    }
+}
+
 // `skipped` is how many elements came before the tensor's first, for messages.
 static bool read_from_memory(const StoredTensor *tensor, int64_t skipped, int64_t first, int64_t count,
                              DType dtype, void *to, Error *error) {
     if (stored_as(tensor, dtype)) {
         memcpy(to, tensor->data + first * tensor->width, (size_t)(count * tensor->width));
+        return true;
+    }
+    if (dtype == F32 && stored_as(tensor, BF16)) {
+        widen_bf16(to, tensor->data + first * tensor->width, count);
         return true;
     }
     for (int64_t i = 0; i < count; i++) {
@@ -81,25 +94,57 @@ static bool read_from_memory(const StoredTensor *tensor, int64_t skipped, int64_
     return true;
 }
 
-bool tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, DType dtype, void *to,
-                 Error *error) {
+// The elements of a tensor that are in hand. A call to the system costs about as much as copying a few
+// kilobytes, so one read takes in all the runs that lie that close together.
+enum { WINDOW_BYTES = 1 << 16, BRIDGED_BYTES = 1 << 12 };
+
+static int64_t window_end(const StoredTensor *tensor, int64_t start, const Run *run, const Run *last,
+                          int64_t size) {
+    int64_t limit = start + WINDOW_BYTES / tensor->width, gap = BRIDGED_BYTES / tensor->width;
+    while (run < last && run[1].first <= run->first + size + gap && run[1].first + size <= limit) run++;
+    return min64(run->first + size, limit);
+}
+
+static bool read_from_file(const StoredTensor *tensor, const Run *runs, int64_t count, int64_t size,
+                           DType dtype, Error *error) {
+    char buffer[WINDOW_BYTES];
+    StoredTensor window = *tensor;
+    window.data = buffer;
+    int64_t start = 0, end = 0;
+    OpenFile file;
+    bool ok = reopen_file(&file, tensor->file, tensor->stamp, error);
+    for (const Run *run = runs; ok && run < runs + count; run++)
+        for (int64_t done = 0, taken; ok && done < size; done += taken) {
+            int64_t at = run->first + done;
+            if (at < start || at >= end) {
+                start = at;
+                end = window_end(tensor, start, run, runs + count - 1, size);
+                ok = read_file_part(&file, tensor->offset + start * tensor->width,
+                                    (end - start) * tensor->width, buffer, error);
+            }
+            taken = min64(size - done, end - at);
+            ok = ok && read_from_memory(&window, start, at - start, taken, dtype,
+                                        run->to + done * dtype_bytes(dtype), error);
+        }
+    close_file(&file);
+    return ok;
+}
+
+bool tensor_read_runs(const StoredTensor *tensor, const Run *runs, int64_t count, int64_t size, DType dtype,
+                      Error *error) {
     if (tensor->kind == STORED_UNSUPPORTED)
         return FAIL(error, "%s: '%s' has the type %s, which tpcc does not read", tensor->file, tensor->name,
                     tensor->type_name);
-    if (!count) return true;
-    if (tensor->data) return read_from_memory(tensor, 0, first, count, dtype, to, error);
-    char buffer[1 << 16];
-    StoredTensor piece = *tensor;
-    piece.data = buffer;
-    for (int64_t done = 0, size; done < count; done += size) {
-        size = min64(count - done, (int64_t)sizeof buffer / tensor->width);
-        if (!read_file_part(tensor->file, tensor->stamp, tensor->offset + (first + done) * tensor->width,
-                            size * tensor->width, buffer, error) ||
-            !read_from_memory(&piece, first + done, 0, size, dtype, (char *)to + done * dtype_bytes(dtype),
-                              error))
-            return false;
-    }
+    if (!size) return true;
+    if (!tensor->data) return read_from_file(tensor, runs, count, size, dtype, error);
+    for (const Run *run = runs; run < runs + count; run++)
+        if (!read_from_memory(tensor, 0, run->first, size, dtype, run->to, error)) return false;
     return true;
+}
+
+bool tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, DType dtype, void *to,
+                 Error *error) {
+    return tensor_read_runs(tensor, &(Run){first, to}, 1, count, dtype, error);
 }
 
 void tensor_release(const StoredTensor *tensor, int64_t first, int64_t count) {

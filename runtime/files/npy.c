@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/bounds.h"
-#include "runtime/files/tensor_file.h"
+#include "runtime/files/readers.h"
 
 // What follows 'key': in the header, or NULL.
 static const char *field(const char *header, const char *key) {

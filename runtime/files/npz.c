@@ -5,7 +5,7 @@
 #include <zlib.h>
 
 #include "base/hash.h"
-#include "runtime/files/tensor_file.h"
+#include "runtime/files/readers.h"
 #include "runtime/pages.h"
 
 enum {

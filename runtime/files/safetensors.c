@@ -5,11 +5,12 @@
 #include <string.h>
 
 #include "base/hash.h"
+#include "base/json_writer.h"
+#include "runtime/files/readers.h"
 #include "runtime/files/tensor_file.h"
 
 enum { LENGTH_BYTES = 8 };
 
-// The first six are in the order of DType.
 static const struct {
     const char *name;
     StoredKind kind;
@@ -23,7 +24,8 @@ static const struct {
 
 static bool read_entry(TensorFile *file, const char *path, const Json *entry, Bytes data, Error *error) {
     const Json *shape = json_get(entry, "shape"), *offsets = json_get(entry, "data_offsets");
-    StoredTensor tensor = {entry->key, path, .type_name = json_get_string(entry, "dtype"), .mapped = true};
+    StoredTensor tensor = {
+        .name = entry->key, .file = path, .type_name = json_get_string(entry, "dtype"), .mapped = true};
     int64_t start = 0, end = 0;
     bool valid = tensor.type_name && shape && shape->kind == JSON_ARRAY && shape->count <= MAX_RANK &&
                  offsets && offsets->count == 2 && json_count(&offsets->items[0], &start) &&
@@ -83,9 +85,8 @@ static char *find_seal(Bytes header, Phrase *expected) {
 Seal check_seal(Bytes header) {
     Phrase expected;
     const char *digits = header.length ? find_seal(header, &expected) : NULL;
-    return !digits                                           ? SEAL_ABSENT
-           : memcmp(digits, expected.text, SEAL_DIGITS) != 0 ? SEAL_BROKEN
-                                                             : SEAL_INTACT;
+    if (!digits) return SEAL_ABSENT;
+    return memcmp(digits, expected.text, SEAL_DIGITS) != 0 ? SEAL_BROKEN : SEAL_INTACT;
 }
 
 void seal_header(char *header, size_t length) {
@@ -112,29 +113,41 @@ void writer_note(TensorWriter *writer, const char *key, const char *format, ...)
 }
 
 void writer_long_note(TensorWriter *writer, const char *key, const char *value) {
-    text_put(&writer->metadata, ",");
-    text_json_string(&writer->metadata, key);
-    text_put(&writer->metadata, ":");
-    text_json_string(&writer->metadata, value);
+    HeaderNote note = {arena_string(&writer->arena, key), arena_string(&writer->arena, value)};
+    VEC_PUSH(&writer->arena, writer->notes, note);
+}
+
+static void add_metadata(const TensorWriter *writer, JsonTree *header) {
+    JsonTree *metadata = json_add_object(header, "__metadata__");
+    json_add_string(metadata, "format", "pt"); // transformers refuses any other
+    for (int i = 0; i < writer->notes.count; i++)
+        json_add_string(metadata, writer->notes.items[i].key, writer->notes.items[i].value);
 }
 
 // The widest types come first, so that every tensor is aligned though the format allows no gaps.
-static void write_header(TensorWriter *writer, Text *header) {
-    // transformers refuses a file whose format is not "pt".
-    text_printf(header, "%*s{\"__metadata__\":{\"format\":\"pt\"%s}", LENGTH_BYTES, "",
-                text_string(&writer->metadata));
+static void place_tensors(TensorWriter *writer, JsonTree *header) {
     int64_t offset = 0;
     for (int64_t width = 8; width; width /= 2)
         for (DeclaredTensor *t = writer->tensors.items; t < END_OF(writer->tensors); t++) {
             if (dtype_bytes(t->tensor.dtype) != width) continue;
             t->offset = offset;
             offset += tensor_bytes(&t->tensor);
-            text_put(header, ",");
-            text_json_string(header, t->tensor.name);
-            text_printf(header, ":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%" PRId64 ",%" PRId64 "]}",
-                        types[t->tensor.dtype].name, phrase_shape(t->tensor.shape).text, t->offset, offset);
+            JsonTree *entry = json_add_object(header, t->tensor.name);
+            json_add_string(entry, "dtype", dtype_info[t->tensor.dtype].safetensors_name);
+            json_add_integers(entry, "shape", t->tensor.shape.dims, t->tensor.shape.rank);
+            json_add_integers(entry, "data_offsets", (int64_t[]){t->offset, offset}, 2);
         }
-    text_printf(header, "}%*s", (int)(-(header->length + 1) % LENGTH_BYTES), "");
+}
+
+// Its length, and then JSON that spaces pad to a multiple of eight bytes.
+static void write_header(TensorWriter *writer, Text *header) {
+    JsonTree *tree = json_new_object();
+    add_metadata(writer, tree);
+    place_tensors(writer, tree);
+    text_printf(header, "%*s", LENGTH_BYTES, "");
+    json_print_compact(header, tree);
+    json_free(tree);
+    while (header->length % LENGTH_BYTES) text_put(header, " ");
     uint64_t length = header->length - LENGTH_BYTES;
     memcpy(header->data, &length, LENGTH_BYTES);
     seal_header(header->data + LENGTH_BYTES, length);
@@ -166,7 +179,6 @@ bool writer_put(TensorWriter *writer, int tensor, int64_t byte_offset, const voi
 
 bool writer_finish(TensorWriter *writer, bool complete, Error *error) {
     complete = new_file_close(&writer->file, complete, error);
-    text_free(&writer->metadata);
     arena_free(&writer->arena);
     return complete;
 }

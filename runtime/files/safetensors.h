@@ -9,11 +9,15 @@ typedef struct {
     int64_t offset;
 } DeclaredTensor;
 
+typedef struct {
+    const char *key, *value;
+} HeaderNote;
+
 // A zeroed writer is ready.
 typedef struct {
     Arena arena;
     VEC(DeclaredTensor) tensors;
-    Text metadata;
+    VEC(HeaderNote) notes;
     NewFile file;
 } TensorWriter;
 

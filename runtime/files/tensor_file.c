@@ -3,17 +3,7 @@
 #include <string.h>
 
 #include "base/bounds.h"
-
-bool tensor_file_add(TensorFile *file, StoredTensor tensor, size_t available, Error *error) {
-    if (!shape_is_valid(tensor.shape) || (uint64_t)(shape_size(tensor.shape) * tensor.width) > available)
-        return FAIL(error, "%s is damaged or cut short: '%s' is %s %s, but has only %zu bytes", tensor.file,
-                    tensor.name, tensor.type_name, phrase_shape(tensor.shape).text, available);
-    if (tensor_find(file, tensor.name)) return FAIL(error, "%s holds '%s' twice", file->path, tensor.name);
-    StoredTensor *kept = arena_copy(&file->arena, &tensor, sizeof tensor);
-    VEC_PUSH(&file->arena, file->tensors, kept);
-    map_put(&file->arena, &file->by_name, kept->name, kept);
-    return true;
-}
+#include "runtime/files/readers.h"
 
 static bool has_prefix(Bytes contents, const char *prefix) {
     return contents.length >= strlen(prefix) && !memcmp(contents.data, prefix, strlen(prefix));
@@ -26,7 +16,7 @@ static bool read_text(TensorFile *file, Bytes contents, Error *error) {
             error,
             "%s is not safetensors, .npy, .npz or UTF-8 text; save token ids as a one-dimensional .npy",
             file->path);
-    file->unnamed = file->tokens = true;
+    file->unnamed = file->tokens = file->text = true;
     return tensor_file_add(file,
                            (StoredTensor){"text", file->path, SHAPE((int64_t)contents.length), "bytes",
                                           STORED_UINT, 1, .mapped = true, .data = contents.data},
@@ -35,13 +25,6 @@ static bool read_text(TensorFile *file, Bytes contents, Error *error) {
 
 static bool is_zip(Bytes contents) {
     return has_prefix(contents, "PK\3\4") || has_prefix(contents, "PK\5\6");
-}
-
-bool refuse_pickle(const char *path, Error *error) {
-    return FAIL(error,
-                "%s is a Python pickle, such as torch.save writes, which tpcc does not load; convert it to "
-                "safetensors with python/convert_checkpoint.py",
-                path);
 }
 
 // Contents decide the format, except that a name which promises tensors is never read as text, and that bare

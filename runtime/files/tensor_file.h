@@ -35,6 +35,7 @@ typedef struct {
     Map by_name;
     bool unnamed;         // one array, or plain bytes
     bool tokens;          // so it can only be a stream
+    bool text;            // whose tokens are its bytes
     const Json *metadata; // this and the next are of a safetensors file
     Bytes header;
     VEC(Bytes) mappings;
@@ -54,18 +55,20 @@ static inline const StoredTensor *tensor_find(const TensorFile *file, const char
 // fails.
 MUST_USE bool tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, DType dtype, void *to,
                           Error *error);
+
+// Elements from `first` on, and where they go.
+typedef struct {
+    int64_t first;
+    char *to;
+} Run;
+
+// The same for several runs of `size` elements, in ascending order, with few reads of the file.
+MUST_USE bool tensor_read_runs(const StoredTensor *tensor, const Run *runs, int64_t count, int64_t size,
+                               DType dtype, Error *error);
 // One element, of a type that tensor_read takes, from a file opened AS_TENSORS.
 double tensor_number(const StoredTensor *tensor, int64_t index);
 // Says that those elements will not be read again soon, so that they stop counting as this process's memory.
 void tensor_release(const StoredTensor *tensor, int64_t first, int64_t count);
-
-// For the readers of each format.
-MUST_USE bool tensor_file_add(TensorFile *file, StoredTensor tensor, size_t available, Error *error);
-bool refuse_pickle(const char *path, Error *error);
-MUST_USE bool read_safetensors(TensorFile *file, const char *path, Bytes contents, Error *error);
-MUST_USE bool read_npy(TensorFile *file, const char *name, Bytes contents, bool mapped, Error *error);
-MUST_USE bool read_npz(TensorFile *file, Bytes contents, Error *error);
-MUST_USE bool read_token_bin(TensorFile *file, Bytes contents, Error *error);
 
 static inline uint64_t little_endian(const char *bytes, int count) {
     uint64_t value = 0;

@@ -1,18 +1,25 @@
 // Tokens in a .bin file: llm.c's, after a header of 256 32-bit numbers, or nanoGPT's, which are bare and
 // 16-bit.
-#include "runtime/files/tensor_file.h"
+#include "runtime/files/readers.h"
 
 enum { HEADER_BYTES = 1024, GPT2_MAGIC = 20240520, LLAMA3_MAGIC = 20240801 };
 
-// Read as 16 bits, every second one of them would be next to nothing.
-static bool looks_32_bit(Bytes contents) {
-    enum { FEWEST = 64, MOST = 4096, HIGHEST_UPPER_HALF = 3 };
-    int64_t pairs = min64((int64_t)contents.length / 4, MOST), small_lower = 0;
+// Read as 16 bits, ids of 32 or 64 give pairs whose second is next to nothing, or all ones if the id is
+// negative, and whose first is mostly larger than any second. Real 16-bit ids are alike in both places.
+static bool looks_wider(Bytes contents) {
+    enum { MOST_PAIRS = 1 << 16, HIGHEST_UPPER_HALF = 15, NEGATIVE = 0xffff, FEWEST_SIGNS = 8 };
+    int64_t pairs = min64((int64_t)contents.length / 4, MOST_PAIRS), nonzero = 0, larger = 0;
+    uint64_t highest_upper = 0;
     for (int64_t i = 0; i < pairs; i++) {
-        if (little_endian(contents.data + 4 * i + 2, 2) > HIGHEST_UPPER_HALF) return false;
-        small_lower += little_endian(contents.data + 4 * i, 2) <= HIGHEST_UPPER_HALF;
+        uint64_t upper = little_endian(contents.data + 4 * i + 2, 2);
+        if (upper != NEGATIVE && upper > highest_upper) highest_upper = upper;
     }
-    return pairs >= FEWEST && small_lower < pairs / 2;
+    for (int64_t i = 0; i < pairs; i++) {
+        uint64_t lower = little_endian(contents.data + 4 * i, 2);
+        nonzero += lower > 0;
+        larger += lower > highest_upper;
+    }
+    return highest_upper <= HIGHEST_UPPER_HALF && larger >= FEWEST_SIGNS && 2 * larger > nonzero;
 }
 
 bool read_token_bin(TensorFile *file, Bytes contents, Error *error) {
@@ -34,7 +41,7 @@ bool read_token_bin(TensorFile *file, Bytes contents, Error *error) {
                           path, count, contents.length)
                    : FAIL(error, "%s has an odd number of bytes, so it is cut short, or not of 16-bit tokens",
                           path);
-    if (!has_header && looks_32_bit(contents))
+    if (!has_header && looks_wider(contents))
         return FAIL(
             error,
             "%s seems to hold tokens wider than 16 bits, but has no header to say so; save them as .npy",

@@ -24,22 +24,6 @@ struct Ranks {
     int (*test_all)(int count, void **requests, int *done, void *statuses);
 };
 
-static int variable(const char *name) {
-    const char *text = getenv(name);
-    return text ? (int)strtol(text, NULL, 10) : 0;
-}
-
-// Slurm sets SLURM_NTASKS in a batch script too, but the step's count only under srun.
-Task find_task(void) {
-    if (variable("OMPI_COMM_WORLD_SIZE"))
-        return (Task){variable("OMPI_COMM_WORLD_SIZE"), variable("OMPI_COMM_WORLD_RANK"),
-                      variable("OMPI_COMM_WORLD_LOCAL_SIZE"), variable("OMPI_COMM_WORLD_LOCAL_RANK"),
-                      variable("OMPI_MCA_orte_bound_at_launch")};
-    return (Task){variable("SLURM_STEP_NUM_TASKS"), variable("SLURM_PROCID"),
-                  variable("SLURM_STEP_TASKS_PER_NODE"), variable("SLURM_LOCALID"),
-                  variable("SLURM_CPUS_PER_TASK")};
-}
-
 static bool load_library(Ranks *r, Error *error) {
     const LibraryFunction symbols[] = {{"ompi_mpi_comm_world", &r->world},
                                        {"ompi_mpi_byte", &r->byte},
@@ -77,6 +61,14 @@ static bool connect(Ranks *r, int *size) {
 }
 
 Ranks *ranks_join(Mesh mesh, double timeout, Error *error) {
+    const char *foreign = find_task().foreign_launcher;
+    if (foreign) {
+        error_set(error, STATUS_ENVIRONMENT,
+                  "these %d tasks were started by %s, but tpcc's ranks talk through Open MPI; use Open MPI's "
+                  "mpirun (on Debian, mpirun.openmpi) or srun --mpi=pmix",
+                  mesh_size(mesh), foreign);
+        return NULL;
+    }
     Ranks *r = must_realloc(NULL, sizeof *r);
     *r = (Ranks){.mesh = mesh, .timeout = timeout};
     int size = 0;
@@ -160,6 +152,13 @@ bool ranks_largest(Ranks *r, int64_t *value, Error *error) {
         *value = max64(*value, theirs);
     }
     return ranks_broadcast(r, value, sizeof *value, error);
+}
+
+bool all_ranks_succeed(Ranks *ranks, bool succeeded, Error *error) {
+    int64_t worst = succeeded ? STATUS_OK : error->status;
+    if (!ranks_largest(ranks, &worst, error)) return false;
+    if (worst != STATUS_OK) error_set(error, (Status)worst, "another rank has failed");
+    return worst == STATUS_OK;
 }
 
 bool ranks_pool(Ranks *r, Peers over, char *data, int64_t bytes, int64_t each, Error *error) {

@@ -4,11 +4,12 @@
 #include "base/error.h"
 #include "model/mesh.h"
 
-// What mpirun or srun says of this process. `size` is 0 if neither started it.
+// What a launcher, such as mpirun or srun, says of this process. `size` is 0 if none started it.
 typedef struct {
     int size, rank;
-    int local_size, local_rank; // on this host
-    bool bound;                 // to processors of its own
+    int local_size, local_rank;   // on this host
+    bool bound;                   // to processors of its own
+    const char *foreign_launcher; // describes one whose job cannot be joined
 } Task;
 
 Task find_task(void);
@@ -26,6 +27,8 @@ MUST_USE bool ranks_receive(Ranks *ranks, int from, void *data, int64_t bytes, E
 // on its own.
 MUST_USE bool ranks_broadcast(Ranks *ranks, void *data, int64_t bytes, Error *error);
 MUST_USE bool ranks_largest(Ranks *ranks, int64_t *value, Error *error);
+// Fails on every rank if `succeeded` is false on any, so that none is left waiting.
+MUST_USE bool all_ranks_succeed(Ranks *ranks, bool succeeded, Error *error);
 // Each peer has filled its share_of(bytes, each, place) of the data, and gets the rest.
 MUST_USE bool ranks_pool(Ranks *ranks, Peers over, char *data, int64_t bytes, int64_t each, Error *error);
 

@@ -119,6 +119,90 @@ static void what_is_saved_loads_again(void **state) {
     shell(0, "tpcc inspect line.plan");
 }
 
+static Bytes contents_of(const char *path) {
+    Error error = {0};
+    Bytes contents;
+    EXPECT(read_file(&test_arena, path, &contents, &error), &error);
+    return contents;
+}
+
+// Each has other values for the parameters, and its fault in what is read last.
+static void write_faulty_files(const char *prefix) {
+    Error error = {0};
+    Bytes early = contents_of("early"), start = contents_of("start/model.safetensors");
+    ((char *)early.data)[early.length - 1] ^= 1;
+    strstr(start.data + 8, "\"F32\",\"shape\":[3]")[2] = '_';
+    EXPECT(write_file(FORMAT("%s-short", prefix), (Bytes){early.data, early.length - 1}, &error) &&
+               write_file(FORMAT("%s-corrupt", prefix), early, &error) &&
+               write_file(FORMAT("%s-mistyped", prefix), start, &error),
+           &error);
+    WRITE_TENSORS(FORMAT("%s-misshapen", prefix), {"unused", F32, SHAPE(5), VALUES(9, 9, 9, 9, 9)},
+                  {"w", F32, SHAPE(2), VALUES(9, 9)});
+}
+
+static void a_failed_load_changes_nothing(void **state) {
+    tpcc_plan *plan = compile_line(TPCC_FLAGS("--lr", "2", "--warmup", "2"));
+    OK(tpcc_bind(plan, &(tpcc_tensor){"x", (float[]){1, 2, 3}, TPCC_F32, 2, {1, 3}}));
+    OK(tpcc_load(context, NULL));
+    OK(tpcc_save(context, "start"));
+    OK(tpcc_save_checkpoint(context, "early"));
+    OK(tpcc_write(context, &(tpcc_tensor){"unused", (float[]){1, 2, 3, 4, 5}, TPCC_F32, 1, {5}}));
+    OK(tpcc_step(plan, NULL, 0));
+    OK(tpcc_save_checkpoint(context, "before"));
+    const char *prefix = FORMAT("rank%d", tpcc_rank(context));
+    write_faulty_files(prefix);
+    static const char *const names[] = {"absent", "short", "mistyped", "misshapen"};
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        const char *path = FORMAT("%s-%s", prefix, names[i]);
+        assert_int_equal(tpcc_load(context, TPCC_FLAGS("--weights", path)), TPCC_BAD_INPUT);
+        assert_int_equal(tpcc_load_checkpoint(context, path), TPCC_BAD_INPUT);
+    }
+    REFUSED(tpcc_load_checkpoint(context, FORMAT("%s-corrupt", prefix)), "fails its checksum");
+    assert_int_equal(tpcc_load_checkpoint(context, tpcc_rank(context) ? "early" : "absent"), TPCC_BAD_INPUT);
+    REFUSED(tpcc_write(context, &(tpcc_tensor){"w", (float[]){9, 9}, TPCC_F32, 1, {2}}), "[3] in the model");
+    OK(tpcc_save_checkpoint(context, "after"));
+    Bytes before = contents_of("before"), after = contents_of("after");
+    assert_int_equal(after.length, before.length);
+    assert_memory_equal(after.data, before.data, before.length);
+}
+
+static void no_call_replaces_an_input(void **state) {
+    tpcc_plan *plan = compile_line(NULL);
+    OK(tpcc_load(context, NULL));
+    OK(tpcc_save(context, "hf"));
+    write_json("hf/config.json", "{'model_type': 'gpt2'}");
+    shell(0, "ln -s hf link && ln line.json twin");
+    OK(tpcc_load(context, TPCC_FLAGS("--weights", "hf")));
+    static const char *const inputs[] = {"./line.json", "twin", "link/model.safetensors",
+                                         "hf/../hf/config.json"};
+    for (int i = 0; i < COUNT_OF(inputs); i++) {
+        REFUSED(tpcc_save_plan(plan, inputs[i]), "would replace");
+        REFUSED(tpcc_save_checkpoint(context, inputs[i]), "would replace");
+    }
+    OK(tpcc_save(context, "link"));
+    compile_line(NULL);
+    for (int i = 2; i < COUNT_OF(inputs); i++)
+        REFUSED(tpcc_import(context, "hf", NULL, inputs[i]), "would replace");
+}
+
+static void an_evaluation_spans_batches(void **state) {
+    tpcc_plan *plan = compile_line(NULL);
+    OK(tpcc_load(context, NULL));
+    float x[] = {1, 1, 1, 2, 2, 2, 6, 6, 6};
+    OK(tpcc_bind(plan, &(tpcc_tensor){"x", x, TPCC_F32, 2, {2, 3}}));
+    OK(tpcc_evaluate(plan));
+    OK(tpcc_bind(plan, &(tpcc_tensor){"x", x + 6, TPCC_F32, 2, {1, 3}}));
+    OK(tpcc_evaluate(plan));
+    const tpcc_score *scores;
+    size_t count;
+    OK(tpcc_take_scores(plan, &scores, &count));
+    assert_int_equal(count, 1);
+    assert_string_equal(scores[0].name, "loss");
+    expect_near(scores[0].value, 9, 1e-6);
+    OK(tpcc_take_scores(plan, &scores, &count));
+    assert_int_equal(count, 0);
+}
+
 static void misuse_is_refused(void **state) {
     tpcc_plan *plan = compile_line(NULL), *other;
     float x[4] = {0};
@@ -166,10 +250,9 @@ static void it_exports_only_its_own_names_and_keeps_quiet(void **state) {
               i ? "-g" : "-D", folder, i ? "a" : "so");
         shell(1, "grep -v ' tpcc_' names");
     }
+    shell(0, "nm -u '%s/libtpcc.a' >needed", folder);
     shell(1,
-          "nm -u '%s/libtpcc.a' | grep -E ' "
-          "(exit|_exit|_Exit|abort|stdout|stderr|printf|puts|perror|signal|setenv|rand)$'",
-          folder);
+          "grep -E ' (exit|_exit|_Exit|abort|stdout|stderr|printf|puts|perror|signal|setenv|rand)$' needed");
     // Constants that hold pointers are in .data.rel.ro.
     assert_string_equal(shell(0,
                               "objdump -t '%s/libtpcc.a' | grep -E ' "
@@ -187,6 +270,8 @@ static void a_caller_under_mpi_is_sharded(void **state) {
 static int act_as_rank(void) {
     runs_and_steps_use_the_callers_buffers(NULL);
     plans_share_weights_by_name(NULL);
+    a_failed_load_changes_nothing(NULL);
+    an_evaluation_spans_batches(NULL);
     what_is_saved_loads_again(NULL);
     assert_int_equal(tpcc_rank(context), find_task().rank);
     tpcc_destroy(context);
@@ -201,6 +286,9 @@ int main(int count, char **arguments) {
         cmocka_unit_test(runs_and_steps_use_the_callers_buffers),
         cmocka_unit_test(plans_share_weights_by_name),
         cmocka_unit_test(what_is_saved_loads_again),
+        cmocka_unit_test(a_failed_load_changes_nothing),
+        cmocka_unit_test(no_call_replaces_an_input),
+        cmocka_unit_test(an_evaluation_spans_batches),
         cmocka_unit_test(misuse_is_refused),
         cmocka_unit_test(it_exports_only_its_own_names_and_keeps_quiet),
         cmocka_unit_test(a_caller_under_mpi_is_sharded),

@@ -56,9 +56,9 @@ static void a_hostile_name_stays_text(void **state) {
     parse(shell(0, "tpcc inspect m.json --html page.html --json --kernels --memory --schedule"));
     shell(0, "[ $(grep -o '</script>' page.html | wc -l) = 2 ] && ! grep -q '<b>' page.html");
     shell(0, "tpcc bench m.json --steps 1 --profile && tpcc inspect m.json --dump-dir d && for f in d/*; do "
-             "tpcc opt $f | cmp - $f || exit 1; done");
+             "tpcc opt $f -o again && cmp again $f || exit 1; done");
     parse(read_text("m.trace.json"));
-    shell(1, "sed '1,/^notes:/d' d/*emit.ir | grep script");
+    shell(0, "sed '1,/^notes:/d' d/*emit.ir >kernels && [ -s kernels ] && ! grep script kernels");
     expect_contains(shell(0, "tpcc inspect m.json --dot"), "</script><b>\\\"x*/&amp;lt;\\\\");
 }
 

@@ -71,10 +71,8 @@ static void a_chain_of_100000_nodes_gets_through_the_passes(void **state) {
 }
 
 static double peak_megabytes(const char *command) {
-    return json_figure(
-               shell(0, "/usr/bin/time -f '{\"kb\": %%M}' '%s' %s 2>&1 | tail -n 1", TPCC_COMMAND, command),
-               "kb") /
-           1024;
+    shell(0, "/usr/bin/time -o peak.json -f '{\"kb\": %%M}' '%s' %s", TPCC_COMMAND, command);
+    return json_figure(read_text("peak.json"), "kb") / 1024;
 }
 
 static void data_larger_than_memory_streams(void **state) {
@@ -92,6 +90,7 @@ static void memory_is_flat_over_100000_steps(void **state) {
     double early = peak_megabytes(FORMAT("%s --steps 2000", train)),
            late = peak_megabytes(FORMAT("%s --steps 100000", train));
     printf("peak RSS: %.1f MiB after 2,000 steps, and %.1f MiB after 100,000\n", early, late);
+    log_column("log", "loss", 100000);
     assert_true(late < early + 1);
 }
 

@@ -43,7 +43,7 @@ static void its_commands_run(void **state) {
 
 static void generated_references_are_current(void **state) {
     expect_contains(read_text(SOURCE_FOLDER "/docs/ops.md"), shell(0, "tpcc print ops"));
-    shell(0, "tpcc print schema | cmp - \"$SOURCE/docs/model.schema.json\"");
+    shell(0, "tpcc print schema >schema.json && cmp schema.json \"$SOURCE/docs/model.schema.json\"");
 }
 
 // The front end lists the keys that an object takes when it meets another.

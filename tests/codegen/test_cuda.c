@@ -1,6 +1,7 @@
 // What the CUDA back end compiles, with no GPU: cubins, spills, launches and traffic. test_sim_*.c run it.
+//
+// `test_cuda MODEL` compiles that model for each architecture. Each model is a test with its own time limit.
 #include <elf.h>
-#include <glob.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -33,20 +34,14 @@ static void expect_cubins(const char *model, int sm, const char *flags) {
     plan_free(&plan);
 }
 
-static void every_model_compiles_without_spills(void **state) {
-    glob_t models;
-    assert_int_equal(glob(SOURCE_FOLDER "/models/*.json", 0, NULL, &models), 0);
-    for (size_t i = 0; i < models.gl_pathc; i++)
-        for (int sm = 80; sm <= 100; sm += 10) {
-            expect_cubins(models.gl_pathv[i], sm, "");
-            expect_cubins(models.gl_pathv[i], sm,
-                          strstr(models.gl_pathv[i], "mlp") || strstr(models.gl_pathv[i], "grpo")
-                              ? "--autocast bf16"
-                              : "--autocast bf16 -D B=16 -D T=1024");
-        }
-    globfree(&models);
-    expect_cubins(SOURCE_FOLDER "/models/retnet-350m.json", 90,
-                  "--autocast f16 --param-dtype bf16 -D distill=1");
+static void the_model_compiles_without_spills(void **state) {
+    const char *model = *state, *name = path_name(model);
+    bool takes_sequences = !strstr(name, "mlp") && !strstr(name, "grpo");
+    for (int sm = 80; sm <= 100; sm += 10) {
+        expect_cubins(model, sm, "");
+        expect_cubins(model, sm, takes_sequences ? "--autocast bf16 -D B=16 -D T=1024" : "--autocast bf16");
+    }
+    if (strstr(name, "retnet")) expect_cubins(model, 90, "--autocast f16 --param-dtype bf16 -D distill=1");
 }
 
 static const char *inspect_gpt2(const char *flags) {
@@ -85,15 +80,19 @@ static void wide_accesses_and_tensor_cores_reach_the_ptx(void **state) {
     shell(1, "grep -qE '[[:space:]](atom|red)[.].*f32' cuda.plan");
 }
 
-int main(void) {
+int main(int count, char **words) {
     Nvrtc nvrtc;
     Error error = {0};
     if (!nvrtc_open(&nvrtc, &error)) {
         printf("skipped: %s\n", error.message);
         return EXIT_SKIPPED;
     }
+    if (count > 1) {
+        const struct CMUnitTest one_model[] = {
+            cmocka_unit_test_prestate(the_model_compiles_without_spills, words[1])};
+        return RUN_TESTS(one_model);
+    }
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_model_compiles_without_spills),
         cmocka_unit_test(gpt2_keeps_to_its_launches_and_traffic),
         cmocka_unit_test(inspect_lists_each_launch),
         cmocka_unit_test(wide_accesses_and_tensor_cores_reach_the_ptx),

@@ -70,7 +70,8 @@ static void diff_shows_what_differs(void **state) {
     WRITE_TENSORS("exact", {"grad.w", F32, SHAPE(1), VALUES(1)}, {"grad.zero", F32, SHAPE(1), VALUES(0)});
     WRITE_TENSORS("rounded", {"grad.w", F32, SHAPE(1), VALUES(1)},
                   {"grad.zero", F32, SHAPE(1), VALUES(1e-8)});
-    shell(0, "tpcc diff rounded exact --tolerance 1e-6 && ! tpcc diff rounded exact");
+    shell(0, "tpcc diff rounded exact --tolerance 1e-6");
+    shell(1, "tpcc diff rounded exact");
     shell(0, "tpcc diff a a && tpcc diff a b --tolerance 0.1");
     assert_string_equal(shell(1, "tpcc diff a c"), "same: only in a\nx: the shapes are [2, 2] and "
                                                    "[4]\nother: only in c\n0 tensors alike, 3 different\n");

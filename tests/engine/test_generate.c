@@ -39,31 +39,74 @@ static const char *prompt_flag(const double *tokens, int64_t length) {
 
 // Samples after prompts of those lengths, and holds each log-probability against a run on the whole
 // sequences.
-static void expect_cached_equals_full(const char *flags, Shape lengths, double tolerance) {
-    int64_t rows = lengths.rank, width = lengths.dims[0] + NEW_TOKENS - 1;
+static void expect_rows_equal_full(const char *flags, const char *shared_flags, const int64_t *lengths,
+                                   int64_t rows, double tolerance) {
+    int64_t width = lengths[0] + NEW_TOKENS - 1;
     double *ids = random_values(rows * width, VOCABULARY, 5);
     const char *prompts = "";
     for (int row = 0; row < rows; row++)
-        prompts = FORMAT("%s %s", prompts, prompt_flag(ids + row * width, lengths.dims[row]));
-    shell(0, "tpcc generate m.json %s %s --max-tokens %d --temperature 3 --stop none -o got.safetensors",
-          flags, prompts, NEW_TOKENS);
+        prompts = FORMAT("%s %s", prompts, prompt_flag(ids + row * width, lengths[row]));
+    shell(0, "tpcc generate m.json %s %s %s --max-tokens %d --temperature 3 --stop none -o got.safetensors",
+          flags, shared_flags, prompts, NEW_TOKENS);
     const double *tokens = read_tensor("got.safetensors", "tokens").values;
     for (int64_t row = 0; row < rows; row++)
-        memcpy(ids + row * width + lengths.dims[row], tokens + row * NEW_TOKENS,
+        memcpy(ids + row * width + lengths[row], tokens + row * NEW_TOKENS,
                (NEW_TOKENS - 1) * sizeof(double));
     WRITE_TENSORS("in.safetensors", {"input_ids", I32, SHAPE(rows, width), ids});
-    shell(0, "tpcc run m.json --target cpu --inputs in.safetensors --outputs logits -o full.safetensors");
+    shell(0, "tpcc run m.json --target cpu --inputs in.safetensors --outputs logits -o full.safetensors %s",
+          shared_flags);
     const double *logits = read_tensor("full.safetensors", "logits").values;
     double *want = NEW_ARRAY(&test_arena, double, rows *NEW_TOKENS);
     for (int64_t i = 0; i < rows * NEW_TOKENS; i++) {
         const double *line =
-            logits +
-            (i / NEW_TOKENS * width + lengths.dims[i / NEW_TOKENS] - 1 + i % NEW_TOKENS) * VOCABULARY;
+            logits + (i / NEW_TOKENS * width + lengths[i / NEW_TOKENS] - 1 + i % NEW_TOKENS) * VOCABULARY;
         double total = 0;
         for (int v = 0; v < VOCABULARY; v++) total += exp(line[v]);
         want[i] = line[(int)tokens[i]] - log(total);
     }
     expect_tensor("got.safetensors", (TestTensor){"logprobs", F32, SHAPE(rows, NEW_TOKENS), want}, tolerance);
+}
+
+static void expect_cached_equals_full(const char *flags, Shape lengths, double tolerance) {
+    expect_rows_equal_full(flags, "", lengths.dims, lengths.rank, tolerance);
+}
+
+// Its matrices are large enough for the kernels that stream them. Rows of 5 and 7 blocks end in part of a
+// group, and the counts of prompts reach each of those kernels, with part of a vector left over.
+static void narrow_weights_decode_as_they_run(void **state) {
+    write_json("config.json", FORMAT("{'model_type': 'llama', 'vocab_size': %d, 'hidden_size': 160, "
+                                     "'intermediate_size': 224, 'num_attention_heads': 5, "
+                                     "'num_hidden_layers': 1, 'initializer_range': 0.1}",
+                                     VOCABULARY));
+    shell(0, "tpcc import config.json -o m.json");
+    static const int64_t lengths[] = {9, 1, 4, 2, 8, 3, 5, 7, 6, 1, 2, 3, 4, 5, 6, 7, 8, 9, 2};
+    static const struct {
+        const char *flags, *weights;
+        int prompts;
+        double tolerance;
+    } cases[] = {{"", "none", 19, 1e-5},
+                 {"", "bf16", 1, 1e-2},
+                 {"--autocast bf16", "bf16", 7, 2e-2},
+                 {"", "q8_0", 1, 2e-2},
+                 {"", "q4_0", 19, 2e-2},
+                 {"--target cpu:emulated", "q4_0", 3, 2e-2},
+                 {"--target cpu:emulated", "q8_0", 5, 2e-2},
+                 {"--target cpu:emulated", "bf16", 19, 1e-2}};
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        expect_rows_equal_full(cases[i].flags, FORMAT("--quantize %s", cases[i].weights), lengths,
+                               cases[i].prompts, cases[i].tolerance);
+}
+
+static void a_product_kept_in_f32_does_not_round_its_input(void **state) {
+    write_json(
+        "m.json",
+        FORMAT("{'tpcc': 1, 'include': ['std/nn'], 'dims': {'B': 1, 'T': 8}, 'batch': 'B', 'inputs': "
+               "{'input_ids': {'shape': ['B', 'T'], 'dtype': 'i32'}}, 'nodes': [{'out': 'x', 'op': "
+               "'Embedding', 'name': 'e', 'in': ['input_ids'], 'Count': %d, 'Width': 1024}, {'out': 'x', "
+               "'op': 'cos', 'in': ['x']}, {'out': 'logits', 'op': 'linear', 'in': ['x', 'e.weight'], "
+               "'precision': 'f32'}]}",
+               VOCABULARY));
+    expect_rows_equal_full("", "--quantize q8_0", (const int64_t[]){3}, 1, 1e-3);
 }
 
 // The longest prompt takes two windows.
@@ -117,10 +160,12 @@ static void a_batch_equals_its_solo_runs(void **state) {
     const char *generate =
         "tpcc generate m.json --max-tokens 9 --top-p 0.99 --temperature 2 --stop 7 --samples 2";
     shell(0, "%s --tokens 1,2,3,4,5 >solo && %s --tokens 6 >>solo", generate, generate);
-    shell(0, "%s --tokens 1,2,3,4,5 --tokens 6 | cmp - solo", generate);
-    shell(0, "printf '1 2 3 4 5\\r\\n[6]\\n' >prompts; %s --prompts prompts -D B=3 | cmp - solo", generate);
+    shell(0, "%s --tokens 1,2,3,4,5 --tokens 6 >batch && cmp batch solo", generate);
+    shell(0, "printf '1 2 3 4 5\\r\\n[6]\\n' >prompts");
+    shell(0, "%s --prompts prompts -D B=3 >batch && cmp batch solo", generate);
     shell(0, "[ $(sort -u solo | wc -l) = 4 ]");
-    shell(1, "%s --prompts prompts --seed 1 | cmp - solo", generate);
+    shell(0, "%s --prompts prompts --seed 1 >reseeded", generate);
+    shell(1, "cmp reseeded solo");
 }
 
 // Its next token is always the last one plus 1.
@@ -159,11 +204,14 @@ static void what_cannot_be_generated_is_refused(void **state) {
         {"--tokens 256", "index 256 is out of range"},
         {"--prompt hello --max-tokens 17", "its shapes are made for 20"},
         {"--prompt a --top-p 1.5", "top-p"},
+        {"--prompt a --top-p 0", "top-p must be over 0"},
+        {"--prompt a --top-k 0", "--top-k takes a whole number from 1 up"},
+        {"--prompt a --temperature nan", "--temperature takes a number from 0 up"},
         {"-D V=300 --prompt a", "give this one ids"},
         {"", "needs one of"}};
     for (int i = 0; i < COUNT_OF(commands); i++)
         expect_contains(shell(2, "tpcc generate " GPT " %s", commands[i][0]), commands[i][1]);
-    shell(0, "[ $(tpcc generate " GPT " --tokens 1,2,3 2>warnings | tr , ' ' | wc -w) = 18 ]");
+    shell(0, "tpcc generate " GPT " --tokens 1,2,3 >tokens && [ $(tr , ' ' <tokens | wc -w) = 18 ]");
 }
 
 static void expect_shares(Sampling sampling, const double *want) {
@@ -187,12 +235,17 @@ static void sampling_follows_its_definition(void **state) {
     expect_shares((Sampling){1, 0, 0.75}, VALUES(0, 4 / 9., 0, 2 / 9., 3 / 9.));
     expect_shares((Sampling){1, 3, 0.75}, VALUES(0, 4 / 7., 0, 0, 3 / 7.));
     expect_shares((Sampling){1e-300, 0, 1e-300}, VALUES(0, 1, 0, 0, 0));
+    expect_shares((Sampling){1e30, 1, 1}, VALUES(0, 1, 0, 0, 0));
+    expect_shares((Sampling){1e30, 2, 1}, VALUES(0, 0.5, 0, 0, 0.5));
+    expect_shares((Sampling){1e30, 0, 1e-9}, VALUES(0, 1, 0, 0, 0));
     assert_int_equal(sample_token((float[]){1, NAN}, 2, (Sampling){0}, 0, (Candidate[2]){0}).token, -1);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(attention_decodes_as_it_runs),
+        cmocka_unit_test(narrow_weights_decode_as_they_run),
+        cmocka_unit_test(a_product_kept_in_f32_does_not_round_its_input),
         cmocka_unit_test(a_table_of_positions_is_used_to_its_end),
         cmocka_unit_test(retention_decodes_as_it_runs),
         cmocka_unit_test(other_layouts_and_a_bias_decode_too),

@@ -171,7 +171,7 @@ static void no_op_crashes_on_unsuitable_operands(void **state) {
             for (int i = 0, count = (int)min64(least + (int)draw[15] % 3, most); i < count; i++)
                 node = FORMAT("%s%s%s", node, i ? ", " : "", operands[(int)draw[trial % 2 ? i : 0] % KINDS]);
             node = FORMAT("%s]", node);
-            for (int a = 0; a < op_attr_count(op); a++) {
+            for (int a = 0; a < op->attr_count; a++) {
                 const AttrSpec *spec = &op->attrs[a];
                 if (spec->internal || (!spec->required && (int)draw[8 + a] % 2)) continue;
                 node = spec->words ? FORMAT("%s, '%s': '%s'", node, spec->name, spec->words[1])

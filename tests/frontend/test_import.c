@@ -136,15 +136,15 @@ static void every_family_takes_the_grpo_loss_and_stop_tokens(void **state) {
     }
 }
 
-// Keras itself wrote these files. tests/package holds the results to its own.
+// Keras itself wrote these files. tests/python holds the results to its own.
 static void keras_models_import_with_their_defaults(void **state) {
     Strings files = find_sources("tests/files/keras/*.json");
     for (int i = 0; i < files.count; i++)
         shell(0, "tpcc import '%s' -o m.json && tpcc bench m.json --steps 1", files.items[i]);
     const char *model =
         shell(0, "tpcc import \"$SOURCE/tests/files/keras/classifier.json\" -o m.json && cat m.json");
-    expect_contains(model, "[64, 128], \"init\": {\"uniform\": 0.176776695}"); // the root of 6 / (64 + 128)
-    expect_contains(model, "\"eps\": 1e-07, \"eps_first\": true");
+    expect_contains(model, "[64, 128], \"init\": {\"uniform\": 0.17677669}"); // the root of 6 / (64 + 128)
+    expect_contains(model, "\"eps\": 1e-07,\n    \"eps_first\": true");
     assert_true(json_figure(shell(0, "tpcc inspect m.json --json"), "parameters") == 18986);
     expect_contains(shell(2, "sed s/Dense/GRU/ \"$SOURCE/tests/files/keras/classifier.json\" >k.json; tpcc "
                              "import k.json -o m.json"),

@@ -5,10 +5,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "engine/engine.h"
-#include "diagnose/opt.h"
 #include "base/hash.h"
 #include "codegen/emit.h"
+#include "diagnose/opt.h"
+#include "engine/engine.h"
 #include "frontend/import/importer.h"
 #include "frontend/keras/keras.h"
 #include "runtime/checkpoint.h"

@@ -15,11 +15,25 @@ static void models_match_under_autocast(void **state) {
     check_cases("cases/model-*", "--autocast f16");
 }
 
+static void models_match_on_other_instructions(void **state) {
+    check_cases("cases/model-[gl]*", "--autocast bf16 --target cpu:emulated");
+}
+
+static int native_lanes(void) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) return 16;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 8;
+#endif
+    return 4;
+}
+
 // These run the code paths of other instruction sets, though not their instructions.
-static void cases_match_at_other_vector_widths(void **state) {
-    for (int lanes = 4; lanes <= 16; lanes *= 4) {
-        setenv("TPCC_CFLAGS", FORMAT("-DLANES=%d -O1", lanes), 1);
-        check_cases("cases/ops-[aers]*[ns]", "");
+static void cases_match_on_other_vector_widths(void **state) {
+    const char *given = getenv("TPCC_CFLAGS"), *flags = FORMAT("%s", given ? given : "-Og");
+    for (int lanes = 4; lanes <= 16; lanes *= 2) {
+        if (lanes == native_lanes()) continue;
+        setenv("TPCC_CFLAGS", FORMAT("-DLANES=%d %s", lanes, flags), 1);
+        check_cases("cases/*", "");
         check_cases("cases/model-llama", lanes == 4 ? "--autocast f16" : "--autocast bf16");
     }
     unsetenv("TPCC_CFLAGS");
@@ -52,11 +66,12 @@ int main(int count, char **arguments) {
     const struct CMUnitTest divided[] = {cmocka_unit_test(cases_match_when_divided)};
     if (count > 1 && !strcmp(arguments[1], "--divided"))
         return lacks_mpi() ? EXIT_SKIPPED : RUN_TESTS(divided);
-    if (count > 1 && !strcmp(arguments[1], "--any-target")) cmocka_set_skip_filter("*vector_widths");
+    if (count > 1 && !strcmp(arguments[1], "--any-target")) cmocka_set_skip_filter("*_on_other_*");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(cases_match_pytorch),
         cmocka_unit_test(models_match_under_autocast),
-        cmocka_unit_test(cases_match_at_other_vector_widths),
+        cmocka_unit_test(models_match_on_other_instructions),
+        cmocka_unit_test(cases_match_on_other_vector_widths),
         cmocka_unit_test(faulty_models_are_refused),
     };
     return RUN_TESTS(tests);

@@ -1,8 +1,8 @@
 // The IR's text: it reads back, and each file of passes/ holds a pass to a before and an after.
 #include <string.h>
 
-#include "diagnose/opt.h"
 #include "codegen/emit.h"
+#include "diagnose/opt.h"
 #include "support/support.h"
 
 static void keep_dump(void *text, const char *pass, const char *dump) { text_put(text, dump); }
@@ -54,9 +54,10 @@ static void every_dump_of_every_model_reads_back(void **state) {
     for (int i = 0; i < models.count; i++) {
         const char *path = models.items[i];
         seen |= round_trip((EngineOptions){path, .target = "cpu"}, (Request){GOAL_TRAIN});
-        seen |= round_trip((EngineOptions){path, .target = "cuda:sm_90", .autocast = "bf16", .fsdp = 2,
-                                           .tp = 2, .recompute = "all"},
-                           (Request){GOAL_TRAIN});
+        seen |=
+            round_trip((EngineOptions){path, .target = "cuda:sm_90",
+                                       .how = {.autocast = "bf16", .fsdp = 2, .tp = 2, .recompute = "all"}},
+                       (Request){GOAL_TRAIN});
         if (strstr(read_text(path), "\"targets\"") && !strstr(path, "postnorm"))
             seen |= round_trip((EngineOptions){path, .target = "cpu"}, (Request){.window = 1});
     }
@@ -70,20 +71,41 @@ static void every_dump_of_every_model_reads_back(void **state) {
 static void a_pass_on_one_dump_gives_the_next(void **state) {
     shell(0, "tpcc inspect \"$SOURCE/tests/golden/cases/model-retnet-distill/model.json\" --autocast bf16 "
              "--param-dtype bf16 --dump-dir dumps");
-    shell(0, "before=; for after in dumps/*.ir; do pass=${after#*-}; [ -z $before ] || tpcc opt $before "
-             "--passes ${pass%%.ir} | cmp - $after || exit 1; before=$after; done");
+    shell(0, "before=; for after in dumps/*.ir; do pass=${after#*-}; [ -z $before ] || { tpcc opt $before "
+             "--passes ${pass%%.ir} -o next.ir && cmp next.ir $after; } || exit 1; before=$after; done");
     shell(0, "tpcc opt - --passes autocast,autodiff -o twice.ir <dumps/00-lower.ir && cmp twice.ir "
              "dumps/03-autodiff.ir");
 }
 
-// A file's first line names its passes, and its after begins at the heading.
+// A file's first line names them, as in "; decompose,legalize: what it shows".
+static const char *passes_of(const char *text) {
+    return FORMAT("%.*s", (int)strcspn(text + 2, ":"), text + 2);
+}
+
+// The after begins at the heading. The before of `lower` is a model.
+static void expect_after(const char *path) {
+    const char *text = read_text(path), *after = strstr(text, "; ---- after");
+    const char *passes = passes_of(text);
+    assert_non_null(after);
+    shell(0, "sed '/^; ---- after/,$d' '%s' >before", path);
+    if (!strcmp(passes, "lower"))
+        shell(0, "sed 1d before >model.json && tpcc inspect model.json --target cpu --inference --dump-dir "
+                 "lowered && cp lowered/00-lower.ir after");
+    else
+        shell(0, "tpcc opt before --passes %s -o after", passes);
+    expect_same_text(read_text("after"), after, path);
+}
+
 static void passes_give_their_afters(void **state) {
     Strings files = find_sources("tests/passes/*.ir");
-    for (int i = 0; i < files.count; i++) {
-        const char *text = read_text(files.items[i]), *after = strstr(text, "; ---- after");
-        expect_same_text(shell(0, "sed '/^; ---- after/,$d' '%s' | tpcc opt - --passes %.*s", files.items[i],
-                               (int)strcspn(text + 2, ":"), text + 2),
-                         after, files.items[i]);
+    for (int i = 0; i < files.count; i++) expect_after(files.items[i]);
+}
+
+static void every_pass_has_a_before_and_an_after(void **state) {
+    for (const char *const *pass = pass_names; *pass; pass++) {
+        const char *path = FORMAT(SOURCE_FOLDER "/tests/passes/%s.ir", *pass);
+        if (!path_exists(path)) fail_test(FORMAT("the pass %s needs the file %s", *pass, path));
+        expect_contains(FORMAT(",%s,", passes_of(read_text(path))), FORMAT(",%s,", *pass));
     }
 }
 
@@ -113,6 +135,7 @@ int main(void) {
         cmocka_unit_test(every_dump_of_every_model_reads_back),
         cmocka_unit_test(a_pass_on_one_dump_gives_the_next),
         cmocka_unit_test(passes_give_their_afters),
+        cmocka_unit_test(every_pass_has_a_before_and_an_after),
         cmocka_unit_test(faulty_text_is_refused_at_its_line),
     };
     return RUN_TESTS(tests);

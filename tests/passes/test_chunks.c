@@ -112,8 +112,8 @@ static void a_loss_that_needs_every_row_is_left_alone(void **state) {
 static void ranks_exchange_no_more_for_chunks(void **state) {
     if (lacks_mpi()) skip();
     write_model(cross_entropy);
-    const char *count =
-        "tpcc inspect model.json --json --fsdp 2 -D T=$T | grep -o '\"reduce_scatter\": [0-9]*'";
+    const char *count = "tpcc inspect model.json --json --fsdp 2 -D T=$T >report && grep -o "
+                        "'\"reduce_scatter\": [0-9]*' report";
     assert_string_equal(shell(0, "T=%d; %s", POSITIONS, count), shell(0, "T=8; %s", count));
     expect_same_as_whole("--fsdp 2");
     expect_same_as_whole("--tp 2");

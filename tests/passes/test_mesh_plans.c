@@ -86,6 +86,30 @@ static void a_memory_limit_is_met_or_explained(void **state) {
     expect_contains(shell(2, "tpcc compile " GPT " --memory-limit lots"), "such as 24GiB");
 }
 
+// The weights and their optimizer alone are over this limit.
+static void a_refusal_gives_the_least_and_flags_that_fit(void **state) {
+    const char *model = GPT " -D L=2 -D B=4 -D T=32";
+    double least = INFINITY;
+    for (int i = 0; i < 6; i++) {
+        const char *flags = FORMAT("--micro-batches %d --recompute %s", 1 << i % 3, i / 3 ? "all" : "none");
+        least = fmin(least, json_get(inspect(model, flags), "peak_bytes")->number);
+    }
+    expect_contains(shell(3, "tpcc compile %s --memory-limit 1K", model),
+                    FORMAT("a rank needs %s:", phrase_bytes((int64_t)least).text));
+
+    double limit = json_get(inspect(model, "--param-dtype bf16"), "peak_bytes")->number;
+    limit = fmin(limit, least - 1);
+    const char *refusal = shell(3, "tpcc compile %s --memory-limit %.0f", model, limit);
+    expect_contains(refusal, "it fits with --param-dtype bf16\n");
+    expect_contains(refusal, "it fits with --fsdp");
+    static const char advice[] = "it fits with ";
+    for (const char *at = refusal; (at = strstr(at, advice));) {
+        at += strlen(advice);
+        const char *flags = FORMAT("%.*s --memory-limit %.0f", (int)strcspn(at, "\n"), at, limit);
+        assert_true(json_get(inspect(model, flags), "peak_bytes")->number <= limit);
+    }
+}
+
 static void micro_batches_are_refused_where_examples_mix(void **state) {
     expect_contains(shell(2, "tpcc compile \"$SOURCE/tests/golden/cases/model-batch-statistics/model.json\" "
                              "--micro-batches 3"),
@@ -100,6 +124,7 @@ int main(void) {
         cmocka_unit_test(an_annotation_overrides_the_choice),
         cmocka_unit_test(recomputing_and_micro_batches_save_memory),
         cmocka_unit_test(a_memory_limit_is_met_or_explained),
+        cmocka_unit_test(a_refusal_gives_the_least_and_flags_that_fit),
         cmocka_unit_test(micro_batches_are_refused_where_examples_mix),
     };
     return RUN_TESTS(tests);

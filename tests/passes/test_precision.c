@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "engine/choose_target.h"
 #include "support/oracle.h"
 
 #define GPT "\"$SOURCE/models/gpt-mini.json\""
@@ -50,7 +51,9 @@ static void a_whole_step_in_low_precision_matches_the_interpreter(void **state) 
     const char *model = small_model("q:2,4,37,12 k:2,2,41,12 w:19,12",
                                     "{'out': 'h', 'op': 'attention', 'in': ['q', 'k', 'k'], 'causal': true}, "
                                     "{'out': 'y', 'op': 'linear', 'in': ['h', 'w']}");
-    expect_agreement(model, (OracleOptions){.autocast = "bf16", .skip_slopes = true});
+    // Pairs also round attention's weights, which test_products allows for.
+    const char *by_floats = cpu_runs("cpu:avx512") ? "cpu:avx512" : NULL;
+    expect_agreement(model, (OracleOptions){.autocast = "bf16", .target = by_floats, .skip_slopes = true});
     expect_agreement(model, (OracleOptions){.autocast = "f16", .skip_slopes = true});
     expect_agreement(model, (OracleOptions){.storage = "bf16", .training = true, .skip_slopes = true});
 }
@@ -67,11 +70,10 @@ static void only_products_round_and_a_node_can_override(void **state) {
     expect_near(run_product(1.001, "", "y"), 1, 0);
 }
 
-static void a_weight_is_cast_once_and_activations_shrink(void **state) {
-    const char *dump = shell(0, "tpcc inspect " GPT " --autocast bf16 --dump-ir legalize"),
-               *cast = strstr(dump, "= cast %wte.weight ");
-    assert_non_null(cast);
-    assert_null(strstr(cast + 1, "= cast %wte.weight "));
+static void a_weight_is_never_cast_and_activations_shrink(void **state) {
+    const char *dump = shell(0, "tpcc inspect " GPT " --autocast bf16 --dump-ir legalize");
+    expect_contains(dump, "rounding=bf16");
+    assert_null(strstr(dump, "= cast %wte.weight "));
     double wide = json_figure(shell(0, "tpcc inspect " GPT " --json"), "arena_bytes");
     assert_true(json_figure(shell(0, "tpcc inspect " GPT " --json --autocast bf16"), "arena_bytes") <
                 0.65 * wide);
@@ -230,7 +232,7 @@ int main(void) {
         cmocka_unit_test(kernels_read_half_operands_in_every_layout),
         cmocka_unit_test(a_whole_step_in_low_precision_matches_the_interpreter),
         cmocka_unit_test(only_products_round_and_a_node_can_override),
-        cmocka_unit_test(a_weight_is_cast_once_and_activations_shrink),
+        cmocka_unit_test(a_weight_is_never_cast_and_activations_shrink),
         cmocka_unit_test(a_weight_under_detach_still_gets_its_gradient),
         cmocka_unit_test(a_written_cast_survives_autocast),
         cmocka_unit_test(rope_tells_positions_256_and_257_apart),

@@ -127,7 +127,7 @@ static void a_ragged_epoch_loses_no_row(void **state) {
 
 // Dropout, shuffling and the initial weights are all drawn here, and 131 tokens divide by nothing.
 static void a_run_resumes_on_any_mesh(void **state) {
-    shell(0, "head -c 300 \"$SOURCE/src/api/train.c\" >text");
+    shell(0, "head -c 300 \"$SOURCE/train/train.c\" >text");
     shell(
         0,
         "echo '{\"model_type\": \"gpt2\", \"n_embd\": 12, \"n_head\": 3, \"n_layer\": 1, \"n_positions\": 8, "

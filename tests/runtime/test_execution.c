@@ -3,8 +3,8 @@
 #include <string.h>
 #include <sys/types.h>
 
-#include "train/train.h"
 #include "support/support.h"
+#include "train/train.h"
 
 static atomic_int allocations;
 
@@ -25,22 +25,24 @@ COUNTED(mmap, (void *at, size_t bytes, int access, int flags, int file, off_t of
 
 #define GPT "\"$SOURCE/models/gpt-mini.json\""
 
-static void count_since_first_step(void *context, const StepReport *report) {
+static bool count_since_first_step(void *context, const StepReport *report) {
     if (report->step == 1)
         allocations = 0;
     else
         *(int *)context = allocations;
+    return false;
 }
 
 static void a_step_allocates_nothing(void **state) {
     Error error = {0};
     Engine engine;
     int counted = -1;
-    TrainOptions options = {SOURCE_FOLDER "/src/api/train.c", .folder = "run", .steps = 4,
-                            .on_step = count_since_first_step, .context = &counted};
+    TrainJob job = {.options = {.folder = "run", .steps = 4},
+                    .data.path = SOURCE_FOLDER "/train/train.c",
+                    .hooks = {.on_step = count_since_first_step, .context = &counted}};
     EXPECT(engine_open(&engine, &(EngineOptions){SOURCE_FOLDER "/models/gpt-mini.json", .will_run = true},
                        &error) &&
-               train(&engine, &options, &error),
+               train(&engine, &job, &error),
            &error);
     assert_int_equal(counted, 0);
     assert_true(allocations > 0); // saving does, which shows that the counting works
@@ -77,12 +79,12 @@ static void threads_do_not_change_the_bits(void **state) {
     for (int m = 0; m < COUNT_OF(models); m++) {
         for (int i = 0; i < COUNT_OF(threads); i++) {
             shell(0,
-                  "tpcc train %s --data \"$SOURCE/src/api/train.c\" --steps 3 --seed 9 --threads %d --log "
+                  "tpcc train %s --data \"$SOURCE/train/train.c\" --steps 3 --seed 9 --threads %d --log "
                   "run%d/log --overwrite -o run%d",
                   models[m], threads[i], i, i);
             shell(0, "diff -r run0 run%d", i);
         }
-        shell(0, "tpcc train %s --data \"$SOURCE/src/api/train.c\" --steps 3 --seed 10 --overwrite -o other",
+        shell(0, "tpcc train %s --data \"$SOURCE/train/train.c\" --steps 3 --seed 10 --overwrite -o other",
               models[m]);
         shell(1, "cmp run0/model.safetensors other/model.safetensors");
     }

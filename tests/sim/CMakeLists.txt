@@ -7,6 +7,7 @@ if(NOT CUDA_INCLUDE_DIR)
 endif()
 
 file(GLOB sim_sources CONFIGURE_DEPENDS *.c)
+list(FILTER sim_sources EXCLUDE REGEX "/test_[^/]*$")
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS "${CUDA_INCLUDE_DIR}")
 if(NOT NCCL_INCLUDE_DIR)
   message(STATUS "nccl.h is missing, so the simulated device has no NCCL")
@@ -23,7 +24,7 @@ target_compile_options(sim PRIVATE -frounding-math -ffp-contract=off -fno-semant
 target_link_libraries(sim PRIVATE tpcc_core)
 target_link_options(sim PRIVATE -Wl,-Bsymbolic -Wl,--exclude-libs,ALL)
 set_target_properties(sim PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/sim/lib64")
-foreach(name libcublasLt.so.13 libcublasLt.so.12 libnccl.so.2 libnvtx3interop.so.1)
+foreach(name libcublasLt.so.13 libcublasLt.so.12 libnccl.so.2 libnvrtc.so.13 libnvtx3interop.so.1)
   add_custom_command(TARGET sim POST_BUILD
                      COMMAND "${CMAKE_COMMAND}" -E create_symlink libcuda.so.1 "${PROJECT_BINARY_DIR}/sim/lib64/${name}")
 endforeach()

@@ -1,4 +1,4 @@
-// Fatal errors, options, and the NVTX stand-in, which is how the runtime declares a launch's tensors.
+// Fatal errors, hangs, options, and the NVTX stand-in, which is how the runtime declares a launch's tensors.
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +11,7 @@ void (*describe_fault_site)(void);
 Tensors marked_tensors;
 static Arena marks;
 static int range_depth;
+static atomic_bool wedged;
 
 void fatal(const char *format, ...) {
     va_list arguments;
@@ -29,6 +30,20 @@ int64_t sim_option(const char *name, int64_t fallback) {
     const char *text = getenv(variable);
     return text && *text ? strtoll(text, NULL, 10) : fallback;
 }
+
+double patience_seconds(void) { return (double)sim_option("NCCL_SECONDS", 120); }
+
+void hang(const char *where) {
+    wedged = true;
+    for (double start = seconds_now(); seconds_now() - start < patience_seconds();) usleep(10000);
+    fatal("%s hangs, and nothing limits the wait", where);
+}
+
+void hang_if_wedged(const char *where) {
+    if (wedged) hang(where);
+}
+
+__attribute__((destructor)) static void clear_up(void) { hang_if_wedged("clearing up at exit"); }
 
 int nvtxRangePushA(const char *name);
 int nvtxRangePop(void);

@@ -4,14 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "model/dtype.h"
 #include "base/hash.h"
+#include "model/dtype.h"
 #include "sim/sim.h"
 
 #define RULE(condition, ...) REQUIRE(condition, "cuBLASLt: " __VA_ARGS__)
 
 // Each descriptor is its attributes, by number.
-enum { MOST_ATTRIBUTES = 16, WORKSPACE_NEEDED = 1024 };
+enum { MOST_ATTRIBUTES = 16, WORKSPACE_NEEDED = 1024, USABLE_ALGORITHMS = 3, KERNEL_BYTES = 128 << 20 };
 enum { A, B, C, D, MATRICES };
 
 typedef struct {
@@ -28,6 +28,7 @@ typedef struct {
 // What the heuristic hands out: valid for one problem, at the alignments that it was promised.
 typedef struct {
     uint32_t problem, alignments[MATRICES + 2]; // then the bias's and the aux's
+    uint32_t place;                             // in the heuristic's list
 } Algorithm;
 
 typedef struct {
@@ -313,12 +314,15 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
                             alignment_of(OPERATION(&p, EPILOGUE_AUX_POINTER))}};
     for (int m = A; m <= D; m++)
         algorithm.alignments[m] = (uint32_t)preferred[CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + m];
-    cublasLtMatmulHeuristicResult_t *result = &results[(*count)++];
-    *result = (cublasLtMatmulHeuristicResult_t){
-        .workspaceSize =
-            preferred[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES] >= WORKSPACE_NEEDED ? WORKSPACE_NEEDED : 0};
-    memcpy(&result->algo, &algorithm, sizeof algorithm);
-    result->algo.data[7] = result->workspaceSize;
+    for (; algorithm.place < USABLE_ALGORITHMS && *count < room; algorithm.place++) {
+        cublasLtMatmulHeuristicResult_t *result = &results[(*count)++];
+        *result = (cublasLtMatmulHeuristicResult_t){
+            .workspaceSize = preferred[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES] >= WORKSPACE_NEEDED
+                                 ? WORKSPACE_NEEDED
+                                 : 0};
+        memcpy(&result->algo, &algorithm, sizeof algorithm);
+        result->algo.data[7] = result->workspaceSize;
+    }
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -352,6 +356,13 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     RULE(alignment_of(OPERATION(p, BIAS_POINTER)) >= algorithm.alignments[MATRICES] &&
              alignment_of(OPERATION(p, EPILOGUE_AUX_POINTER)) >= algorithm.alignments[MATRICES + 1],
          "the bias or the aux is less aligned than the heuristic assumed");
+    // The kernels are loaded when first launched. TPCC_SIM_LT_BROKEN is how many of each list cannot be.
+    static bool loaded;
+    if (!loaded) loaded = take_library_memory(KERNEL_BYTES);
+    if (!loaded || algorithm.place < sim_option("LT_BROKEN", 0)) {
+        invalidate_capture(stream);
+        return CUBLAS_STATUS_EXECUTION_FAILED;
+    }
     submit((Command){multiply, stream, marked_tensors, &g, sizeof g});
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -15,11 +15,20 @@ static Arena arena;
 static VEC(Pinned) pinned;
 static bool initialised;
 static int retained;
+static _Atomic int64_t library_bytes;
 int current_device;
 static _Thread_local bool has_context;
 
 static int card_sm(void) { return (int)sim_option("SM", 90); }
 static int64_t card_bytes(void) { return sim_option("MEMORY", INT64_C(80) << 30); }
+
+static int64_t free_bytes(void) { return card_bytes() - memory_in_use() - library_bytes; }
+
+bool take_library_memory(int64_t bytes) {
+    if (bytes > 0 && bytes > free_bytes()) return false;
+    library_bytes += bytes;
+    return true;
+}
 
 static int most_shared_bytes(void) {
     int sm = card_sm();
@@ -29,6 +38,7 @@ static int most_shared_bytes(void) {
 void enter_call(const char *name) {
     if (sim_option("TRACE", 0)) fprintf(stderr, "call %s\n", name);
     REQUIRE(has_context && retained, "%s with no current context", name);
+    hang_if_wedged(name);
 }
 
 void enter_call_outside_capture(const char *name) {
@@ -105,14 +115,14 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 CUresult cuMemGetInfo(size_t *free, size_t *total) {
     enter_call_outside_capture(__func__);
     *total = (size_t)card_bytes();
-    *free = (size_t)max64(card_bytes() - memory_in_use(), 0);
+    *free = (size_t)max64(free_bytes(), 0);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     enter_call_outside_capture(__func__);
     if (!bytes) return CUDA_ERROR_INVALID_VALUE;
-    if ((int64_t)bytes > card_bytes() - memory_in_use()) return CUDA_ERROR_OUT_OF_MEMORY;
+    if ((int64_t)bytes > free_bytes()) return CUDA_ERROR_OUT_OF_MEMORY;
     *address = memory_allocate(bytes);
     return CUDA_SUCCESS;
 }

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "model/dtype.h"
 #include "base/files.h"
+#include "model/dtype.h"
 #include "sim/sim.h"
 
 #define RULE(condition, ...) REQUIRE(condition, "NCCL: " __VA_ARGS__)
@@ -16,7 +16,11 @@ struct ncclComm {
     ncclUniqueId folder;
     int count, rank;
     int64_t calls;
+    bool connected;
+    atomic_int captured_calls; // in graphs that still exist
 };
+
+enum { BUFFER_BYTES = 256 << 20 };
 
 typedef enum { CONNECT, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, BROADCAST, REDUCE, DESTROY } Kind;
 
@@ -43,7 +47,7 @@ static const char *file_of(ncclComm_t comm, int64_t call, int rank, Arena *arena
 static const char *wait_for_file(const char *path, Arena *arena) {
     Bytes contents;
     for (double start = seconds_now(); !read_file(arena, path, &contents, &(Error){0}); usleep(200))
-        RULE(seconds_now() - start < (double)sim_option("NCCL_SECONDS", 120),
+        RULE(seconds_now() - start < patience_seconds(),
              "a rank never made this call; all must make their calls in one order");
     return contents.data;
 }
@@ -119,13 +123,27 @@ static void run_call(const Command *command) {
     arena_free(&arena);
 }
 
+static bool stalls(Stall stall) { return sim_option("STALL", NO_STALL) == stall; }
+
+// Ending a communicator, in either way, begins with this.
+static void wait_for_graphs(ncclComm_t comm, const char *name) {
+    for (double start = seconds_now(); comm->captured_calls; usleep(200))
+        RULE(seconds_now() - start < patience_seconds(),
+             "%s waits for every graph that captured the communicator to be destroyed", name);
+    if (comm->connected) take_library_memory(-BUFFER_BYTES);
+}
+
+// The first collective makes the connections and their buffers.
 static ncclResult_t enqueue(const char *name, Terms terms, const void *from, void *to, ncclComm_t comm,
                             cudaStream_t stream) {
     enter_call(name);
     RULE(terms.root >= 0 && terms.root < comm->count, "there is no such root");
+    if (!comm->connected && stalls(FIRST_CONNECTION_HANGS)) hang("NCCL's first connection");
+    if (!comm->connected && !take_library_memory(BUFFER_BYTES)) return ncclUnhandledCudaError;
+    comm->connected = true;
     terms.captured = is_capturing();
     Call call = {terms, comm, (uintptr_t)from, (uintptr_t)to};
-    submit((Command){run_call, stream, marked_tensors, &call, sizeof call});
+    submit((Command){run_call, stream, marked_tensors, &call, sizeof call, &comm->captured_calls});
     return ncclSuccess;
 }
 
@@ -133,12 +151,15 @@ static ncclResult_t enqueue(const char *name, Terms terms, const void *from, voi
 const char *ncclGetErrorString(ncclResult_t result) { return "an error of the simulated NCCL"; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
-    *id = (ncclUniqueId){"/tmp/tpcc-sim-XXXXXX"};
+    *id = (ncclUniqueId){0};
+    snprintf(id->internal, sizeof id->internal, "%s/tpcc-sim-XXXXXX",
+             getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
     return mkdtemp(id->internal) ? ncclSuccess : ncclSystemError;
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int count, ncclUniqueId id, int rank) {
     enter_call_outside_capture(__func__);
+    if (stalls(INIT_HANGS)) hang(__func__);
     Arena arena = {0};
     *comm = must_realloc(NULL, sizeof **comm);
     **comm = (struct ncclComm){id, count, rank};
@@ -152,6 +173,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int count, ncclUniqueId id, int 
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    if (stalls(ABORT_HANGS)) hang(__func__);
+    wait_for_graphs(comm, __func__);
     remove_folder(comm->folder.internal);
     free(comm);
     return ncclSuccess;
@@ -159,6 +182,8 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 // The first rank clears up, once the others have said that they are done with the folder.
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    if (stalls(DESTROY_HANGS)) hang(__func__);
+    wait_for_graphs(comm, __func__);
     Arena arena = {0};
     if (comm->rank)
         RULE(write_file(file_of(comm, -1, comm->rank, &arena), (Bytes){"", 0}, &(Error){0}),
@@ -172,7 +197,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *failure) {
-    *failure = sim_option("STALL", 0) == 2 ? ncclRemoteError : ncclSuccess;
+    *failure = stalls(COLLECTIVE_FAILS) ? ncclRemoteError : ncclSuccess;
     return ncclSuccess;
 }
 

@@ -1,11 +1,12 @@
-// A simulated GPU: one library that stands in for the driver, cuBLASLt, NCCL and NVTX. docs/cuda.md lists
-// what it checks.
+// A simulated GPU: one library that stands in for the driver, cuBLASLt, NCCL, NVTX and NVRTC's cache.
+// docs/cuda.md lists what it checks.
 //
 // Work runs when it is submitted, on one host thread. Everything that could make a real card's result depend
 // on timing is fatal.
 #pragma once
 
 #include <cuda.h>
+#include <stdatomic.h>
 
 #include "base/arena.h"
 
@@ -22,6 +23,27 @@ void enter_call(const char *name);
 void enter_call_outside_capture(const char *name);
 
 extern int current_device;
+
+// What TPCC_SIM_STALL chooses from.
+typedef enum {
+    NO_STALL,
+    COLLECTIVE_HANGS,
+    COLLECTIVE_FAILS,
+    INIT_HANGS,
+    FIRST_CONNECTION_HANGS,
+    ABORT_HANGS, // after a collective has
+    DESTROY_HANGS,
+} Stall;
+
+double patience_seconds(void);
+// The calling thread blocks, and from now on so does every other call and the library's clearing up at exit.
+// It is fatal if the process is still there when patience runs out.
+_Noreturn void hang(const char *where);
+void hang_if_wedged(const char *where);
+
+// The libraries take memory of their own, when they first need it. Returns false if the card has too little.
+// A negative count gives it back.
+bool take_library_memory(int64_t bytes);
 
 // memory.c
 
@@ -75,6 +97,7 @@ typedef struct Command {
     Tensors tensors;
     const void *details;
     size_t details_bytes;
+    atomic_int *graph_count; // if given, it counts this command for as long as a graph holds it
 } Command;
 
 // Runs the command, or if its stream is being captured keeps a copy.
@@ -82,6 +105,8 @@ void submit(Command command);
 // The running command touched [start, end).
 void note_use(CUdeviceptr start, CUdeviceptr end, bool writes);
 bool is_capturing(void);
+// If the stream is being captured, ending the capture will fail.
+void invalidate_capture(CUstream stream);
 void synchronize_everything(void);
 // A transfer's host side is busy until the host has waited for it. `contents` is what a download will
 // deliver.

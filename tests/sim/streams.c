@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "sim/sim.h"
 
-enum { MOST_STREAMS = 16 };
+enum { MOST_STREAMS = 16, GRAPH_BYTES_A_COMMAND = 2048 };
 
 typedef struct {
     int64_t done[MOST_STREAMS];
@@ -45,6 +45,7 @@ struct CUgraph_st {
     CUstream origin;
     VEC(Command) commands;
     int references;
+    bool invalid;
 };
 
 static Arena arena;
@@ -73,6 +74,10 @@ bool is_capturing(void) {
     return false;
 }
 
+void invalidate_capture(CUstream stream) {
+    if (resolve(stream)->capture) stream->capture->invalid = true;
+}
+
 static void execute(const Command *command, CUstream stream) {
     join(&stream->clock, &host_clock);
     for (CUstream other = streams; other < streams + MOST_STREAMS; other++)
@@ -90,6 +95,7 @@ static void keep(CUgraph graph, Command command) {
     command.details = arena_copy(&graph->arena, command.details, command.details_bytes);
     command.tensors.items =
         arena_copy(&graph->arena, command.tensors.items, (size_t)command.tensors.count * sizeof(Tensor));
+    if (command.graph_count) ++*command.graph_count;
     VEC_PUSH(&graph->arena, graph->commands, command);
 }
 
@@ -177,7 +183,9 @@ CUresult cuStreamSynchronize(CUstream stream) {
 // Finding it done is as good as waiting.
 CUresult cuStreamQuery(CUstream stream) {
     enter_call_outside_capture(__func__);
-    if (sim_option("STALL", 0)) return CUDA_ERROR_NOT_READY;
+    Stall stall = (Stall)sim_option("STALL", NO_STALL);
+    if (stall == COLLECTIVE_HANGS || stall == COLLECTIVE_FAILS || stall == ABORT_HANGS)
+        return CUDA_ERROR_NOT_READY;
     wait_for_stream(stream);
     return CUDA_SUCCESS;
 }
@@ -257,11 +265,17 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
         streams[i].capture = NULL;
         streams[i].captured = (Clock){0};
     }
-    return CUDA_SUCCESS;
+    if (!(*graph)->invalid) return CUDA_SUCCESS;
+    cuGraphDestroy(*graph);
+    *graph = NULL;
+    return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
+
+static int64_t bytes_on_card(CUgraph graph) { return graph->commands.count * (int64_t)GRAPH_BYTES_A_COMMAND; }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *replay, CUgraph graph, unsigned long long flags) {
     enter_call_outside_capture(__func__);
+    if (!take_library_memory(bytes_on_card(graph))) return CUDA_ERROR_OUT_OF_MEMORY;
     graph->references++;
     *replay = (CUgraphExec)graph;
     return CUDA_SUCCESS;
@@ -269,12 +283,17 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *replay, CUgraph graph, unsigne
 
 CUresult cuGraphDestroy(CUgraph graph) {
     if (--graph->references) return CUDA_SUCCESS;
+    for (const Command *c = graph->commands.items; c < END_OF(graph->commands); c++)
+        if (c->graph_count) --*c->graph_count;
     arena_free(&graph->arena);
     free(graph);
     return CUDA_SUCCESS;
 }
 
-CUresult cuGraphExecDestroy(CUgraphExec replay) { return cuGraphDestroy((CUgraph)replay); }
+CUresult cuGraphExecDestroy(CUgraphExec replay) {
+    take_library_memory(-bytes_on_card((CUgraph)replay));
+    return cuGraphDestroy((CUgraph)replay);
+}
 
 CUresult cuGraphLaunch(CUgraphExec replay, CUstream stream) {
     enter_call_outside_capture(__func__);

@@ -15,9 +15,36 @@ static void ranks_need_a_gpu_each(void **state) {
     expect_contains(shell(3, "TPCC_SIM_GPUS=1 " BENCH), "GPU");
 }
 
+// A call that is left without a deadline ends in the simulator's own status, after its patience.
+static const char *stall(int status, Stall kind, const char *flags) {
+    return shell(status, "TMPDIR=$PWD TPCC_SIM_NCCL_SECONDS=60 TPCC_SIM_STALL=%d " BENCH " %s", kind, flags);
+}
+
 static void a_stalled_or_failed_collective_ends_the_job(void **state) {
-    expect_contains(shell(3, "TPCC_SIM_STALL=1 " BENCH " --timeout 5"), "did not take part in a step");
-    expect_contains(shell(3, "TPCC_SIM_STALL=2 " BENCH), "NCCL failed in a collective");
+    expect_contains(stall(3, COLLECTIVE_HANGS, "--timeout 5"), "did not take part in a step");
+    expect_contains(stall(3, COLLECTIVE_FAILS, ""), "NCCL failed in a collective");
+}
+
+// An abort that missed its deadline would end in the same way, but free nothing. This mesh has several
+// communicators.
+static void an_abort_is_not_held_up_by_the_graphs(void **state) {
+    expect_contains(
+        shell(3, "TMPDIR=$PWD TPCC_SIM_TRACE=1 TPCC_SIM_STALL=%d " BENCH " --tp 2", COLLECTIVE_FAILS),
+        "call cuMemFree");
+}
+
+static void every_wait_in_nccl_has_a_deadline(void **state) {
+    expect_contains(stall(3, INIT_HANGS, "--timeout 5"), "did not take part in making a communicator");
+    expect_contains(stall(3, FIRST_CONNECTION_HANGS, "--timeout 5"), "did not take part in connecting");
+    expect_contains(stall(3, ABORT_HANGS, "--timeout 5"), "did not take part in a step");
+    expect_contains(stall(0, DESTROY_HANGS, "--timeout 5"), "ms a training step");
+}
+
+// It is enough for the step and for cuBLASLt's kernels.
+static void room_is_left_for_the_buffers_of_nccl(void **state) {
+    expect_contains(shell(3, "TMPDIR=$PWD TPCC_SIM_MEMORY=%d " BENCH, 350 << 20),
+                    "out of memory: a step needs");
+    shell(0, "TPCC_SIM_MEMORY=%d " BENCH, 850 << 20);
 }
 
 typedef enum { NO_BUG, SHARED_GPU, UNEVEN_COUNTS, OTHER_CALL, MISPLACED, MISSING_CALL, BUG_COUNT } Bug;
@@ -73,6 +100,9 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_need_a_gpu_each),
         cmocka_unit_test(a_stalled_or_failed_collective_ends_the_job),
+        cmocka_unit_test(an_abort_is_not_held_up_by_the_graphs),
+        cmocka_unit_test(every_wait_in_nccl_has_a_deadline),
+        cmocka_unit_test(room_is_left_for_the_buffers_of_nccl),
         cmocka_unit_test(nccl_rules_are_enforced),
     };
     return RUN_TESTS(tests);

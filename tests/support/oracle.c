@@ -52,25 +52,32 @@ typedef struct {
 } Trial;
 
 // The bound that the model's comment gives the input, or 2.
-static int64_t bound_of(Trial *t, const char *name) {
-    const char *sources = json_get_string(sources_main(&t->engine.sources, &t->error), "comment");
+static int64_t bound_of(Engine *engine, const char *name) {
+    const char *sources = json_get_string(sources_main(&engine->sources, &(Error){0}), "comment");
     const char *source = sources ? strstr(FORMAT(" %s", sources), FORMAT(" %s:i", name)) : NULL;
     return source ? strtoll(strchr(source, '<') + 1, NULL, 10) : 2;
 }
 
-// Fills `memory`, if there is any, and returns the same values for the interpreter.
-static Scalar *fill(const TensorSpec *tensor, int64_t bound, bool positive, void *memory) {
-    int64_t size = shape_size(tensor->shape);
-    const double *random =
-        random_values(size, dtype_is_float(tensor->dtype) ? 0 : bound, hash_string(tensor->name));
+Scalar *seeded_values(Engine *engine, const TensorSpec *tensor, bool positive) {
+    DType dtype = tensor->dtype;
+    int64_t size = shape_size(tensor->shape),
+            bound = dtype_is_float(dtype) ? 0 : bound_of(engine, tensor->name);
+    const double *random = random_values(size, bound, hash_string(tensor->name));
     Scalar *values = NEW_ARRAY(&test_arena, Scalar, size);
-    if (!memory) memory = NEW_ARRAY(&test_arena, Scalar, size);
+    positive |= starts_with(tensor->name, "pos") && !bound;
     for (int64_t i = 0; i < size; i++) {
-        scalar_store(
-            tensor->dtype, memory, i,
-            scalar_cast((Scalar){.f = positive ? 0.5 + fabs(random[i]) : random[i]}, F32, tensor->dtype));
-        values[i] = scalar_load(tensor->dtype, memory, i);
+        Scalar number = {.f = positive ? 0.5 + fabs(random[i]) : random[i]}, stored;
+        scalar_store(dtype, &stored, 0, scalar_cast(number, F32, dtype));
+        values[i] = scalar_load(dtype, &stored, 0);
     }
+    return values;
+}
+
+// Fills `memory`, if there is any, and returns the same values for the interpreter.
+static Scalar *fill(Trial *t, const TensorSpec *tensor, bool positive, void *memory) {
+    Scalar *values = seeded_values(&t->engine, tensor, positive);
+    for (int64_t i = 0; memory && i < shape_size(tensor->shape); i++)
+        scalar_store(tensor->dtype, memory, i, values[i]);
     return values;
 }
 
@@ -81,13 +88,12 @@ static void poison(Trial *t, Space space, int64_t bytes) {
 }
 
 static Scalar *fill_stored(Trial *t, Space space, int64_t offset, const TensorSpec *tensor, bool positive) {
-    Scalar *values = fill(tensor, 0, positive,
+    Scalar *values = fill(t, tensor, positive,
                           device_write(t->engine.device, space, offset, tensor_bytes(tensor), &t->error));
     EXPECT(device_write_back(t->engine.device, &t->error), &t->error);
     return values;
 }
 
-// Parameters whose names start with "pos" are positive.
 static void fill_everything(Trial *t, bool training) {
     const Signature *s = &t->model->signature;
     const Program *program = t->executable->program;
@@ -104,11 +110,11 @@ static void fill_everything(Trial *t, bool training) {
         for (int p = 0; p < program->inputs.count; p++)
             if (!strcmp(program->inputs.items[p].tensor.name, tensor->name))
                 memory = executable_input(t->executable, p);
-        t->inputs[i] = fill(tensor, bound_of(t, tensor->name), false, memory);
+        t->inputs[i] = fill(t, tensor, false, memory);
     }
     for (int i = 0; i < s->params.count; i++)
-        t->params[i] = fill_stored(t, SPACE_WEIGHTS, s->params.items[i].offset, &s->params.items[i].tensor,
-                                   starts_with(s->params.items[i].tensor.name, "pos"));
+        t->params[i] =
+            fill_stored(t, SPACE_WEIGHTS, s->params.items[i].offset, &s->params.items[i].tensor, false);
     for (int i = 0; training && i < s->states.count; i++)
         t->states[i] =
             fill_stored(t, SPACE_STATE, s->states.items[i].offset, &s->states.items[i].tensor, true);
@@ -195,13 +201,16 @@ static void expect_slopes(Trial *t, int loss_root, const Graph *graph, Scalar *c
 void expect_agreement(const char *model_path, OracleOptions options) {
     Trial t = {0};
     Request request;
-    EXPECT(engine_open(&t.engine,
-                       &(EngineOptions){model_path, .autocast = options.autocast,
-                                        .param_dtype = options.storage, .state_dtype = options.storage,
-                                        .threads = options.threads, .will_run = true},
-                       &t.error) &&
-               engine_main_request(&t.engine, &request, &t.error),
-           &t.error);
+    EXPECT(
+        engine_open(&t.engine,
+                    &(EngineOptions){model_path,
+                                     .how = {.autocast = options.autocast,
+                                             .param_dtype = options.storage,
+                                             .state_dtype = options.storage},
+                                     .target = options.target, .threads = options.threads, .will_run = true},
+                    &t.error) &&
+            engine_main_request(&t.engine, &request, &t.error),
+        &t.error);
     if (request.goal == GOAL_TRAIN && !options.training) request.goal = GOAL_GRADIENTS;
     t.executable = engine_load(&t.engine, &request, &t.error);
     EXPECT(t.executable, &t.error);

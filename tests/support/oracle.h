@@ -8,11 +8,15 @@
 // of the nodes list; its value `y` is the output, and if it is floating point a loss is made from it.
 const char *small_model(const char *sources, const char *nodes);
 
+// Values for one of its sources. Floats whose names start with "pos" are always positive.
+Scalar *seeded_values(Engine *engine, const TensorSpec *tensor, bool positive);
+
 typedef struct {
     int threads;
     bool training;                  // a whole step with dropout on, comparing the updates too
     const char *autocast, *storage; // the flags' values; `storage` is for parameters and state alike
-    double tolerance;               // for f32 results, in place of the usual
+    const char *target;
+    double tolerance; // for f32 results, in place of the usual
     bool skip_slopes; // for a graph whose gradient is not the slope of its value, as with detach
 } OracleOptions;
 

@@ -8,8 +8,8 @@
 
 #include <cmocka.h>
 
-#include "engine/engine.h"
 #include "base/files.h"
+#include "engine/engine.h"
 #include "runtime/files/tensor_file.h"
 
 enum { EXIT_SKIPPED = 77 };

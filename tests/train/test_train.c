@@ -109,7 +109,7 @@ static void each_epoch_and_each_seed_has_its_own_order(void **state) {
 }
 
 static void a_resumed_run_equals_an_unbroken_one(void **state) {
-    shell(0, "head -c 700 \"$SOURCE/src/api/train.c\" >text");
+    shell(0, "head -c 700 \"$SOURCE/train/train.c\" >text");
     shell(0, "echo '{\"model_type\": \"gpt2\", \"n_embd\": 16, \"n_head\": 2, \"n_layer\": 1, "
              "\"vocab_size\": 256}' >config.json && tpcc import . -o dropout.json");
     const char *train = "tpcc train dropout.json -D T=16 --data text --seed 3 --warmup 6 --resume";

@@ -20,6 +20,28 @@ INLINE vf32 read_words(const void *from, i64 lanes) {
 #endif
 }
 
+// Four words from each of LANES / 4 places, `stride` bytes apart.
+INLINE vf32 load_quads(const void *first, i64 stride) {
+    const char *from = first;
+    vf32 x;
+    typedef const char Quad[16] __attribute__((unused));
+#if NATIVE_X86 && LANES == 16
+    __asm__("vmovups %1, %x0\n\tvinsertf32x4 $1, %2, %0, %0\n\tvinsertf32x4 $2, %3, %0, %0\n\tvinsertf32x4 "
+            "$3, %4, %0, %0"
+            : "=v"(x)
+            : "m"(*(Quad *)from), "m"(*(Quad *)(from + stride)), "m"(*(Quad *)(from + 2 * stride)),
+              "m"(*(Quad *)(from + 3 * stride)));
+#elif NATIVE_X86
+    __asm__("vmovups %1, %x0\n\tvinsertf128 $1, %2, %0, %0"
+            : "=x"(x)
+            : "m"(*(Quad *)from), "m"(*(Quad *)(from + stride)));
+#else
+    UNROLLED for (int i = 0; i < LANES / 4; i++)
+        __builtin_memcpy((float *)&x + 4 * i, from + i * stride, 4 * sizeof(float));
+#endif
+    return x;
+}
+
 #define RAW_ACCESS(vector, element)                                                                          \
     INLINE vector read_##vector(const element *from, i64 stride, i64 lanes) {                                \
         vector x = {0};                                                                                      \
@@ -87,6 +109,7 @@ CONVERSION(widen_f16, vf32, vhalf, "vcvtph2ps")
 CONVERSION(narrow_f16, vhalf, vf32, "vcvtps2ph $0,")
 #if LANES == 16
 CONVERSION(truncate_to_halves, vhalf, vu32, "vpmovdw")
+CONVERSION(truncate_to_bytes, vbyte, vu32, "vpmovdb")
 #else
 INLINE vhalf truncate_to_halves(vu32 x) {
     vhalf y;
@@ -118,6 +141,10 @@ INLINE vhalf narrow_f16(vf32 x) {
     vu32 bits = (vu32)(x * 0x1p-112f);
     return truncate_to_halves((bits >> 13 & 0x7fff) | (bits >> 16 & 0x8000));
 }
+#endif
+
+#if !(NATIVE_X86 && LANES == 16)
+INLINE vbyte truncate_to_bytes(vu32 x) { return __builtin_convertvector(x, vbyte); }
 #endif
 
 INLINE vf32 widen_bf16(vhalf x) { return (vf32)(extend_halves(x) << 16); }

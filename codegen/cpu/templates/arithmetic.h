@@ -79,6 +79,19 @@ INLINE vf32 set_aside(vf32 *total, vf32 recent) {
     return where_f32(abs_f32(*total) < INFINITE, recent - (*total - before), splat_f32(0));
 }
 
+// A running sum in two parts: `high` is the sum rounded, and `low` is what that rounding dropped.
+typedef struct {
+    vf32 high, low;
+} RunningSum;
+
+// decay * sum + x. An infinity or a NaN stays as it is, with no low part.
+INLINE RunningSum advance_sum(RunningSum sum, vf32 decay, vf32 x) {
+    const vf32 carried = sum.high * decay, rough = carried + x, part_of_x = rough - carried;
+    const vf32 dropped = (carried - (rough - part_of_x)) + (x - part_of_x) + sum.low * decay;
+    const vf32 low = where_f32(abs_f32(dropped) < INFINITE, dropped, splat_f32(0)), high = rough + low;
+    return (RunningSum){high, where_f32(abs_f32(high) < INFINITE, low - (high - rough), splat_f32(0))};
+}
+
 // A butterfly, after which every lane holds the result.
 #define PARTNER(lane, distance) (((lane) ^ (distance)) % LANES)
 #define ACROSS(op, t)                                                                                        \

@@ -2,7 +2,7 @@
 //
 // Scores are kept transposed, [keys][queries]. The softmax then runs down the columns, one query to a lane,
 // with no work across lanes, and the head's size never has to be a multiple of anything.
-#include "tile.h"
+#include "multiplier.h"
 
 enum { QUERIES = TILE_COLUMNS < 32 ? 32 : TILE_COLUMNS, QUERY_VECTORS = QUERIES / LANES };
 enum { BATCH, POSITION, HEAD, SIZE };
@@ -10,23 +10,53 @@ enum { BATCH, POSITION, HEAD, SIZE };
 // One head of one example, and the block of its queries in hand.
 typedef struct {
     const AttentionShape *shape;
+    const Multiplier *m;
     void *const *args;
     float *scratch;
     AttentionScratch at;
+    int backward;
     i64 wide, value_wide; // the sizes, in whole vectors
+    float late_scale;     // that scores still lack when the softmax reads them
     i64 batch, head;
     i64 start;                         // the position of its first query among the keys
     i64 first_query, queries, columns; // `columns` is `queries` in whole vectors
 } Head;
 
-static Head new_head(const AttentionShape *shape, void *const *args, float *scratch, int backward) {
-    return (Head){shape,
-                  args,
-                  scratch,
-                  attention_scratch(shape->keys, shape->size, shape->value_size, backward),
-                  padded(shape->size, LANES),
-                  padded(shape->value_size, LANES),
+static Head new_head(const AttentionCall *call, void *const *args, float *scratch, int backward) {
+    const AttentionShape *s = &call->shape;
+    return (Head){.shape = s,
+                  .m = call->multiplier,
+                  .args = args,
+                  .scratch = scratch,
+                  .at = attention_scratch(s->keys, s->size, s->value_size, backward, call->multiplier->terms),
+                  .backward = backward,
+                  .wide = padded(s->size, LANES),
+                  .value_wide = padded(s->value_size, LANES),
+                  .late_scale = s->scale > 0 && !args[ARG_BIAS] ? s->scale : 1,
                   .batch = -1};
+}
+
+// Any number of rows, and whole vectors of columns. The depth is in terms.
+static void multiply(const Head *h, Product product, i64 rows, i64 columns) {
+    Product tile = product;
+    tile.depth = words_in(h->m, product.depth);
+    for (i64 i = 0, height; i < rows; i += height) {
+        // Two rows cannot hide the latency of an FMA, so eight go as four and four.
+        height = rows - i == 8 ? 4 : smaller(rows - i, TILE_ROWS);
+        tile.a = product.a + i * product.a_row;
+        for (i64 j = 0; j < columns; j += TILE_COLUMNS) {
+            tile.b = product.b + j;
+            tile.c = product.c + i * product.c_row + j;
+            tile_for(h->m, height, columns - j)(&tile);
+        }
+    }
+}
+
+// A block of [keys][queries] as words, with the same stride. They last until the next call.
+static const float *in_words(const Head *h, Packer *packer, i64 block, i64 keys) {
+    if (h->m->terms == 1) return h->scratch + block;
+    packer(h->scratch + h->at.words, QUERIES, float_rows(h->scratch + block, QUERIES), keys, h->queries);
+    return h->scratch + h->at.words;
 }
 
 // The head's [positions][size] of an argument, from `position` on.
@@ -39,32 +69,31 @@ static Matrix rows_of(const Head *h, int arg, i64 position) {
     return matrix_from(m, position, 0);
 }
 
-static void read_rows(const Head *h, i64 to, int arg, i64 first, i64 count, i64 size) {
-    pack(h->scratch + to, padded(size, LANES), rows_of(h, arg, first), count, size);
+static void read_rows(const Head *h, Packer *packer, i64 to, int arg, i64 first, i64 count, i64 size) {
+    packer(h->scratch + to, padded(size, LANES), rows_of(h, arg, first), count, size);
 }
 
-static void read_queries_transposed(const Head *h, float *to, int arg, i64 size) {
-    Matrix m = rows_of(h, arg, h->first_query);
-    pack(to, QUERIES, (Matrix){m.data, m.format, {m.strides.column, m.strides.row}}, size, h->queries);
+static void read_queries_transposed(const Head *h, Packer *packer, float *to, int arg, i64 size) {
+    packer(to, QUERIES, transposed(rows_of(h, arg, h->first_query)), size, h->queries);
 }
 
 INLINE void write_vector(Matrix to, i64 stride, i64 lanes, vf32 x) {
     if (to.format == FORMAT_f32)
-        store_f32((mem_f32 *)to.data, stride, lanes, x);
+        store_f32((mem_f32 *)first_byte(to), stride, lanes, x);
     else if (to.format == FORMAT_bf16)
-        store_bf16((mem_bf16 *)to.data, stride, lanes, round_bf16(x));
+        store_bf16((mem_bf16 *)first_byte(to), stride, lanes, round_bf16(x));
     else
-        store_f16((mem_f16 *)to.data, stride, lanes, round_f16(x));
+        store_f16((mem_f16 *)first_byte(to), stride, lanes, round_f16(x));
 }
 
 static void write_rows(const Head *h, int arg, i64 first, i64 count, i64 size, const float *from,
                        Strides layout) {
     const Matrix to = rows_of(h, arg, first), source = {from, FORMAT_f32, layout};
     if (to.format == FORMAT_f32 && to.strides.column == 1 && size % LANES == 0) {
-        pack((float *)to.data, to.strides.row, source, count, size);
+        pack((float *)first_byte(to), to.strides.row, source, count, size);
         return;
     }
-    float staged[QUERIES * LANES] __attribute__((aligned(64)));
+    float staged[QUERIES * LANES] ALIGNED;
     for (i64 top = 0; top < count; top += QUERIES)
         for (i64 j = 0; j < size; j += LANES) {
             const i64 tall = smaller(count - top, QUERIES), lanes = smaller(size - j, LANES);
@@ -90,8 +119,10 @@ static void enter_head(Head *h, i64 index) {
     h->start = s->cached ? ((const int *)h->args[ARG_START])[batch * s->strides[ARG_START][BATCH]]
                          : s->keys - s->queries;
     const i64 filled = smaller(h->start + s->queries, s->keys);
-    read_rows(h, h->at.k, ARG_K, 0, filled, s->size);
-    read_rows(h, h->at.v, ARG_V, 0, filled, s->value_size);
+    read_rows(h, h->m->pack_along, h->at.k, ARG_K, 0, filled, s->size);
+    read_rows(h, h->backward ? h->m->pack_along : h->m->pack_down, h->at.v, ARG_V, 0, filled, s->value_size);
+    if (h->backward && h->m->terms > 1)
+        read_rows(h, h->m->pack_down, h->at.k_down, ARG_K, 0, filled, s->size);
 }
 
 // Returns how many keys the block can see.
@@ -100,7 +131,7 @@ static i64 enter_queries(Head *h, i64 first) {
     h->first_query = first;
     h->queries = smaller(s->queries - first, QUERIES);
     h->columns = padded(h->queries, LANES);
-    read_queries_transposed(h, h->scratch + h->at.q_t, ARG_Q, s->size);
+    read_queries_transposed(h, h->m->pack_down, h->scratch + h->at.q_t, ARG_Q, s->size);
     return s->causal ? smaller(h->start + first + h->queries, s->keys) : s->keys;
 }
 
@@ -110,24 +141,39 @@ static float *bias_at(const Head *h, int arg, i64 query, i64 key) {
            (h->first_query + query) * strides[2] + key * strides[3];
 }
 
-// Scaled and masked, for keys [first, first + count).
+// How many of keys [first, first + count) any query sees, of the vector that starts at column j.
+static i64 keys_seen(const Head *h, i64 j, i64 first, i64 count) {
+    return h->shape->causal ? larger(smaller(h->start + h->first_query + j + LANES - first, count), 0)
+                            : count;
+}
+
+static void clear_column(float *column, i64 first, i64 end) {
+    for (i64 i = first; i < end; i++) store_vector(column + i * QUERIES, splat_f32(0));
+}
+
+static void scale_column(float *column, i64 rows, vf32 factor) {
+    for (i64 i = 0; i < rows; i++)
+        store_vector(column + i * QUERIES, load_vector(column + i * QUERIES) * factor);
+}
+
+// For keys [first, first + count). They are masked as far as keys_seen.
 static void compute_scores(const Head *h, i64 first, i64 count) {
     const AttentionShape *s = h->shape;
     float *scores = h->scratch + h->at.weights_t;
-    multiply((Product){h->scratch + h->at.k + first * h->wide, h->scratch + h->at.q_t, scores, h->wide, 1,
+    multiply(h,
+             (Product){h->scratch + h->at.k + first * h->wide, h->scratch + h->at.q_t, scores, h->wide, 1,
                        QUERIES, QUERIES, s->size},
              count, h->columns);
-    const float scale = s->scale;
     for (i64 j = 0; j < h->columns; j += LANES) {
-        for (i64 i = 0; i < count; i++)
-            store_vector(scores + i * QUERIES + j, load_vector(scores + i * QUERIES + j) * scale);
-        for (i64 i = 0; i < count && h->args[ARG_BIAS]; i++) {
+        const i64 seen = keys_seen(h, j, first, count);
+        if (h->late_scale != s->scale) scale_column(scores + j, seen, splat_f32(s->scale));
+        for (i64 i = 0; i < seen && h->args[ARG_BIAS]; i++) {
             vf32 bias = load_f32(bias_at(h, ARG_BIAS, j, first + i), s->strides[ARG_BIAS][2],
                                  smaller(h->queries - j, LANES));
             store_vector(scores + i * QUERIES + j, load_vector(scores + i * QUERIES + j) + bias);
         }
         const i64 last_seen = h->start + h->first_query + j - first; // by the first lane
-        for (i64 i = larger(last_seen + 1, 0); i < count && s->causal; i++)
+        for (i64 i = larger(last_seen + 1, 0); i < seen && s->causal; i++)
             store_vector(scores + i * QUERIES + j,
                          where_f32(lanes_in_use(i - last_seen), splat_f32(-INFINITE),
                                    load_vector(scores + i * QUERIES + j)));
@@ -145,26 +191,25 @@ static vf32 dropout_factor(const Head *h, i64 query, i64 key) {
     return where_f32(draw >= s->dropout, splat_f32(1 / (1 - s->dropout)), splat_f32(0));
 }
 
-static void scale_column(float *column, i64 rows, vf32 factor) {
-    for (i64 i = 0; i < rows; i++)
-        store_vector(column + i * QUERIES, load_vector(column + i * QUERIES) * factor);
-}
-
 // A query that has seen no key yet has the peak -inf, which must not be subtracted from itself.
 static vf32 finite_peak(vf32 peak) { return where_f32(peak == -INFINITE, splat_f32(0), peak); }
 
 // Turns a vector of queries' scores into weights, and rescales what earlier blocks summed.
 static void update_softmax(const Head *h, i64 j, i64 first, i64 count, vf32 *peak, vf32 *total) {
     float *weights = h->scratch + h->at.weights_t + j;
-    vf32 highest = *peak, sum = splat_f32(0);
-    for (i64 i = 0; i < count; i++) highest = max_or_second(load_vector(weights + i * QUERIES), highest);
+    const i64 seen = keys_seen(h, j, first, count);
+    const float scale = h->late_scale;
+    vf32 highest = splat_f32(-INFINITE), sum = splat_f32(0);
+    for (i64 i = 0; i < seen; i++) highest = max_or_second(load_vector(weights + i * QUERIES), highest);
+    highest = max_or_second(highest * scale, *peak);
     const vf32 shift = finite_peak(highest), shrink = exp_f32(*peak - shift);
-    for (i64 i = 0; i < count; i++) {
-        vf32 weight = exp_f32(load_vector(weights + i * QUERIES) - shift);
+    for (i64 i = 0; i < seen; i++) {
+        vf32 weight = exp_f32(load_vector(weights + i * QUERIES) * scale - shift);
         sum += weight;
         store_vector(weights + i * QUERIES, weight);
     }
-    for (i64 i = 0; i < count && h->shape->dropout > 0; i++)
+    clear_column(weights, seen, count);
+    for (i64 i = 0; i < seen && h->shape->dropout > 0; i++)
         scale_column(weights + i * QUERIES, 1, dropout_factor(h, j, first + i));
     if (first) scale_column(h->scratch + h->at.sums_t + j, h->shape->value_size, shrink);
     *peak = highest;
@@ -186,8 +231,10 @@ static void attend(Head *h, i64 first_query) {
         compute_scores(h, first, count);
         for (i64 j = 0; j < h->columns; j += LANES)
             update_softmax(h, j, first, count, &peak[j / LANES], &total[j / LANES]);
-        multiply((Product){h->scratch + h->at.v + first * h->value_wide, h->scratch + h->at.weights_t, sums,
-                           1, h->value_wide, QUERIES, QUERIES, count, first > 0},
+        const float *v = h->scratch + h->at.v + words_in(h->m, first) * h->value_wide;
+        multiply(h,
+                 (Product){v, in_words(h, h->m->pack_down, h->at.weights_t, count), sums, 1, h->value_wide,
+                           QUERIES, QUERIES, count, first > 0},
                  s->value_size, h->columns);
     }
     for (i64 j = 0; j < h->columns; j += LANES) {
@@ -201,8 +248,9 @@ static void attend(Head *h, i64 first_query) {
         write_rows(h, ARG_NEW_STATS, first_query, h->queries, 2, statistics[0], (Strides){1, QUERIES});
 }
 
-void run_attention(const AttentionShape *shape, void *const *args, int part, int parts, float *scratch) {
-    Head h = new_head(shape, args, scratch, 0);
+void run_attention(const AttentionCall *call, void *const *args, int part, int parts, float *scratch) {
+    const AttentionShape *shape = &call->shape;
+    Head h = new_head(call, args, scratch, 0);
     const i64 blocks = units_in(shape->queries, QUERIES);
     const Range own = share(shape->batch * shape->heads * blocks, 1, part, parts);
     for (i64 i = own.first; i < own.end; i++) {
@@ -219,9 +267,9 @@ typedef struct {
 static void read_facts(const Head *h, QueryFacts *facts) {
     const i64 size = h->shape->value_size;
     float *out = h->scratch + h->at.sums_t, *out_grad = h->scratch + h->at.out_grad_t;
-    read_queries_transposed(h, facts->statistics[0], ARG_STATS, 2);
-    read_queries_transposed(h, out, ARG_OUT, size);
-    read_queries_transposed(h, out_grad, ARG_OUT_GRAD, size);
+    read_queries_transposed(h, pack, facts->statistics[0], ARG_STATS, 2);
+    read_queries_transposed(h, pack, out, ARG_OUT, size);
+    read_queries_transposed(h, pack, out_grad, ARG_OUT_GRAD, size);
     for (i64 j = 0; j < h->columns; j += LANES) {
         vf32 sum = splat_f32(0);
         for (i64 i = 0; i < size; i++)
@@ -229,6 +277,7 @@ static void read_facts(const Head *h, QueryFacts *facts) {
                                sum);
         store_vector(facts->average + j, sum);
     }
+    if (h->m->terms > 1) read_queries_transposed(h, h->m->pack_down, out_grad, ARG_OUT_GRAD, size);
 }
 
 // From scores and the weights' gradients to weights and the gradients of the unscaled scores.
@@ -236,15 +285,16 @@ static void differentiate_softmax(const Head *h, const QueryFacts *facts, i64 j,
     float *weights = h->scratch + h->at.weights_t + j, *slopes = h->scratch + h->at.slopes_t + j;
     const vf32 peak = load_vector(facts->statistics[0] + j), inverse = load_vector(facts->statistics[1] + j),
                average = load_vector(facts->average + j);
-    const float scale = h->shape->scale;
+    const float scale = h->shape->scale, late_scale = h->late_scale;
+    const i64 seen = keys_seen(h, j, first, count);
     const int plain = !h->args[ARG_KEY] && !h->args[ARG_BIAS_GRAD];
-    for (i64 i = 0; i < count && plain; i++) {
-        vf32 weight = exp_f32(load_vector(weights + i * QUERIES) - peak) * inverse;
+    for (i64 i = 0; i < seen && plain; i++) {
+        vf32 weight = exp_f32(load_vector(weights + i * QUERIES) * late_scale - peak) * inverse;
         store_vector(weights + i * QUERIES, weight);
         store_vector(slopes + i * QUERIES, weight * ((load_vector(slopes + i * QUERIES) - average) * scale));
     }
-    for (i64 i = 0; i < count && !plain; i++) {
-        vf32 weight = exp_f32(load_vector(weights + i * QUERIES) - peak) * inverse;
+    for (i64 i = 0; i < seen && !plain; i++) {
+        vf32 weight = exp_f32(load_vector(weights + i * QUERIES) * late_scale - peak) * inverse;
         vf32 kept = h->args[ARG_KEY] ? dropout_factor(h, j, first + i) : splat_f32(1);
         vf32 slope = weight * (load_vector(slopes + i * QUERIES) * kept - average);
         store_vector(weights + i * QUERIES, weight * kept);
@@ -253,6 +303,8 @@ static void differentiate_softmax(const Head *h, const QueryFacts *facts, i64 j,
             store_f32(bias_at(h, ARG_BIAS_GRAD, j, first + i), h->shape->strides[ARG_BIAS_GRAD][2],
                       smaller(h->queries - j, LANES), slope);
     }
+    clear_column(weights, seen, count);
+    clear_column(slopes, seen, count);
 }
 
 static void attend_backward(Head *h, i64 first_query) {
@@ -262,35 +314,43 @@ static void attend_backward(Head *h, i64 first_query) {
     float *const m = h->scratch;
     QueryFacts facts;
     read_facts(h, &facts);
-    read_rows(h, at.q, ARG_Q, first_query, h->queries, s->size);
-    read_rows(h, at.out_grad, ARG_OUT_GRAD, first_query, h->queries, s->value_size);
+    read_rows(h, h->m->pack_down, at.q, ARG_Q, first_query, h->queries, s->size);
+    read_rows(h, h->m->pack_down, at.out_grad, ARG_OUT_GRAD, first_query, h->queries, s->value_size);
     if (visible <= 0) __builtin_memset(m + at.sums_t, 0, s->size * QUERIES * sizeof(float));
     for (i64 first = 0; first < visible; first += KEY_BLOCK) {
         const i64 count = smaller(visible - first, KEY_BLOCK);
         compute_scores(h, first, count);
-        multiply((Product){m + at.v + first * value_wide, m + at.out_grad_t, m + at.slopes_t, value_wide, 1,
+        multiply(h,
+                 (Product){m + at.v + first * value_wide, m + at.out_grad_t, m + at.slopes_t, value_wide, 1,
                            QUERIES, QUERIES, s->value_size},
                  count, h->columns);
         for (i64 j = 0; j < h->columns; j += LANES) differentiate_softmax(h, &facts, j, first, count);
-        multiply((Product){m + at.weights_t, m + at.out_grad, m + at.v_grad + first * value_wide, QUERIES, 1,
-                           value_wide, value_wide, h->queries, 1},
+        multiply(h,
+                 (Product){in_words(h, h->m->pack_along, at.weights_t, count), m + at.out_grad,
+                           m + at.v_grad + first * value_wide, QUERIES, 1, value_wide, value_wide, h->queries,
+                           1},
                  count, value_wide);
-        multiply((Product){m + at.slopes_t, m + at.q, m + at.k_grad + first * wide, QUERIES, 1, wide, wide,
-                           h->queries, 1},
+        multiply(h,
+                 (Product){in_words(h, h->m->pack_along, at.slopes_t, count), m + at.q,
+                           m + at.k_grad + first * wide, QUERIES, 1, wide, wide, h->queries, 1},
                  count, wide);
-        multiply((Product){m + at.k + first * wide, m + at.slopes_t, m + at.sums_t, 1, wide, QUERIES, QUERIES,
-                           count, first > 0},
+        const float *k = m + (h->m->terms > 1 ? at.k_down : at.k) + words_in(h->m, first) * wide;
+        multiply(h,
+                 (Product){k, in_words(h, h->m->pack_down, at.slopes_t, count), m + at.sums_t, 1, wide,
+                           QUERIES, QUERIES, count, first > 0},
                  s->size, h->columns);
     }
     write_rows(h, ARG_Q_GRAD, first_query, h->queries, s->size, m + at.sums_t, (Strides){1, QUERIES});
     for (i64 j = 0; j < h->queries && h->args[ARG_BIAS_GRAD]; j++)
-        for (i64 key = larger(visible, 0); key < s->keys; key++) *bias_at(h, ARG_BIAS_GRAD, j, key) = 0;
+        for (i64 key = keys_seen(h, j - j % LANES, 0, larger(visible, 0)); key < s->keys; key++)
+            *bias_at(h, ARG_BIAS_GRAD, j, key) = 0;
 }
 
 // A head is the unit of work, so that its keys' gradients are summed in one order.
-void run_attention_backward(const AttentionShape *shape, void *const *args, int part, int parts,
+void run_attention_backward(const AttentionCall *call, void *const *args, int part, int parts,
                             float *scratch) {
-    Head h = new_head(shape, args, scratch, 1);
+    const AttentionShape *shape = &call->shape;
+    Head h = new_head(call, args, scratch, 1);
     const Range own = share(shape->batch * shape->heads, 1, part, parts);
     for (i64 i = own.first; i < own.end; i++) {
         enter_head(&h, i);

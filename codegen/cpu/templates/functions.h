@@ -50,7 +50,8 @@ INLINE vf32 log_f32(vf32 x) {
 // The second term restores what rounding 1 + x lost.
 INLINE vf32 log1p_f32(vf32 x) {
     vf32 u = x + 1;
-    return log_f32(u) + where_f32((u > 0) & (u < INFINITE), (x - (u - 1)) / u, splat_f32(0));
+    vf32 y = log_f32(u) + where_f32((u > 0) & (u < INFINITE), (x - (u - 1)) / u, splat_f32(0));
+    return where_f32(x == 0, x, y);
 }
 
 INLINE vf32 sigmoid_f32(vf32 x) { return 1 / (1 + exp_f32(-x)); }
@@ -93,7 +94,7 @@ INLINE vf32 sine(vf32 x, int quarter_turns) {
     return y;
 }
 
-INLINE vf32 sin_f32(vf32 x) { return sine(x, 0); }
+INLINE vf32 sin_f32(vf32 x) { return where_f32(x == 0, x, sine(x, 0)); }
 INLINE vf32 cos_f32(vf32 x) { return sine(x, 1); }
 
 // The C library's, so that exact powers stay exact. Small constant exponents never get here.

@@ -2,8 +2,8 @@
 // changes the order in which any one result is summed.
 #pragma once
 
-#include "access.h"
 #include "blocking.h"
+#include "blocks.h"
 #include "functions.h"
 
 #define KERNEL __attribute__((visibility("default"))) void
@@ -28,7 +28,18 @@ typedef struct {
     const void *data;
     Format format;
     Strides strides;
+    i64 first;       // the element of `data` that it starts at
+    Format rounding; // what its elements are rounded to as they are read
 } Matrix;
+
+// a b, where b has `depth` rows.
+typedef struct {
+    i64 depth;
+    Matrix a, b;
+} Factors;
+
+typedef struct Multiplier Multiplier;
+extern const Multiplier by_floats, by_pairs;
 
 // A matrix that the epilogue reads or writes, with strides in bytes.
 typedef struct {
@@ -37,23 +48,34 @@ typedef struct {
 } Stream;
 
 typedef struct {
-    i64 batch, rows, columns, depth;
-    i64 block;   // rows that stay together
-    Matrix a, b; // `operands` gives their data
-    void (*operands)(void *const *args, u64 batch, Matrix *a, Matrix *b);
+    i64 batch, rows, columns;
+    i64 block; // rows that stay together
+    const Multiplier *multiplier;
+    Factors main, addend; // the second product is shallow, or has no depth
+    // Says where their matrices are.
+    void (*operands)(void *const *args, u64 batch, Factors *main, Factors *addend);
     Body *epilogue;
     int stream_count;
     const Stream *streams;
 } MatmulShape;
 
+typedef struct {
+    const Multiplier *multiplier;
+    AttentionShape shape;
+} AttentionCall;
+
+typedef void LibraryKernel(const LibraryCall *call, void *const *args, int part, int parts, float *scratch);
+
 void run_loop(const LoopShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_thin_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
-void run_one_query(const AttentionShape *shape, void *const *args, int part, int parts, float *scratch);
-void run_peak(void *const *args, int part, int parts, float *scratch);
-void run_selection(const SelectionShape *shape, void *const *args, int part, int parts, float *scratch);
-void run_attention(const AttentionShape *shape, void *const *args, int part, int parts, float *scratch);
-void run_attention_backward(const AttentionShape *shape, void *const *args, int part, int parts,
+void run_short_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
+void run_byte_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
+void run_one_query(const AttentionCall *call, void *const *args, int part, int parts, float *scratch);
+void run_peak_floats(float *scratch);
+void run_peak_pairs(float *scratch);
+void run_attention(const AttentionCall *call, void *const *args, int part, int parts, float *scratch);
+void run_attention_backward(const AttentionCall *call, void *const *args, int part, int parts,
                             float *scratch);
 
 typedef struct {

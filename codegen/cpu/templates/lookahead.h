@@ -1,9 +1,7 @@
 // Lists memory that will be needed soon, for a register tile to fetch while it multiplies.
 #pragma once
 
-#include "tile.h"
-
-enum { LINE_BYTES = 64 };
+#include "multiplier.h"
 
 // The cache lines of a rectangle that have not been asked for yet.
 typedef struct {
@@ -11,20 +9,19 @@ typedef struct {
     i64 run_bytes, stride, at, left;
 } Lines;
 
-// None, unless the rectangle is contiguous one way or the other.
-INLINE Lines lines_of(const void *first, Strides bytes, i64 rows, i64 columns, i64 element) {
-    const int by_rows = bytes.column == element;
-    if (!by_rows && bytes.row != element) return (Lines){0};
-    const i64 skew = (i64)((u64)first % LINE_BYTES), run_bytes = skew + (by_rows ? columns : rows) * element;
-    return (Lines){(const char *)first - skew, run_bytes, by_rows ? bytes.row : bytes.column, 0,
-                   rows && columns ? (by_rows ? rows : columns) * units_in(run_bytes, LINE_BYTES) : 0};
+// `count` runs of contiguous bytes, `stride` apart.
+INLINE Lines lines_of(const void *first, i64 bytes, i64 count, i64 stride) {
+    const i64 skew = (i64)((u64)first % LINE_BYTES), run_bytes = skew + bytes;
+    return (Lines){(const char *)first - skew, run_bytes, stride, 0,
+                   bytes ? count * units_in(run_bytes, LINE_BYTES) : 0};
 }
 
-INLINE Lines matrix_lines(Matrix m, Range rows, Range columns) {
-    const i64 element = m.format == FORMAT_f32 ? 4 : 2;
-    return lines_of(matrix_from(m, rows.first, columns.first).data,
-                    (Strides){m.strides.row * element, m.strides.column * element}, rows.end - rows.first,
-                    columns.end - columns.first, element);
+// None, unless the matrix is contiguous one way or the other.
+INLINE Lines matrix_lines(Matrix m, i64 rows, i64 columns) {
+    if (m.strides.column == 1)
+        return lines_of(first_byte(m), bytes_of(m.format, columns), rows, bytes_of(m.format, m.strides.row));
+    if (m.strides.row != 1) return (Lines){0};
+    return lines_of(first_byte(m), bytes_of(m.format, rows), columns, bytes_of(m.format, m.strides.column));
 }
 
 // Moves lines to the tile's list, as far as its depth leaves time for them.

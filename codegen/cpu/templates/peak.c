@@ -1,16 +1,18 @@
-// Nothing but independent FMAs, to measure the most that this processor can do.
+// Nothing but independent multiplications, to measure the most that this processor can do.
+#include "dots.h"
 #include "kernel.h"
 
-void run_peak(void *const *args, int part, int parts, float *scratch) {
-    enum { CHAINS = 12 };
+INLINE void multiply_flat_out(float *scratch, const int terms) {
+    enum { CHAINS = LANES == 16 ? 16 : 12 };
     vf32 sums[CHAINS], total = splat_f32(0), factor = splat_f32(scratch[0] * 0);
-#pragma GCC unroll 12
-    for (int i = 0; i < CHAINS; i++) sums[i] = splat_f32((float)i);
-    for (i64 turn = PEAK_FLOPS / (2 * LANES * CHAINS); turn; turn--) {
-#pragma GCC unroll 12
-        for (int i = 0; i < CHAINS; i++) sums[i] = multiply_add(sums[i], factor, sums[i]);
+    UNROLLED for (int i = 0; i < CHAINS; i++) sums[i] = splat_f32((float)i);
+    for (i64 turn = PEAK_FLOPS / (2 * terms * LANES * CHAINS); turn; turn--) {
+        UNROLLED for (int i = 0; i < CHAINS; i++) sums[i] =
+            terms == 1 ? multiply_add(factor, factor, sums[i]) : add_pair_products(factor, factor, sums[i]);
     }
-#pragma GCC unroll 12
-    for (int i = 0; i < CHAINS; i++) total += sums[i];
+    UNROLLED for (int i = 0; i < CHAINS; i++) total += sums[i];
     store_vector(scratch, total);
 }
+
+void run_peak_floats(float *scratch) { multiply_flat_out(scratch, 1); }
+void run_peak_pairs(float *scratch) { multiply_flat_out(scratch, 2); }

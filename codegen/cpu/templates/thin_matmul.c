@@ -1,8 +1,6 @@
 // Products of a few rows with a large matrix, as in decoding. Memory sets their speed, so B is not packed: it
 // is read once, in the order that it lies in.
-#include "tile.h"
-
-#define UNROLLED _Pragma("GCC unroll 8")
+#include "matrix.h"
 
 enum { LINES = 4, ROWS_AT_ONCE = LANES == 16 ? 4 : 2 }; // lines of B, and rows of A, that fit the registers
 
@@ -10,29 +8,20 @@ enum { LINES = 4, ROWS_AT_ONCE = LANES == 16 ? 4 : 2 }; // lines of B, and rows 
 typedef struct {
     const float *a;
     i64 a_row, rows, columns, depth;
-    const char *b;
-    i64 b_line; // bytes
+    Matrix b;
+    i64 b_line; // elements from one line to the next
     float *sums;
 } Thin;
 
-INLINE i64 width_of(Format format) { return format == FORMAT_f32 ? 4 : 2; }
-
-INLINE vf32 load_as(Format format, const char *line, i64 at, i64 lanes) {
-    if (format == FORMAT_f32) return load_f32((const mem_f32 *)line + at, 1, lanes);
-    return format == FORMAT_bf16 ? load_bf16((const mem_bf16 *)line + at, 1, lanes)
-                                 : load_f16((const mem_f16 *)line + at, 1, lanes);
+INLINE vf32 load_b(const Thin *t, Format format, i64 at, i64 lanes) {
+    const vf32 b = load_as(format, t->b.data, at, 1, lanes);
+    return needs_rounding(t->b) ? round_to(t->b.rounding, b) : b;
 }
 
-// Lines are short, and the processor's own prefetcher is slow to find each.
-INLINE void prefetch_next_lines(const Thin *t, Format format, const char *line, i64 at) {
-    __builtin_prefetch(line + LINES * t->b_line + at * width_of(format), 0, 2);
-}
-
-INLINE void dot_vectors(const Thin *t, Format format, int rows, const float *a, const char *const *lines,
-                        i64 at, i64 lanes, vf32 sums[][LINES]) {
+INLINE void dot_vectors(const Thin *t, Format format, int rows, const float *a, const i64 *lines, i64 at,
+                        i64 lanes, vf32 sums[][LINES]) {
     UNROLLED for (int j = 0; j < LINES; j++) {
-        const vf32 b = load_as(format, lines[j], at, lanes);
-        prefetch_next_lines(t, format, lines[j], at);
+        const vf32 b = load_b(t, format, lines[j] + at, lanes);
         UNROLLED for (int i = 0; i < rows; i++) sums[i][j] =
             multiply_add(load_vector(a + i * t->a_row + at), b, sums[i][j]);
     }
@@ -40,16 +29,20 @@ INLINE void dot_vectors(const Thin *t, Format format, int rows, const float *a, 
 
 INLINE void dot_lines(const Thin *t, Format format, int rows, i64 top, i64 left) {
     const float *a = t->a + top * t->a_row;
-    const char *lines[LINES];
+    i64 lines[LINES];
     vf32 sums[ROWS_AT_ONCE][LINES] = {0};
-    UNROLLED for (int j = 0; j < LINES; j++) lines[j] = t->b + smaller(left + j, t->columns - 1) * t->b_line;
+    UNROLLED for (int j = 0; j < LINES; j++) lines[j] =
+        t->b.first + smaller(left + j, t->columns - 1) * t->b_line;
     i64 at = 0;
-    for (; at + LANES <= t->depth; at += LANES) dot_vectors(t, format, rows, a, lines, at, LANES, sums);
-    if (at < t->depth) dot_vectors(t, format, rows, a, lines, at, t->depth - at, sums);
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < LINES; j++) t->sums[(top + i) * THIN_COLUMNS + left + j] =
-            first_lane(across_add_f32(sums[i][j]));
+    const char *ahead = (const char *)t->b.data + bytes_of(format, lines[0]) +
+                        larger(FETCH_AHEAD, bytes_of(format, LINES * t->b_line));
+    for (; at + LANES <= t->depth; at += LANES) {
+        ahead = fetch(ahead, bytes_of(format, (i64)LINES * LANES));
+        dot_vectors(t, format, rows, a, lines, at, LANES, sums);
     }
+    if (at < t->depth) dot_vectors(t, format, rows, a, lines, at, t->depth - at, sums);
+    UNROLLED for (int i = 0; i < rows; i++)
+        store_four_sums(t->sums + (top + i) * THIN_COLUMNS + left, sums[i]);
 }
 
 // Each line of B is one column.
@@ -64,10 +57,10 @@ INLINE void multiply_by_columns(const Thin *t, Format format) {
 
 INLINE void add_lines(const Thin *t, Format format, int count, i64 first, i64 at, i64 lanes) {
     vf32 b[LINES];
-    UNROLLED for (int k = 0; k < count; k++) {
-        b[k] = load_as(format, t->b + (first + k) * t->b_line, at, lanes);
-        prefetch_next_lines(t, format, t->b + (first + k) * t->b_line, at);
-    }
+    UNROLLED for (int k = 0; k < count; k++) fetch(
+        (const char *)t->b.data + bytes_of(format, t->b.first + (first + k + LINES) * t->b_line + at), 1);
+    UNROLLED for (int k = 0; k < count; k++) b[k] =
+        load_b(t, format, t->b.first + (first + k) * t->b_line + at, lanes);
     for (i64 i = 0; i < t->rows; i++) {
         vf32 sum = first ? load_vector(t->sums + i * THIN_COLUMNS + at) : splat_f32(0);
         UNROLLED for (int k = 0; k < count; k++) sum =
@@ -96,24 +89,27 @@ INLINE void multiply_by_rows(const Thin *t, Format format) {
         else                                                                                                 \
             multiply_by_columns(&t, FORMAT_##name);                                                          \
     }
-DEFINE_FORMAT(f32)
-DEFINE_FORMAT(bf16)
-DEFINE_FORMAT(f16)
+#define NAME_FORMAT(name) [FORMAT_##name] = multiply_##name,
+EACH_FORMAT(DEFINE_FORMAT)
 
 void run_thin_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch) {
-    static void (*const by_format[])(Thin, int) = {multiply_f32, multiply_bf16, multiply_f16};
-    const Range own = share(shape->columns, WIDEST_TILE, part, parts);
-    const int by_rows = shape->b.strides.column == 1;
+    static void (*const by_format[])(Thin, int) = {EACH_FORMAT(NAME_FORMAT)};
+    const Range own = share(shape->columns, WIDEST_LANES, part, parts);
+    Factors f = shape->main;
+    shape->operands(args, 0, &f, 0);
+    const int by_rows = f.b.strides.column == 1;
     float *packed_a = scratch + shape->rows * THIN_COLUMNS;
-    Thin t = {packed_a, padded(shape->depth, LANES), shape->rows, .depth = shape->depth, .sums = scratch};
-    Matrix a = shape->a, b = shape->b;
-    t.b_line = (by_rows ? b.strides.row : b.strides.column) * width_of(b.format);
-    shape->operands(args, 0, &a, &b);
-    pack(packed_a, t.a_row, a, t.rows, t.depth);
+    Thin t = {.a = packed_a,
+              .a_row = padded(f.depth, LANES),
+              .rows = shape->rows,
+              .depth = f.depth,
+              .b_line = by_rows ? f.b.strides.row : f.b.strides.column,
+              .sums = scratch};
+    pack(packed_a, t.a_row, f.a, t.rows, t.depth);
     for (i64 left = own.first; left < own.end; left += THIN_COLUMNS) {
         t.columns = smaller(own.end - left, THIN_COLUMNS);
-        t.b = matrix_from(b, 0, left).data;
-        by_format[b.format](t, by_rows);
+        t.b = matrix_from(f.b, 0, left);
+        by_format[f.b.format](t, by_rows);
         shape->epilogue(args, 0, t.rows, left, left + t.columns, t.sums, THIN_COLUMNS);
     }
 }

@@ -21,6 +21,8 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline, unused))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ALIGNED __attribute__((aligned(64)))
 #define INFINITE __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
 

@@ -161,3 +161,15 @@ TYPED_ACCESS(i64, vi64, , )
 TYPED_ACCESS(bool, vbool, , )
 TYPED_ACCESS(bf16, vf32, widen_bf16, narrow_bf16)
 TYPED_ACCESS(f16, vf32, widen_f16, narrow_f16)
+
+#define BLOCK_ACCESS(name)                                                                                   \
+    INLINE float load_##name(const mem_##name *blocks, u64 at, i64, int) {                                   \
+        const mem_##name *block = blocks + at / BLOCK_SIZE;                                                  \
+        return widen_f16(block->scale) * (float)STEP_##name(block, (int)(at % BLOCK_SIZE));                  \
+    }                                                                                                        \
+    INLINE float gather_##name(const mem_##name *blocks, i64 at, i64, int, int index, i64 index_stride) {    \
+        return load_##name(blocks, at + index * index_stride, 0, 0);                                         \
+    }
+
+BLOCK_ACCESS(q8_0)
+BLOCK_ACCESS(q4_0)

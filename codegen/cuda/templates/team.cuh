@@ -61,3 +61,18 @@ struct LongSum {
         add(x, lanes);
     }
 };
+
+// A scan's sum in two parts: `high` is the sum rounded, and `low` is what that rounding dropped.
+struct RunningSum {
+    float high = 0, low = 0;
+
+    // Becomes decay * itself + x. An infinity or a NaN stays as it is, with no low part.
+    MEMBER float advance(float decay, float x) {
+        const float carried = high * decay, rough = carried + x, part_of_x = rough - carried;
+        const float dropped = (carried - (rough - part_of_x)) + (x - part_of_x) + low * decay;
+        low = fabsf(dropped) < INFINITE ? dropped : 0;
+        high = rough + low;
+        low = fabsf(high) < INFINITE ? low - (high - rough) : 0;
+        return high;
+    }
+};

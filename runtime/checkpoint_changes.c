@@ -1,0 +1,97 @@
+#include "runtime/checkpoint_changes.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/hash.h"
+
+static Fact trainable_fact(const Signature *signature, Arena *arena) {
+    uint64_t sum = 0; // so that their order does not matter
+    for (const Variable *param = signature->params.items; param < END_OF(signature->params); param++)
+        if (is_trained(param)) sum += hash_string(param->tensor.name);
+    return (Fact){"model/trainable", arena_format(arena, "%" PRIx64, sum), "other parameters are trained"};
+}
+
+// The state is a running mean or sum at these rates.
+static Fact decay_fact(const Signature *signature, Arena *arena) {
+    const TrainSpec *train = &signature->train;
+    if (train->optimizer == OPTIMIZER_SGD)
+        return (Fact){"train/momentum", arena_format(arena, "%.15g", train->momentum)};
+    return (Fact){"train/betas", arena_format(arena, "[%.15g, %.15g]", train->betas[0], train->betas[1])};
+}
+
+void note_training(TensorWriter *writer, const Signature *signature) {
+    note_adapters(writer, signature);
+    const Fact facts[] = {trainable_fact(signature, &writer->arena), decay_fact(signature, &writer->arena)};
+    for (int i = 0; i < COUNT_OF(facts); i++) writer_long_note(writer, facts[i].key, facts[i].value);
+}
+
+void borrow_lora_notes(TensorFile *checkpoint) {
+    Arena *arena = &checkpoint->arena;
+    if (json_get(checkpoint->metadata, "model/trainable")) return;
+    VEC(Json) notes = {0};
+    for (int i = 0; i < checkpoint->metadata->count; i++)
+        VEC_PUSH(arena, notes, checkpoint->metadata->items[i]);
+    TensorFile beside;
+    const char *path = path_join(arena, path_folder(arena, checkpoint->path), "model.safetensors");
+    if (tensor_file_open(&beside, path, AS_TENSORS, &(Error){0}) && beside.metadata)
+        for (const Json *note = beside.metadata->items; note < END_OF(*beside.metadata); note++) {
+            if (!note->key || !note->string || !starts_with(note->key, "lora/")) continue;
+            const char *adapter = adapter_name(arena, note->key + strlen("lora/"), 'A');
+            if (tensor_find(checkpoint, arena_format(arena, PARAM_PREFIX "%s", adapter)))
+                VEC_PUSH(arena, notes,
+                         (Json){JSON_STRING, .key = arena_string(arena, note->key),
+                                .string = arena_string(arena, note->string)});
+        }
+    tensor_file_close(&beside);
+    Json all = {JSON_OBJECT, .items = notes.items, .count = notes.count};
+    checkpoint->metadata = arena_copy(arena, &all, sizeof all);
+}
+
+void list_rescaled_adapters(TensorFile *checkpoint, const Signature *signature, Text *changes) {
+    for (const Variable *param = signature->params.items; param < END_OF(signature->params); param++) {
+        double scale = noted_lora(checkpoint, param->tensor.name).scale;
+        if (scale == 0 || scale == param->lora.scale) continue;
+        text_printf(changes, "\n  --lora-alpha / --lora-rank was %g, but is now %g", scale,
+                    param->lora.scale);
+        return;
+    }
+}
+
+static void list_fact(const TensorFile *checkpoint, Fact fact, Text *changes) {
+    const char *saved = json_get_string(checkpoint->metadata, fact.key);
+    if (!saved || !strcmp(saved, fact.value)) return;
+    if (fact.what)
+        text_printf(changes, "\n  %s", fact.what);
+    else
+        text_printf(changes, "\n  %s was %s, but is now %s", path_name(fact.key), saved, fact.value);
+}
+
+// The checkpoint's values replace those of --weights, so another base would be passed over. One that cannot
+// be read any longer does not matter.
+static void list_other_base(TensorFile *checkpoint, const Signature *signature, const Strings *base,
+                            Text *changes) {
+    int64_t *sums = NEW_ARRAY(&checkpoint->arena, int64_t, signature->params.count);
+    if (!base->count || !checksum_frozen_weights(signature, base, sums, &(Error){0})) return;
+    for (int i = 0; i < signature->params.count; i++) {
+        const char *name = signature->params.items[i].tensor.name;
+        const char *saved = json_get_string(
+            checkpoint->metadata, arena_format(&checkpoint->arena, "crc32/" PARAM_PREFIX "%s", name));
+        if (sums[i] < 0 || !saved || strtoll(saved, NULL, 10) == sums[i]) continue;
+        text_printf(changes,
+                    "\n  --weights has other values for the frozen '%s'; the checkpoint's are the ones used",
+                    name);
+        return;
+    }
+}
+
+void list_other_changes(TensorFile *checkpoint, const Signature *signature, const Facts *facts,
+                        Text *changes) {
+    list_fact(checkpoint, trainable_fact(signature, &checkpoint->arena), changes);
+    for (int i = 0; i < facts->count; i++) list_fact(checkpoint, facts->items[i], changes);
+    list_other_base(checkpoint, signature, &facts->base_weights, changes);
+}
+
+void list_optimizer_changes(TensorFile *checkpoint, const Signature *signature, Text *changes) {
+    list_fact(checkpoint, decay_fact(signature, &checkpoint->arena), changes);
+}

@@ -1,0 +1,166 @@
+#include "ir/op_cases.h"
+
+#define UNARY(op)                                                                                            \
+    { op, "x:3,19", "'in': ['x']" }
+#define ON_POSITIVE(op)                                                                                      \
+    { op, "pos:3,19", "'in': ['pos']" }
+#define BINARY(op)                                                                                           \
+    { op, "x:3,1,19 pos:5,1", "'in': ['x', 'pos']" }
+#define ON_INTEGERS(op)                                                                                      \
+    { op, "i:i32<4:3,19 j:i64<3:19", "'in': ['i', 'j']" }
+#define ON_BOOLS(op)                                                                                         \
+    { op, "p:bool:3,19 q:bool:19", "'in': ['p', 'q']" }
+#define REDUCTION(op)                                                                                        \
+    {op, "x:5,7,19", "'in': ['x'], 'dim': -1"}, {op, "x:5,7,19", "'in': ['x'], 'dim': 1, 'keepdim': true"},  \
+    {                                                                                                        \
+        op, "x:5,7", "'in': ['x']"                                                                           \
+    }
+#define QKV "q:2,4,37,12 k:2,2,101,12 v:2,2,101,9"
+
+const OpCase op_cases[] = {
+    UNARY("neg"),
+    UNARY("abs"),
+    UNARY("exp"),
+    UNARY("expm1"),
+    UNARY("sin"),
+    UNARY("cos"),
+    UNARY("tanh"),
+    UNARY("sigmoid"),
+    UNARY("erf"),
+    UNARY("relu"),
+    UNARY("silu"),
+    UNARY("softplus"),
+    UNARY("gelu"),
+    ON_POSITIVE("log"),
+    ON_POSITIVE("log1p"),
+    ON_POSITIVE("sqrt"),
+    ON_POSITIVE("rsqrt"),
+    {"gelu", "x:3,19", "'in': ['x'], 'approximate': 'tanh'"},
+    {"detach", "x:3,19", "'in': ['x']", {.skip_slopes = true}},
+    {"incoming_gradient", "x:3,19", "'in': ['x']"},
+    {"custom_gradient", "x:3,19", "'in': ['sine', 'g', 'x', 'dx']",
+     .before = "{'out': 'sine', 'op': 'sin', 'in': ['x']}, {'out': 'g', 'op': 'incoming_gradient', 'in': "
+               "['sine']}, "
+               "{'out': 'dx', 'op': 'cos', 'in': ['x']}, {'out': 'dx', 'op': 'mul', 'in': ['dx', 'g']}, "},
+    {"clamp", "x:3,19", "'in': ['x'], 'min': -0.25, 'max': 0.5"},
+    {"clamp", "i:i32<9:19", "'in': ['i'], 'min': 3, 'max': 1e12"},
+    {"cast", "x:3,19", "'in': ['x'], 'dtype': 'bf16'", {.skip_slopes = true}},
+    {"cast", "x:3,19", "'in': ['x'], 'dtype': 'f16'", {.skip_slopes = true}},
+    {"cast", "x:f16:3,19", "'in': ['x'], 'dtype': 'bool'"},
+    {"cast", "i:i64<99:19", "'in': ['i'], 'dtype': 'f32'"},
+    BINARY("add"),
+    BINARY("sub"),
+    BINARY("mul"),
+    BINARY("div"),
+    BINARY("maximum"),
+    BINARY("minimum"),
+    BINARY("lt"),
+    {"pow", "x:3,1,19 pos:5,1", "'in': ['pos', 'x']"},
+    {"pow", "x:19", "'in': ['x', 5]"},
+    {"pow", "pos:19", "'in': ['pos', -0.5]"},
+    ON_INTEGERS("sub"),
+    ON_INTEGERS("mul"),
+    ON_INTEGERS("pow"),
+    ON_INTEGERS("maximum"),
+    ON_INTEGERS("eq"),
+    ON_INTEGERS("ne"),
+    ON_INTEGERS("le"),
+    ON_INTEGERS("gt"),
+    ON_INTEGERS("ge"),
+    ON_BOOLS("logical_and"),
+    ON_BOOLS("logical_or"),
+    ON_BOOLS("add"),
+    {"logical_not", "i:i32<2:3,19", "'in': ['i']"},
+    {"where", "p:bool:3,1 x:19 z:3,19", "'in': ['p', 'x', 'z']"},
+    {"reshape", "x:6,5", "'in': ['x'], 'shape': [-1, 2, 3]"},
+    {"expand", "x:5,1", "'in': ['x'], 'shape': [3, -1, 19]"},
+    {"permute", "x:3,5,19", "'in': ['x'], 'dims': [-1, 0, 1]"},
+    {"transpose", "x:3,5,19", "'in': ['x'], 'dim0': 0, 'dim1': -1"},
+    {"squeeze", "x:3,1,19,1", "'in': ['x']"},
+    {"unsqueeze", "x:3,19", "'in': ['x'], 'dim': -1"},
+    {"cat", "x:3,19 z:3,2 e:3,0 i:i32<4:3,1", "'in': ['x', 'z', 'e', 'x', 'i'], 'dim': 1"},
+    {"slice", "x:3,29", "'in': ['x'], 'dim': 1, 'start': -26, 'end': 99, 'step': 4"},
+    {"slice", "x:3,29", "'in': ['x'], 'dim': 1, 'start': 7, 'end': 2"},
+    {"split", "x:3,19", "'in': ['x'], 'sizes': [2, 13, 4], 'dim': 1", .out = "['a', 'y', 'b']"},
+    {"arange", "", "'start': -3, 'end': 20"},
+    {"full", "", "'shape': [3, 19], 'value': 2.7, 'dtype': 'i64'"},
+    REDUCTION("sum"),
+    REDUCTION("mean"),
+    REDUCTION("amax"),
+    REDUCTION("amin"),
+    REDUCTION("logsumexp"),
+    REDUCTION("argmax"),
+    REDUCTION("var"),
+    REDUCTION("std"),
+    {"sum", "p:bool:70,19", "'in': ['p'], 'dim': 0"},
+    {"argmax", "i:i32<3:7,19", "'in': ['i'], 'dim': 1"},
+    {"topk", "x:3,70,5", "'in': ['x'], 'k': 19, 'dim': 1", .out = "['y', 'at']"},
+    {"topk", "x:bf16:3,900", "'in': ['x'], 'k': 900, 'largest': false", .out = "['values', 'y']"},
+    {"sort", "x:3,70,5", "'in': ['x'], 'dim': 1", .out = "['y', 'at']"},
+    {"sort", "x:bf16:3,900", "'in': ['x'], 'descending': true", .out = "['values', 'y']"},
+    {"sort", "i:i32<5:3,19", "'in': ['i']", .out = "['values', 'y']"},
+    {"sort", "p:bool:19,3", "'in': ['p'], 'dim': 0, 'descending': true", .out = "['y', 'at']"},
+    {"sort", "x:3,0", "'in': ['x']", .out = "['y', 'at']"},
+    {"cumsum", "x:5,7,19", "'in': ['x'], 'dim': 1"},
+    {"cumsum", "i:i32<9:5,19", "'in': ['i'], 'dim': -1"},
+    {"softmax", "x:5,7,19", "'in': ['x'], 'dim': 0"},
+    {"log_softmax", "x:5,7,19", "'in': ['x'], 'dim': -1"},
+    {"embedding", "ids:i64<5:3,7 table:5,19", "'in': ['ids', 'table']"},
+    {"embedding",
+     "ids:i64<5:3,7 table:5,19",
+     "'in': ['ids', 'table'], 'padding_idx': -2",
+     {.skip_slopes = true}},
+    // Thin products, whose gradients read the weight the other way.
+    {"linear", "x:7,131 w:135,131 b:135", "'in': ['x', 'w', 'b']", {.threads = 2, .skip_slopes = true}},
+    {"matmul", "x:1,9 w:9,2051", "'in': ['x', 'w']", {.storage = "bf16", .skip_slopes = true}},
+    {"linear", "x:f16:3,131 w:f16:129,131", "'in': ['x', 'w']"},
+    {"gather", "x:4,5,19 index:i32<5:3,9,19", "'in': ['x', 'index'], 'dim': 1"},
+    {"gather", "x:4,19 index:i32<19:4,23", "'in': ['x', 'index'], 'dim': -1"},
+    {"matmul", "x:2,1,7,5 w:3,5,19", "'in': ['x', 'w']"},
+    {"matmul", "x:19 w:19", "'in': ['x', 'w']"},
+    {"matmul", "i:i32<5:3,7 j:i32<5:7,19", "'in': ['i', 'j']"},
+    {"conv2d", "x:2,3,7,9 w:5,3,3,2 b:5", "'in': ['x', 'w', 'b'], 'stride': [3, 2]"},
+    {"conv2d", "x:2,4,7,6 w:6,2,3,2",
+     "'in': ['x', 'w'], 'padding': 1, 'dilation': [1, 2], 'stride': [2, 1], 'groups': 2"},
+    {"linear", "x:2,7,13 w:19,13 b:19", "'in': ['x', 'w', 'b']"},
+    {"layer_norm", "x:70,19 w:19 b:19", "'in': ['x', 'w', 'b']"},
+    {"rms_norm", "x:70,19 w:19", "'in': ['x', 'w']"},
+    {"dropout", "x:7,19", "'in': ['x'], 'p': 0.3", {.training = true}},
+    {"rope", "x:2,3,7,10 at:i32<50:2,7", "'in': ['x', 'at'], 'theta': 100"},
+    {"rope", "x:3,7,4", "'in': ['x'], 'interleaved': true, 'offset': 3, 'frequencies': [1, 0.3]"},
+    {"attention", QKV, "'in': ['q', 'k', 'v'], 'causal': true"},
+    {"attention", QKV " mask:bool:37,1", "'in': ['q', 'k', 'v', 'mask']"},
+    {"attention", QKV " bias:4,37,101", "'in': ['q', 'k', 'v', 'bias'], 'causal': true, 'scale': 0.7"},
+    {"attention", QKV, "'in': ['q', 'k', 'v'], 'dropout': 0.25", {.training = true}},
+    {"attention", "q:1,1,75,16 k:1,1,5,16", "'in': ['q', 'k', 'k'], 'causal': true"},
+    {"retention", "q:2,3,9,5 k:2,3,9,5 v:2,3,9,7", "'in': ['q', 'k', 'v']"},
+    {"retention", "q:1,2,199,5 k:1,2,199,5 v:1,2,199,3",
+     "'in': ['q', 'k', 'v'], 'decay': [0.99, 0.5], 'scale': 0.1"},
+    {"mse_loss", "x:3,19 z:19", "'in': ['x', 'z']"},
+    {"l1_loss", "x:3,19 z:3,19", "'in': ['x', 'z'], 'reduction': 'none'"},
+    {"cross_entropy", "x:3,5,19 t:i64<4:3,5", "'in': ['x', 't'], 'ignore_index': 2, 'label_smoothing': 0.1"},
+    {"cross_entropy", "x:5,19 pos:5,19", "'in': ['x', 'pos'], 'reduction': 'sum', 'label_smoothing': 0.1"},
+    // An empty batch, also broadcast against a batch of one.
+    {"attention", "q:0,2,7,5 k:1,2,9,5 v:0,2,9,3", "'in': ['q', 'k', 'v']"},
+    {"attention", "q:1,2,7,5 k:0,2,9,5", "'in': ['q', 'k', 'k'], 'causal': true"},
+    {"retention", "q:0,2,7,5 k:1,2,7,5", "'in': ['q', 'k', 'k']"},
+    {"retention", "q:1,2,0,5", "'in': ['q', 'q', 'q']"},
+    {"rope", "x:0,3,7,10 at:i32<50:0,7", "'in': ['x', 'at']"},
+    {"conv2d", "x:0,3,7,9 w:5,3,3,2 b:5", "'in': ['x', 'w', 'b'], 'padding': 1"},
+    {"matmul", "x:0,1,7,5 w:3,5,19", "'in': ['x', 'w']"},
+    {"linear", "x:0,7,13 w:19,13 b:19", "'in': ['x', 'w', 'b']"},
+    {"layer_norm", "x:0,19 w:19 b:19", "'in': ['x', 'w', 'b']"},
+    {"embedding", "ids:i64<5:0,7 table:5,19", "'in': ['ids', 'table']"},
+    {"gather", "x:4,19 index:i32<19:0,23", "'in': ['x', 'index'], 'dim': -1"},
+    {"topk", "x:0,70", "'in': ['x'], 'k': 19", .out = "['y', 'at']"},
+    {"cumsum", "x:0,19", "'in': ['x'], 'dim': 1"},
+    {"dropout", "x:0,19", "'in': ['x'], 'p': 0.3", {.training = true}},
+    {"cross_entropy", "x:0,19 t:i64<4:0", "'in': ['x', 't'], 'reduction': 'sum'"},
+};
+
+const int op_case_count = COUNT_OF(op_cases);
+
+const char *op_case_model(const OpCase *c) {
+    const char *node = FORMAT("{'out': %s, 'op': '%s', %s}", c->out ? c->out : "'y'", c->op, c->rest);
+    return small_model(c->sources, FORMAT("%s%s", c->before ? c->before : "", node));
+}

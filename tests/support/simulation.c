@@ -1,0 +1,156 @@
+#include "support/simulation.h"
+
+#include "ir/interpret.h"
+
+void simulation_open(Simulation *s, const EngineOptions *options, Goal goal) {
+    *s = (Simulation){0};
+    EXPECT(engine_open(&s->engine, options, &s->error), &s->error);
+    s->model = engine_lower(&s->engine, &(Request){goal}, &s->error);
+    EXPECT(s->model, &s->error);
+    s->context = engine_pass_context(&s->engine, s->model, goal, &s->error);
+}
+
+void simulation_close(Simulation *s) {
+    graph_free(s->step);
+    model_free(s->model);
+    engine_close(&s->engine);
+}
+
+static int64_t index_of(const Node *source) { return source->attrs[SOURCE_VALUE].i; }
+
+static const Scalar *setting_value(const Node *source) {
+    static const double settings[SETTING_FIRST_RANDOM_KEY] = {[SETTING_STEP] = 3,
+                                                              [SETTING_TOTAL_STEPS] = 10,
+                                                              [SETTING_LR] = 0.1,
+                                                              [SETTING_WEIGHT_DECAY] = 0.1,
+                                                              [SETTING_LOSS_SCALE] = 1};
+    int64_t index = index_of(source);
+    double number = index < SETTING_FIRST_RANDOM_KEY ? settings[index] : 1000003 * (double)index;
+    Scalar value = scalar_cast((Scalar){.f = number}, F32, source->dtype);
+    return arena_copy(&test_arena, &value, sizeof value);
+}
+
+static const Scalar *stored_values(const char *path, const Node *source) {
+    const double *numbers = read_tensor(path, source->name).values;
+    Scalar *values = NEW_ARRAY(&test_arena, Scalar, node_size(source));
+    for (int64_t i = 0; i < node_size(source); i++)
+        values[i] = scalar_cast((Scalar){.f = numbers[i]}, F32, source->dtype);
+    return values;
+}
+
+static const Scalar *make_source(Simulation *s, const Node *source) {
+    if (source->op == &op_setting) return setting_value(source);
+    bool is_state = source->op == &op_state;
+    if (!s->folder || is_state)
+        return seeded_values(&s->engine, &(TensorSpec){source->name, source->dtype, source->shape}, is_state);
+    const char *file = source->op == &op_input ? "inputs" : "weights";
+    return stored_values(FORMAT("%s/%s.safetensors", s->folder, file), source);
+}
+
+// The node of the whole step that a source of any graph stands for.
+static const Node *whole_source(const Simulation *s, const Node *source) {
+    for (Node **node = s->step->nodes.items; node < END_OF(s->step->nodes); node++)
+        if ((*node)->op == source->op && index_of(*node) == index_of(source)) return *node;
+    fail_test(FORMAT("the whole step does not read %s", source->name));
+}
+
+static const Scalar *feed_whole(void *context, const Node *source) {
+    Simulation *s = context;
+    const Scalar **values = &s->sources[whole_source(s, source)->id];
+    if (!*values) *values = make_source(s, whole_source(s, source));
+    return *values;
+}
+
+void simulation_run_whole(Simulation *s) {
+    EXPECT(s->step, &s->error);
+    s->sources = NEW_ARRAY(&test_arena, const Scalar *, s->step->nodes.count);
+    s->expected = interpret(s->step, (Feed){feed_whole, s}, &test_arena, &s->error);
+    EXPECT(s->expected, &s->error);
+}
+
+typedef struct {
+    Simulation *simulation;
+    Mesh mesh;
+    Arena *arena;
+} Rank;
+
+static bool holds_element(Split split, Mesh mesh, Shape whole, int64_t element) {
+    if (!split.over) return true;
+    int64_t unit = element / shape_span(whole, split.axis + 1, whole.rank) / split.inner % split.units;
+    Span share = split_share(split, mesh);
+    return unit >= share.first && unit < share.first + share.count;
+}
+
+// What the rank keeps of a value that is stored as `source` is.
+static const Scalar *own_part(const Rank *rank, const Node *source, const Scalar *values) {
+    if (source->op != &op_param && source->op != &op_state) return values;
+    const Signature *signature = &rank->simulation->model->signature;
+    const Variable *param = variable_of(signature, source);
+    Shape whole = whole_source(rank->simulation, source)->shape;
+    Scalar *part = NEW_ARRAY(rank->arena, Scalar, shape_size(whole));
+    int64_t count = 0;
+    for (int64_t i = 0; i < shape_size(whole); i++)
+        if (holds_element(param->splits[BY_TP], rank->mesh, whole, i) &&
+            holds_element(param->splits[BY_DATA], rank->mesh, whole, i))
+            part[count++] = values[i];
+    assert_int_equal(count, node_size(source));
+    return part;
+}
+
+static const Scalar *feed_rank(void *context, const Node *source) {
+    const Rank *rank = context;
+    return own_part(rank, source, feed_whole(rank->simulation, source));
+}
+
+static const double *as_numbers(const Scalar *values, const Node *node, Arena *arena) {
+    double *numbers = NEW_ARRAY(arena, double, node_size(node));
+    for (int64_t i = 0; i < node_size(node); i++) numbers[i] = scalar_number(values[i], node->dtype);
+    return numbers;
+}
+
+// Legalize drops such a root.
+static bool updates_nothing(const Rank *rank, const Root *root) {
+    if (root->kind != ROOT_UPDATE) return false;
+    return !variable_part_bytes(variable_of(&rank->simulation->model->signature, root->target), rank->mesh);
+}
+
+static const char *find_wrong_root(const Rank *rank, const SimulatedRank *run, double tolerance) {
+    const Simulation *s = rank->simulation;
+    for (int i = 0, next = 0; i < s->step->roots.count; i++) {
+        const Root *whole = &s->step->roots.items[i];
+        bool is_kept =
+            next < run->graph->roots.count && !strcmp(run->graph->roots.items[next].name, whole->name);
+        if (!is_kept && updates_nothing(rank, whole)) continue;
+        if (!is_kept) return FORMAT("rank %d lacks '%s'", rank->mesh.rank, whole->name);
+        const Scalar *result = run->results[next];
+        const Root *root = &run->graph->roots.items[next++];
+        const Node *value = root->value;
+        bool updates = root->kind == ROOT_UPDATE;
+        if (!shape_equal(value->shape, (updates ? root->target : whole->value)->shape))
+            return FORMAT("'%s' has the wrong shape on rank %d", root->name, rank->mesh.rank);
+        const Scalar *expected = updates ? own_part(rank, root->target, s->expected[i]) : s->expected[i];
+        double error = relative_error(as_numbers(result, value, rank->arena),
+                                      as_numbers(expected, value, rank->arena), node_size(value), 1e-3);
+        if (error > tolerance)
+            return FORMAT("'%s' is off by %g on rank %d", root->name, error, rank->mesh.rank);
+    }
+    return NULL;
+}
+
+const char *simulation_fault(Simulation *s, Graph *const *graphs, double tolerance) {
+    Arena arena = {0};
+    Error error = {0};
+    Mesh mesh = s->model->signature.mesh;
+    int count = mesh_size(mesh);
+    Rank *ranks = NEW_ARRAY(&arena, Rank, count);
+    SimulatedRank *runs = NEW_ARRAY(&arena, SimulatedRank, count);
+    for (mesh.rank = 0; mesh.rank < count; mesh.rank++) {
+        ranks[mesh.rank] = (Rank){s, mesh, &arena};
+        runs[mesh.rank] = (SimulatedRank){graphs[mesh.rank], {feed_rank, &ranks[mesh.rank]}};
+    }
+    const char *fault = interpret_ranks(runs, mesh, &arena, &error) ? NULL : FORMAT("%s", error.message);
+    for (int r = 0; r < count && !fault; r++) fault = find_wrong_root(&ranks[r], &runs[r], tolerance);
+    for (int r = 0; r < count; r++) graph_free(graphs[r]);
+    arena_free(&arena);
+    return fault;
+}
