@@ -19,3 +19,7 @@ class MachineError(Error, RuntimeError):
 
 class UnsupportedError(BadInputError):
     """A model uses what tpcc cannot express."""
+
+
+class MismatchError(UnsupportedError):
+    """An exported model does not give its original's results."""

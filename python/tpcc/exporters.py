@@ -1,15 +1,16 @@
 """Models from other frameworks, each written as a folder with model.json and model.safetensors."""
 
 import os
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors.numpy import save_file
 
-from tpcc.session import Array, Session
+from tpcc.export_check import staged
+from tpcc.keras_export import from_keras
+
+__all__ = ["from_keras", "from_torch"]
 
 PathLike = str | os.PathLike[str]
 
@@ -21,44 +22,26 @@ def from_torch(
     *,
     loss: str | None = None,
     train: Mapping[str, Any] | None = None,
+    check: bool = True,
 ) -> Path:
     """Exports the module in its present mode, so with dropout only if it is training.
 
     The example is a tensor, a tuple of arguments or a dict of keyword arguments. A result named `loss`, or
     else a scalar that comes first, is the loss. Otherwise `loss` may be cross_entropy, mse_loss or l1_loss,
     of the first result and a new input `targets`. `train` is the model file's block of that name.
+
+    With `check`, the export is run beside the module, and MismatchError names the first value or gradient
+    that differs. After any error the folder is as it was.
     """
+    from tpcc.torch_export.check import check as check_against
     from tpcc.torch_export.export import export
 
-    graph = export(module, example_inputs, loss, train)
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(graph.weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "model.json").write_text(graph.text(), encoding="utf-8")
-    return folder
-
-
-def _keras_weights(model: Any, prefix: str = "") -> Iterator[tuple[str, Array]]:
-    for layer in model.layers:
-        if hasattr(layer, "layers"):
-            yield from _keras_weights(layer, f"{prefix}{layer.name}.")
-            continue
-        for weight, value in zip(layer.weights, layer.get_weights(), strict=True):
-            # Only attention's have a layer of their own between.
-            inner = weight.path.split("/")[-2 if type(layer).__name__ == "MultiHeadAttention" else -1 :]
-            yield ".".join([prefix + layer.name, *inner]), np.ascontiguousarray(value, np.float32)
-
-
-def from_keras(model: Any, folder: PathLike) -> Path:
-    """A Sequential or Functional model of Keras 3, with its compiled loss, metrics and optimizer.
-
-    Its result is named `output`, and the loss takes the input `targets`.
-    """
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch, "keras.json")
-        source.write_text(model.to_json(indent=1))
-        Session().import_model(str(source), [], str(folder / "model.json"))
-    save_file(dict(_keras_weights(model)), folder / "model.safetensors", {"format": "pt"})
-    return folder
+    exported = export(module, example_inputs, loss, train)
+    with staged(Path(folder)) as scratch:
+        save_file(exported.graph.weights, scratch / "model.safetensors", {"format": "pt"})
+        exported.graph.write_model(scratch)
+        if check:
+            check_against(module, exported, scratch)
+        else:
+            exported.require_example_to_fit(module)
+    return Path(folder)

@@ -1,32 +1,41 @@
 """A compiled model: run, step, fit, generate and save."""
 
 import os
-import shutil
-import sys
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tpcc.errors import BadInputError
-from tpcc.session import Array, Arrays, Session, as_array
-from tpcc.text import Codec
+from tpcc.flags import Trait, as_flags, keywords_with, step_keywords
+from tpcc.history import History
+from tpcc.keras_style import is_list_of_inputs, name_targets, split_rows, take_keywords
+from tpcc.saving import CONFIG, MODEL, TOKENIZER, Settings, name_that_spares, split_flags, standalone_model
+from tpcc.session import Array, Arrays, Session, Training, as_array
+from tpcc.text import Codec, TokenizerSource
 
-History = dict[str, list[float]]
 PathLike = str | os.PathLike[str]
+LENGTHS = "tpcc.lengths"  # of each row, after which the loss ignores it
+DATA_SUFFIXES = (".safetensors", ".npz", ".npy", ".bin")
+RUN_FILE = re.compile(r"(model|checkpoint(-\d+)?)\.safetensors")
+KERAS_KEYWORDS = ("x", "y", "validation_data", "validation_split")
 
 
 @dataclass(frozen=True)
 class Source:
-    file: Path | None  # None if it was imported
-    tokenizer: Any
-    seed: int
-    has_length: bool  # so a schedule spans that many steps, and not each call of fit
+    """What compile knew of a model, and the library does not."""
+
+    inputs: set[Path]  # the user's own files, which a save must not replace
+    tokenizer: TokenizerSource | None
+    step_flags: dict[str, str]
+    is_plan: bool
+    is_config: bool  # so the config.json that travels with the weights is the model
+    loss: str | None
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Model:
     """Made by tpcc.compile. Inputs are given by name, as a mapping, or in the model's order."""
 
     def __init__(self, session: Session, plan: int, names: Mapping[str, list[str]], source: Source) -> None:
-        self.session, self._plan, self._source = session, plan, source
+        self.session, self._plan, self.source = session, plan, source
         self.inputs, self.outputs, self.metrics = names["inputs"], names["outputs"], names["metrics"]
         self.parameters, self._batched, self._loss = (
             names["parameters"],
@@ -51,7 +60,6 @@ class Model:
             names["loss"],
         )
         self.trainable = names["trainable"]
-        self._shuffler = np.random.default_rng(source.seed)
 
     def __enter__(self) -> "Model":
         return self
@@ -68,25 +76,36 @@ class Model:
 
     @cached_property
     def _codec(self) -> Codec:
-        return Codec(self._source.tokenizer, self._shape("logits")[-1])
+        return Codec(self.source.tokenizer, self._shape("logits")[-1])
 
-    def _named(self, ordered: Sequence[Any], named: Mapping[str, Any]) -> Arrays:
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return {name: len(self._shape(name)) for name in self.inputs}
+
+    def _named(self, ordered: Sequence[Any], named: Mapping[str, Any], y: Any = None) -> Arrays:
         if len(ordered) == 1 and isinstance(ordered[0], str | os.PathLike):
-            if "input_ids" not in self.inputs:
-                raise BadInputError("only a model with input_ids and targets takes a text file")
+            if "input_ids" not in self.inputs or y is not None:
+                raise BadInputError(
+                    "only a model with input_ids and targets takes a text file, and no y with it"
+                )
             return self._codec.windows(Path(ordered[0]), self._shape("input_ids")[-1])
-        values: dict[str, Any] = {}
+        values = dict(named)
         for given in ordered:
             free = [name for name in self.inputs if name not in values]
             if isinstance(given, Mapping):
-                values |= given
-            elif free:
-                values[free[0]] = given
-            else:
+                values = dict(given) | values
+            elif not free:
                 raise BadInputError(f"too many inputs: the model takes {', '.join(self.inputs)}")
-        return {
-            name: self._fitted(name, as_array(name, value)) for name, value in (values | dict(named)).items()
-        }
+            elif isinstance(given, list | tuple) and is_list_of_inputs(given, [self._ranks[n] for n in free]):
+                values |= zip(free, given, strict=False)
+            else:
+                values[free[0]] = given
+        if y is not None:
+            values |= name_targets(y, [name for name in self.inputs if name not in values], self._ranks)
+        return {name: self._fitted(name, as_array(name, value)) for name, value in values.items()}
+
+    def _data(self, ordered: Sequence[Any], named: Mapping[str, Any], keras: Mapping[str, Any]) -> Arrays:
+        return self._named(_positional(ordered, keras), named, keras.get("y"))
 
     def _fitted(self, name: str, array: Array) -> Array:
         """A column of labels may have a last axis of one."""
@@ -102,7 +121,7 @@ class Model:
 
         `outputs` may name any value, or grad.PARAMETER; `grads` adds all of those.
         """
-        arrays = self._named(inputs, named)
+        arrays = _without_lengths(self._named(inputs, named))
         if outputs is None:
             outputs = [*self.outputs, *(self._loss if len(arrays) == len(self.inputs) else [])]
         names = [outputs] if isinstance(outputs, str) else list(outputs)
@@ -118,7 +137,8 @@ class Model:
     def step(self, /, *inputs: Any, **named: Any) -> dict[str, float]:
         """Trains on one batch, and gives its loss, metrics, grad_norm and lr."""
         names = [*self._loss, *self.metrics, "grad_norm", "lr"]
-        return self._summary(self.session.step(self._plan, self._named(inputs, named), names))
+        arrays = _without_lengths(self._named(inputs, named))
+        return self._summary(self.session.step(self._plan, arrays, names))
 
     def _measure(self, data: Arrays, batch_size: int | None) -> tuple[int, int]:
         """How many rows there are, and how many make a batch."""
@@ -130,34 +150,75 @@ class Model:
         name = next(iter(rows))
         return rows[name], batch_size or self._shape(name)[0]
 
-    def _batches(
-        self, data: Arrays, batch_size: int | None, shuffle: bool = False
-    ) -> Iterator[tuple[Arrays, int]]:
+    def _batches(self, data: Arrays, batch_size: int | None) -> Iterator[Arrays]:
         rows, size = self._measure(data, batch_size)
-        order = self._shuffler.permutation(rows) if shuffle else None
         for first in range(0, rows, size):
-            chosen = slice(first, first + size) if order is None else order[first : first + size]
-            yield (
-                {n: a[chosen] if n in self._batched else a for n, a in data.items()},
-                min(size, rows - first),
-            )
+            yield {
+                name: array[first : first + size] if name in self._batched else array
+                for name, array in _without_lengths(data).items()
+            }
 
     def predict(self, /, *inputs: Any, batch_size: int | None = None, **named: Any) -> Arrays:
         """The outputs for any number of rows."""
-        parts = [
-            self.run(batch, outputs=self.outputs)
-            for batch, _ in self._batches(self._named(inputs, named), batch_size)
-        ]
+        keras = take_keywords("predict", named, self.inputs, ("x", "verbose"))
+        batches = self._batches(self._data(inputs, named, keras), batch_size)
+        parts = [self.run(batch, outputs=self.outputs) for batch in batches]
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in self.outputs}
 
     def evaluate(self, /, *inputs: Any, batch_size: int | None = None, **named: Any) -> dict[str, float]:
-        """The loss and the metrics for any number of rows, as means weighted by examples."""
+        """The loss and the metrics of any number of rows, as if they were one batch.
+
+        A language model also gets `perplexity` and `token_accuracy`.
+        """
         if not self._loss:
             raise BadInputError("the model has no loss")
-        batches = self._batches(self._named(inputs, named), batch_size)
-        return _means(
-            [(self._summary(self.run(b, outputs=self._loss + self.metrics)), n) for b, n in batches]
-        )
+        keras = take_keywords("evaluate", named, self.inputs, ("x", "y", "verbose", "return_dict"))
+        if not keras.get("return_dict", True):
+            raise BadInputError("evaluate always returns a dict, so return_dict cannot be False")
+        self.session.take_scores(self._plan)  # of an evaluation that was interrupted
+        for batch in self._batches(self._data(inputs, named, keras), batch_size):
+            self.session.evaluate(self._plan, batch)
+        return self.session.take_scores(self._plan)
+
+    def _fit_data(self, ordered: Sequence[Any], named: Mapping[str, Any], y: Any = None) -> Arrays | Path:
+        """A file of tensors or a folder of shards is the library's to read."""
+        is_path = len(ordered) == 1 and isinstance(ordered[0], str | os.PathLike) and not named and y is None
+        if is_path and self.source.tokenizer and _has_only_text_shards(Path(ordered[0])):
+            raise BadInputError(
+                f"the text in {ordered[0]} would be read as raw bytes, but the model has a tokenizer; "
+                "give one text file, or tokenize each with python/make_tokens.py"
+            )
+        if is_path and (Path(ordered[0]).suffix in DATA_SUFFIXES or Path(ordered[0]).is_dir()):
+            return Path(ordered[0])
+        return self._named(ordered, named, y)
+
+    def _spare_inputs(self, output: PathLike, what: str, data: Iterable[Path] = ()) -> None:
+        """The library guards the files that it reads, but text and the tokenizer are read here."""
+        tokenizer = self.source.tokenizer.file if self.source.tokenizer else None
+        target = Path(os.path.realpath(output))
+        for file in (*data, tokenizer):
+            if file and file.exists() and target.exists() and file.samefile(target):
+                raise BadInputError(f"{what} would replace {file}, which is an input; choose another path")
+
+    def _hold_out(
+        self, data: Arrays | Path, validation: Any, keras: Mapping[str, Any]
+    ) -> tuple[Arrays | Path, Arrays | Path]:
+        """The rows to train on, and those to validate on, if any."""
+        if validation is not None and "validation_data" in keras:
+            raise BadInputError("give either validation or validation_data")
+        validation, share = keras.get("validation_data", validation), keras.get("validation_split")
+        if validation is None and share:
+            if isinstance(data, Path):
+                raise BadInputError("validation_split needs arrays or text; give a second file as validation")
+            return split_rows(data, [*self._batched, LENGTHS], self._measure(data, None)[0], share)
+        if validation is None:
+            return data, {}
+        if share:
+            warnings.warn("validation_split is not used, since there is validation data", stacklevel=3)
+        is_pair = "validation_data" in keras and isinstance(validation, list | tuple) and len(validation) == 2
+        if is_pair:
+            return data, self._named([validation[0]], {}, validation[1])
+        return data, self._fit_data(validation if isinstance(validation, tuple) else [validation], {})
 
     def fit(
         self,
@@ -171,49 +232,66 @@ class Model:
         verbose: bool = False,
         **named: Any,
     ) -> History:
-        """Trains on arrays or a text file, for one epoch unless told otherwise.
+        """Trains on arrays or a file, for one epoch unless told otherwise, in the loop of `tpcc train`.
 
         The history has a mean for each epoch of `loss` and each metric, and of `val_loss` and so on if
         there is `validation` data. `step_loss` has each step's.
+
+        Unless the model has an input of that name, it also takes Keras's `x`, `y`, `validation_data` and
+        `validation_split`; the command's flags, such as `resume` and `save_every`, with `folder` for -o;
+        and a `callback`, which is given each Event and returns True to stop the run.
         """
         if (epochs is not None and steps is not None) or min(epochs or 0, steps or 0) < 0:
             raise BadInputError("give either epochs or steps, and not fewer than none")
-        data, history = self._named(inputs, named), defaultdict[str, list[float]](list)
-        held_out = (
-            None
-            if validation is None
-            else self._named(validation if isinstance(validation, tuple) else [validation], {})
+        spellings = (*KERAS_KEYWORDS, "folder", "callback", *keywords_with(Trait.OF_TRAIN))
+        given = take_keywords("fit", named, self.inputs, spellings)
+        keras = {name: given.pop(name) for name in KERAS_KEYWORDS if name in given}
+        folder, callback = given.pop("folder", None), given.pop("callback", None)
+        if callback and not isinstance(self.session, Session):
+            raise BadInputError("a callback runs on each rank, so start the script itself through mpirun")
+        if "eval_data" in given and (validation is not None or "validation_data" in keras):
+            raise BadInputError("give either eval_data or validation data")
+        ordered, validation = _positional(inputs, keras), given.pop("eval_data", validation)
+        if "data" in given and (ordered or named):
+            raise BadInputError("give either data or the inputs")
+        ordered = [given.pop("data")] if "data" in given else ordered
+        if "log" in given:
+            self._spare_inputs(
+                given["log"], "the log", _paths_in(ordered, validation, keras.get("validation_data"))
+            )
+        data = self._fit_data(ordered, named, keras.get("y"))
+        data, held_out = self._hold_out(data, validation, keras)
+        if batch_size is not None and batch_size < 1:
+            raise BadInputError("a batch needs at least one row")
+
+        length = {"epochs": 1 if epochs is None else epochs} if steps is None else {"steps": steps}
+        paths = {name: d for name, d in {"data": data, "eval_data": held_out}.items() if isinstance(d, Path)}
+        flags = as_flags({"no_shuffle": not shuffle} | length | paths | given)
+        rates = {name: str(value) for name, value in given.items() if name in step_keywords()}
+        note, files = self._saved_files(Path(folder), rates) if folder else ("", {})
+        training = Training(
+            flags=[*flags, *(["-o", os.fspath(folder)] if folder else [])],
+            data={} if isinstance(data, Path) else data,
+            held_out={} if isinstance(held_out, Path) else held_out,
+            batch_size=batch_size or 0,
+            note=note,
+            files=files,
+            verbose=verbose,
+            callback=callback,
         )
-        rows, size = self._measure(data, batch_size)
-        left = steps if steps is not None else (1 if epochs is None else epochs) * -(-rows // size)
-        if not self._source.has_length:
-            self.session.set("steps_left", self._plan, left)
-        for epoch in count(1):
-            if not left:
-                break
-            seen = []
-            for _, (batch, examples) in zip(range(left), self._batches(data, size, shuffle), strict=False):
-                report = self.step(batch)
-                seen.append(({name: report[name] for name in ("loss", *self.metrics)}, examples))
-                history["step_loss"].append(report["loss"])
-            left -= len(seen)
-            means = _means(seen)
-            if held_out:
-                means |= {
-                    f"val_{name}": mean for name, mean in self.evaluate(held_out, batch_size=size).items()
-                }
-            for name, mean in means.items():
-                history[name].append(mean)
-            if verbose and not self.session.rank():
-                print(
-                    f"epoch {epoch}:",
-                    *(f" {name} {mean:.5g}" for name, mean in means.items()),
-                    file=sys.stderr,
-                )
-        return dict(history)
+        # A callback may save the model or set the rate, and a run that is interrupted keeps its rates.
+        step_flags, before = self.source.step_flags, dict(self.source.step_flags)
+        step_flags.update(rates)
+        try:
+            return self.session.train(self._plan, training)
+        except BadInputError:
+            step_flags.clear()
+            step_flags.update(before)
+            raise
 
     def set_lr(self, lr: float) -> None:
-        self.session.set("lr", self._plan, lr)
+        self.session.set_lr(self._plan, lr)
+        self.source.step_flags["lr"] = repr(float(lr))
 
     def sample(
         self,
@@ -222,7 +300,7 @@ class Model:
         *,
         temperature: float | None = None,
         top_k: int = 0,
-        top_p: float = 0,
+        top_p: float | None = None,
         seed: int = 0,
         stop: Sequence[int] | None = None,
     ) -> list[Completion]:
@@ -232,7 +310,9 @@ class Model:
         ids = [self._codec.encode(p) if isinstance(p, str) else _token_ids(p) for p in prompts]
         if temperature is None:
             temperature = 1 if top_k or top_p else 0
-        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        if top_p == 0:  # only the likeliest token is left, but to the library a top_p of 0 is none
+            top_k = 1
+        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p or 0, "seed": seed}
         stops = None if stop is None else _token_ids(stop)
         tokens, logprobs, mask = self.session.generate(self._plan, ids, max_tokens, stops, settings)
         return [
@@ -260,15 +340,34 @@ class Model:
     def write(self, name: str, value: Any) -> None:
         self.session.write(name, as_array(name, value))
 
+    def _saved_files(self, folder: Path, rates: Mapping[str, str]) -> tuple[str, dict[str, bytes]]:
+        """The note, and the files beside the weights."""
+        source = self.source
+        files: dict[str, bytes] = {}
+
+        def add_file(wanted: str, contents: bytes) -> str:
+            name = name_that_spares(source.inputs, folder, wanted, contents)
+            files[name] = contents
+            return name
+
+        dims, flags = split_flags(self.session.flags(self._plan))
+        flags |= {**source.step_flags, **rates}
+        serialized = source.tokenizer.serialized() if source.tokenizer else None
+        tokenizer = add_file(TOKENIZER, serialized) if serialized else None
+        if source.is_config:
+            settings = Settings(CONFIG, tokenizer, source.loss, dims, flags)
+        else:
+            text = standalone_model(self.session.sources(self._plan), dims, with_library=source.is_plan)
+            settings = Settings(add_file(MODEL, text), tokenizer, flags=flags)
+        return settings.as_note(), files
+
     def save(self, folder: PathLike) -> None:
-        """The weights, with the model's file or its Hugging Face config and tokenizer."""
-        self.session.use_file("save", os.fspath(folder))
-        file, copy = self._source.file, Path(folder, "model.json")
-        if file and file.exists() and not self.session.rank() and not (copy.exists() and copy.samefile(file)):
-            shutil.copyfile(file, copy)
+        """The weights, with all that compile needs to open the folder as the same model."""
+        self.session.save(os.fspath(folder), *self._saved_files(Path(folder), {}))
 
     def save_checkpoint(self, path: PathLike) -> None:
         """The weights, the optimizer's state and the count of steps."""
+        self._spare_inputs(path, "the checkpoint")
         self.session.use_file("save_checkpoint", os.fspath(path))
 
     def load_checkpoint(self, path: PathLike) -> None:
@@ -283,6 +382,25 @@ def _token_ids(given: Any) -> Array:
     return ids
 
 
-def _means(seen: Sequence[tuple[Mapping[str, float], int]]) -> dict[str, float]:
-    total = sum(examples for _, examples in seen)
-    return {name: sum(values[name] * examples for values, examples in seen) / total for name in seen[0][0]}
+def _positional(ordered: Sequence[Any], keras: Mapping[str, Any]) -> Sequence[Any]:
+    if "x" in keras and ordered:
+        raise BadInputError("x is given twice: by position, and by name")
+    return [keras["x"]] if "x" in keras else ordered
+
+
+def _paths_in(*sources: Any) -> list[Path]:
+    """Each source of data may be a path, or a sequence that begins with one."""
+    firsts = (source[0] if isinstance(source, list | tuple) and source else source for source in sources)
+    return [Path(first) for first in firsts if isinstance(first, str | os.PathLike)]
+
+
+def _has_only_text_shards(path: Path) -> bool:
+    """The library reads a folder's .txt files if it has no tensors but a run's own."""
+    files = path.iterdir() if path.is_dir() else ()
+    suffixes = {file.suffix for file in files if not RUN_FILE.fullmatch(file.name)}
+    return ".txt" in suffixes and suffixes.isdisjoint(DATA_SUFFIXES)
+
+
+def _without_lengths(data: Arrays) -> Arrays:
+    """They only save time, and only in the training loop."""
+    return {name: array for name, array in data.items() if name != LENGTHS}

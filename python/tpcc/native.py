@@ -12,6 +12,7 @@ MAX_RANK = 8
 FAILURES = {1: DivergedError, 2: BadInputError, 3: MachineError, 75: KeyboardInterrupt}
 DTYPES = ("float32", "bfloat16", "float16", "int32", "int64", "bool")
 LISTS = ("inputs", "batched_inputs", "outputs", "loss", "metrics", "trainable")
+MOMENTS = ("step", "evaluation", "epoch", "save")
 
 
 class Tensor(ctypes.Structure):
@@ -21,6 +22,57 @@ class Tensor(ctypes.Structure):
         ("dtype", c_int),
         ("rank", c_int),
         ("shape", c_int64 * MAX_RANK),
+    )
+
+
+class File(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("data", POINTER(ctypes.c_char)), ("size", c_size_t))
+
+
+class Setting(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", c_char_p))
+
+
+class FlagInfo(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("traits", ctypes.c_uint))
+
+
+class Score(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", c_double))
+
+
+class Data(ctypes.Structure):
+    _fields_ = (
+        ("tensors", POINTER(Tensor)),
+        ("count", c_size_t),
+        ("bind_rows", c_void_p),
+        ("rows", c_int64),
+        ("batch_size", c_int64),
+    )
+
+
+class Event(ctypes.Structure):
+    _fields_ = (
+        ("moment", c_int),
+        *((name, c_int64) for name in ("step", "total_steps", "epoch", "examples", "tokens")),
+        *((name, c_double) for name in ("grad_norm", "lr", "seconds")),
+        ("scores", POINTER(Score)),
+        ("count", c_size_t),
+    )
+
+
+EventHandler = ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(Event))
+
+
+class Training(ctypes.Structure):
+    _fields_ = (
+        ("data", Data),
+        ("eval_data", Data),
+        ("on_event", EventHandler),
+        ("user", c_void_p),
+        ("note", c_char_p),
+        ("files", POINTER(File)),
+        ("file_count", c_size_t),
     )
 
 
@@ -57,7 +109,10 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "import": (c_int, [c_char_p, _FLAGS, c_char_p]),
     "compile": (c_int, [c_char_p, _FLAGS, POINTER(c_void_p)]),
     "load": (c_int, [_FLAGS]),
+    "source": (File, [c_int]),
+    "flag": (Setting, [c_int]),
     "save": (c_int, [c_char_p]),
+    "save_with": (c_int, [c_char_p, c_char_p, POINTER(File), c_size_t]),
     "save_checkpoint": (c_int, [c_char_p]),
     "load_checkpoint": (c_int, [c_char_p]),
     "param_name": (c_char_p, [c_int]),
@@ -68,8 +123,10 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "describe": (c_int, [_TENSOR]),
     "run": (c_int, [_TENSOR, c_size_t]),
     "step": (c_int, [_TENSOR, c_size_t]),
+    "evaluate": (c_int, []),
+    "take_scores": (c_int, [POINTER(POINTER(Score)), POINTER(c_size_t)]),
+    "train": (c_int, [_FLAGS, POINTER(Training)]),
     "set_lr": (c_int, [c_double]),
-    "set_steps_left": (c_int, [c_int64]),
     "generate": (c_int, [POINTER(Prompt), c_size_t, POINTER(Sampling), POINTER(Completions)]),
 }
 
@@ -90,4 +147,5 @@ def library() -> ctypes.CDLL:
         function = getattr(loaded, f"tpcc_{name}")
         function.restype, function.argtypes = result, [c_void_p, *arguments]
     loaded.tpcc_create.restype = c_void_p
+    loaded.tpcc_known_flag.restype, loaded.tpcc_known_flag.argtypes = FlagInfo, [c_int]
     return loaded

@@ -13,6 +13,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import warnings
 import weakref
 from collections.abc import Callable
@@ -24,12 +26,16 @@ from typing import Any
 from tpcc.errors import Error, MachineError
 from tpcc.session import Session
 
-MPIRUN = ["--quiet", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
+MPIRUN = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
+QUIET = {"OMPI_MCA_orte_execute_quiet": "1"}  # Open MPI 5 refuses the flag --quiet
+JOB_SIZES = ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE", "MPI_LOCALNRANKS"]
 LOCAL_ONLY = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+CALL_OFF = pickle.dumps(None)  # asks a rank to end the training or generation in hand
+PATIENCE = 30  # seconds
 
 
 def is_launched() -> bool:
-    return any(int(os.environ.get(name, 1)) > 1 for name in ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+    return any(int(os.environ.get(name, 1)) > 1 for name in JOB_SIZES)
 
 
 def _stop(launcher: subprocess.Popen[bytes], connections: list[Connection]) -> None:
@@ -59,7 +65,7 @@ class Ranks:
             paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
             launcher = subprocess.Popen(
                 ["mpirun", *MPIRUN, *LOCAL_ONLY, "--host", f"localhost:{count}", "-n", str(count), *worker],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"},
+                env=os.environ | QUIET | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"},
                 start_new_session=True,
             )
             self.close = weakref.finalize(self, _stop, launcher, self._connections)
@@ -71,20 +77,27 @@ class Ranks:
                         f"the ranks did not start: mpirun exited with status {launcher.returncode}"
                     )
 
-    def _ask(self, message: bytes) -> list[Any]:
+    def _ask(self, message: bytes, abandoned: threading.Event) -> list[Any]:
         answers: list[Any] = []
         waiting = list(self._connections)
         try:
             for connection in waiting:
                 connection.send_bytes(message)
+            answered_at = time.monotonic()
             while waiting:
-                # A failure that strikes one rank alone leaves the others waiting for it.
-                ready = wait(waiting, 30 if any(isinstance(result, Error) for result, _ in answers) else None)
-                if not ready:
-                    self.close()
-                    break
+                if abandoned.is_set():
+                    abandoned.clear()
+                    for connection in waiting:
+                        connection.send_bytes(CALL_OFF)
+                if ready := wait(waiting, 0.1):
+                    answered_at = time.monotonic()
                 answers += [connection.recv() for connection in waiting if connection in ready]
                 waiting = [connection for connection in waiting if connection not in ready]
+                # A failure that strikes one rank alone leaves the others waiting for it.
+                has_failed = any(isinstance(result, Error) for result, _ in answers)
+                if has_failed and time.monotonic() - answered_at > PATIENCE:
+                    self.close()
+                    break
         except (EOFError, OSError):
             self.close()
             raise MachineError("a rank was lost, or the model has been closed") from None
@@ -92,35 +105,42 @@ class Ranks:
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(*arguments: object) -> Any:
-            answers = self._courier.submit(self._ask, pickle.dumps((os.getcwd(), method, arguments))).result()
+            message, abandoned = pickle.dumps((os.getcwd(), method, arguments)), threading.Event()
+            try:
+                answers = self._courier.submit(self._ask, message, abandoned).result()
+            finally:
+                abandoned.set()
             for text in dict.fromkeys(text for _, said in answers for text in said):
                 warnings.warn(text, stacklevel=3)
             results = [result for result, _ in answers if result is not None]
             for result in results:
-                if isinstance(result, Exception):
+                if isinstance(result, BaseException):
                     raise result
             return results[0] if results else None
 
         return call
 
 
+def _answer(session: Session, folder: str, method: str, arguments: tuple[Any, ...]) -> tuple[Any, list[str]]:
+    os.chdir(folder)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        try:
+            result = getattr(session, method)(*arguments)
+            result = None if session.rank() else result
+        except (Exception, KeyboardInterrupt) as error:  # the script's to handle
+            result = error
+    return result, [str(warning.message) for warning in said]
+
+
 def serve() -> None:
     with socket.socket(socket.AF_UNIX) as link:
         link.connect(sys.argv[1])
         connection = Connection(link.detach())
-    session = Session()
-    while True:
-        try:
-            folder, method, arguments = connection.recv()
-        except (EOFError, OSError):
-            break
-        os.chdir(folder)
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            try:
-                result = getattr(session, method)(*arguments)
-                result = None if session.rank() else result
-            except Exception as error:  # the script's to handle
-                result = error
-        connection.send((result, [str(warning.message) for warning in said]))
+    # During a call, there is only something to read if it is called off, or the script has ended.
+    session = Session(is_called_off=connection.poll)
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            if call := connection.recv():
+                connection.send(_answer(session, *call))
     session.close()

@@ -2,11 +2,10 @@
 
 import ctypes
 import os
-import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import count, takewhile
 from typing import Any
@@ -16,10 +15,26 @@ from numpy.typing import NDArray
 
 from tpcc import native
 from tpcc.errors import BadInputError, MachineError
+from tpcc.history import Callback, Event, History, Recorder
+from tpcc.interrupts import Interrupts
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 Spec = tuple[str, tuple[int, ...]]  # a type and a shape
+
+
+@dataclass(frozen=True)
+class Training:
+    """A call to tpcc_train. Data that a flag names has no arrays."""
+
+    flags: list[str]
+    data: Arrays
+    held_out: Arrays
+    batch_size: int
+    note: str
+    files: dict[str, bytes]
+    verbose: bool
+    callback: Callback | None
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -45,6 +60,18 @@ def _tensor(name: str, array: Array) -> native.Tensor:
     )
 
 
+def _data(arrays: Arrays, batch_size: int) -> native.Data:
+    tensors = (native.Tensor * len(arrays))(*(_tensor(*named) for named in arrays.items()))
+    return native.Data(tensors, len(arrays), batch_size=batch_size)
+
+
+def _files(files: Mapping[str, bytes]) -> Any:
+    listed = (
+        native.File(n.encode(), ctypes.create_string_buffer(data), len(data)) for n, data in files.items()
+    )
+    return (native.File * len(files))(*listed)
+
+
 def _words(flags: Sequence[str]) -> Any:
     return (ctypes.c_char_p * (len(flags) + 1))(*map(os.fsencode, flags), None)
 
@@ -58,7 +85,7 @@ def _listed(name_at: Callable[[int], bytes | None]) -> list[str]:
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
         self._library, self._lock = native.library(), threading.RLock()
         self._context = self._library.tpcc_create()
         if not self._context:
@@ -67,17 +94,20 @@ class Session:
         self._inputs: list[list[str]] = []
         self._specs: dict[object, Spec] = {}
         said: list[bytes] = []
-        pressed: list[bool] = []
-        self._said, self._pressed = said, pressed
+        interrupts = Interrupts()
+        self._said, self._interrupts = said, interrupts
+        self._is_training = False
         self._handlers = (
             native.WarningHandler(lambda _, text: said.append(text)),
-            native.Poll(lambda _: len(pressed)),
+            native.Poll(lambda _: bool(interrupts) or is_called_off()),
         )
         self._library.tpcc_on_warning(self._context, self._handlers[0], None)
         self._library.tpcc_on_poll(self._context, self._handlers[1], None)
 
     def close(self) -> None:
         with self._lock:
+            if self._is_training:
+                raise BadInputError("a callback cannot close the model; return True to stop the run")
             self._library.tpcc_destroy(self._context)
             self._context = None
 
@@ -93,27 +123,13 @@ class Session:
                 self._context if plan is None else self._plans[plan], *arguments
             )
             message = self._library.tpcc_message(self._context).decode(errors="replace") if status else ""
-            while self._said:
-                warnings.warn(self._said.pop(0).decode(errors="replace"), stacklevel=2)
+            self._pass_on_warnings()
         if status:
             raise native.FAILURES[status](message)
 
-    @contextmanager
-    def _noting_interrupts(self) -> Iterator[None]:
-        """Python would raise KeyboardInterrupt inside the library's callback, where it would be lost."""
-        ours = threading.current_thread() is threading.main_thread()
-        if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
-        signal.signal(signal.SIGINT, lambda *_: self._pressed.append(True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            pressed = bool(self._pressed)
-            self._pressed.clear()
-        if pressed:
-            raise KeyboardInterrupt
+    def _pass_on_warnings(self) -> None:
+        while self._said:
+            warnings.warn(self._said.pop(0).decode(errors="replace"), stacklevel=3)
 
     def import_model(self, source: str, flags: Sequence[str], path: str) -> None:
         self._call("import", None, os.fsencode(source), _words(flags), os.fsencode(path))
@@ -130,14 +146,32 @@ class Session:
         self._inputs.append(names["inputs"])
         return len(self._plans) - 1, names
 
+    def _entries(self, function: str, plan: int) -> Iterator[Any]:
+        if not self._context:
+            raise BadInputError("the model has been closed")
+        entry_at = partial(getattr(self._library, f"tpcc_{function}"), self._plans[plan])
+        return takewhile(lambda entry: entry.name is not None, map(entry_at, count()))
+
+    def sources(self, plan: int) -> list[tuple[str, bytes]]:
+        """The model's file and then all that it includes, each with its name."""
+        with self._lock:
+            return [(os.fsdecode(f.name), f.data[: f.size]) for f in self._entries("source", plan)]
+
+    def flags(self, plan: int) -> list[tuple[str, str]]:
+        with self._lock:
+            return [(os.fsdecode(f.name), os.fsdecode(f.value)) for f in self._entries("flag", plan)]
+
+    def save(self, folder: str, note: str, files: Mapping[str, bytes]) -> None:
+        self._call("save_with", None, os.fsencode(folder), note.encode(), _files(files), len(files))
+
     def load(self, flags: Sequence[str]) -> None:
         self._call("load", None, _words(flags))
 
     def use_file(self, function: str, path: str) -> None:
         self._call(function, None, os.fsencode(path))
 
-    def set(self, setting: str, plan: int, value: float) -> None:
-        self._call(f"set_{setting}", plan, value)
+    def set_lr(self, plan: int, lr: float) -> None:
+        self._call("set_lr", plan, lr)
 
     def rank(self) -> int:
         return int(self._library.tpcc_rank(self._context))
@@ -176,6 +210,46 @@ class Session:
     def step(self, plan: int, inputs: Arrays, names: Sequence[str]) -> Arrays:
         return self._execute("step", plan, inputs, {name: np.empty((), np.float32) for name in names})
 
+    def train(self, plan: int, training: Training) -> History:
+        recorder = Recorder(training.verbose and not self.rank())
+
+        def on_event(event: Any) -> bool:
+            told = Event.of(event.contents)
+            self._pass_on_warnings()
+            recorder.record(told)
+            answer = training.callback(told) if training.callback else None
+            return isinstance(answer, bool | np.bool_) and bool(answer)
+
+        arguments = native.Training(
+            data=_data(training.data, training.batch_size),
+            eval_data=_data(training.held_out, training.batch_size),
+            on_event=native.EventHandler(lambda _, event: bool(self._interrupts.call(on_event, event))),
+            note=training.note.encode(),
+            files=_files(training.files),
+            file_count=len(training.files),
+        )
+        with self._lock:
+            if self._is_training:
+                raise BadInputError("a callback cannot call fit")
+            try:
+                self._is_training = True
+                with self._interrupts.deferred():
+                    self._call("train", plan, _words(training.flags), arguments)
+            finally:
+                self._is_training = False
+        return dict(recorder.history)
+
+    def evaluate(self, plan: int, inputs: Arrays) -> None:
+        with self._lock:
+            self._bind(plan, inputs)
+            self._call("evaluate", plan)
+
+    def take_scores(self, plan: int) -> dict[str, float]:
+        scores, length = ctypes.POINTER(native.Score)(), ctypes.c_size_t()
+        with self._lock:
+            self._call("take_scores", plan, ctypes.byref(scores), ctypes.byref(length))
+            return {scores[i].name.decode(): scores[i].value for i in range(length.value)}
+
     def read(self, name: str) -> Array:
         array = np.empty(self.describe(0, f"grad.{name}", {})[1], np.float32)
         self._call("read", None, _tensor(name, array))
@@ -199,6 +273,6 @@ class Session:
             sampling.stop, sampling.stop_count = stop.ctypes.data, len(stop)
         results = [np.zeros((len(prompts), max_tokens), dtype) for dtype in (np.int32, np.float32, np.bool_)]
         completions = native.Completions(max_tokens, *(result.ctypes.data for result in results))
-        with self._noting_interrupts():
+        with self._interrupts.deferred():
             self._call("generate", plan, given, len(prompts), sampling, completions)
         return results

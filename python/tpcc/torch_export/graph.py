@@ -2,14 +2,19 @@
 
 import json
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
 
 from tpcc.session import Arrays
+from tpcc.torch_export.problems import Unsupported
+from tpcc.torch_export.sizes import expression
 
+# Narrow integers are wrapped after each op, and float64 is only ever moved and rounded.
 DTYPES = {
     torch.bool: "bool",
     torch.int64: "i64",
@@ -18,10 +23,6 @@ DTYPES = {
     **dict.fromkeys([torch.float32, torch.float64], "f32"),
     **dict.fromkeys([torch.int32, torch.int16, torch.int8, torch.uint8], "i32"),
 }
-
-
-class Unsupported(Exception):
-    """Says what about an op cannot be expressed."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -40,6 +41,8 @@ class Value:
     name: str = ""
     module: str = ""
     example: Any = None  # a fake tensor, if PyTorch's graph had this value
+    varies: bool = False  # whether a gradient could pass through it to a parameter
+    problem: str = ""  # of a stand-in for what cannot be expressed
 
     @property
     def shape(self) -> list[Any]:
@@ -50,9 +53,13 @@ class Value:
         return len(self.shape)
 
     def entry(self) -> dict[str, Any]:
-        """Of topk's two results, it stands for the indices."""
-        out = [f"{self.name}.values", self.name] if self.op == "topk" else self.name
+        """Of topk's and sort's two results, it stands for the indices."""
+        out = [f"{self.name}.values", self.name] if self.op in ("topk", "sort") else self.name
         return {"out": out, "op": self.op, "in": self.operands} | self.attributes
+
+
+def is_varying(x: Any) -> bool:
+    return isinstance(x, Value) and x.varies
 
 
 @dataclass
@@ -60,6 +67,7 @@ class Graph:
     header: dict[str, Any] = field(default_factory=dict)
     footer: dict[str, Any] = field(default_factory=dict)
     symbols: dict[sympy.Symbol, str] = field(default_factory=dict)  # the dims' names
+    conditions: list[Any] = field(default_factory=list)  # on those symbols
     inputs: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     weights: Arrays = field(default_factory=dict)
@@ -71,7 +79,8 @@ class Graph:
         """Operands and attributes that are None are left out."""
         given = [x if isinstance(x, Value) else self.number(x) for x in operands if x is not None]
         settings = {key: self.setting(value) for key, value in attributes.items() if value is not None}
-        self.nodes.append(Value(op, given, settings, module=self.module))
+        varies = op not in ("detach", "incoming_gradient") and any(is_varying(x) for x in given)
+        self.nodes.append(Value(op, given, settings, module=self.module, varies=varies))
         return self.nodes[-1]
 
     def number(self, x: Any) -> Any:
@@ -81,35 +90,22 @@ class Graph:
     def setting(self, x: Any) -> Any:
         if isinstance(x, list | tuple):
             return [self.setting(item) for item in x]
-        if isinstance(x, torch.SymInt | torch.SymFloat):
-            return self.expression(x.node.expr)
+        if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
+            x = expression(x.node.expr, self.symbols)
         if isinstance(x, float) and math.isnan(x):
             raise Unsupported("a NaN constant")
         if isinstance(x, float) and math.isinf(x):
             return "1e999" if x > 0 else "-1e999"
         return x
 
-    def expression(self, e: Any) -> Any:
-        """A division that PyTorch would round stays exact, so tpcc refuses sizes that need the rounding."""
-        if e.is_number:
-            return int(e) if e.is_integer else self.setting(float(e))
-        if e.is_Symbol and e in self.symbols:
-            return self.symbols[e]
-        kind = type(e).__name__
-        parts = [str(self.expression(a)) if a.is_Atom else f"({self.expression(a)})" for a in e.args]
-        if kind in ("ToFloat", "Identity"):
-            return self.expression(e.args[0])
-        if kind.endswith("sqrt"):
-            return f"sqrt({self.expression(e.args[0])})"
-        if "Pow" in kind and e.args[1].is_number and (halves := 2 * float(e.args[1])).is_integer():
-            factors = [parts[0]] * int(abs(halves) // 2) + [f"sqrt({parts[0]})"] * int(halves % 2)
-            return ("*" if halves > 0 else "/").join(["1", *factors]).removeprefix("1*")
-        if e.is_Add or e.is_Mul or kind.endswith("Div"):
-            return ("+" if e.is_Add else "*" if e.is_Mul else "/").join(parts)
-        raise Unsupported(f"the size {e}, which depends on the data or on rounding")
+    def broken_conditions(self, sizes: Mapping[sympy.Symbol, int]) -> list[Any]:
+        return [condition for condition in self.conditions if not condition.subs(sizes)]
 
-    def live_nodes(self) -> list[Value]:
-        live = set(self.results.values())
+    def spell(self, conditions: list[Any]) -> list[str]:
+        return [expression(condition, self.symbols) for condition in conditions]
+
+    def live_nodes(self, results: Iterable[Value]) -> list[Value]:
+        live = set(results)
         for node in reversed(self.nodes):
             if node in live:
                 live.update(x for x in node.operands if isinstance(x, Value))
@@ -128,7 +124,7 @@ class Graph:
 
     def text(self) -> str:
         """One line for each input, parameter and node."""
-        nodes = self.live_nodes()
+        nodes = self.live_nodes(self.results.values())
         self.name_nodes(nodes)
 
         def dump(value: Any) -> str:
@@ -138,8 +134,12 @@ class Graph:
             return brackets[0] + ",".join(f"\n    {line}" for line in lines) + f"\n  {brackets[1]}"
 
         parts = {key: dump(value) for key, value in self.header.items()}
+        parts |= {"requires": dump(self.spell(self.conditions))} if self.conditions else {}
         for key, entries in (("inputs", self.inputs), ("params", self.params)):
             parts[key] = block("{}", [f"{dump(name)}: {dump(entry)}" for name, entry in entries.items()])
         parts["nodes"] = block("[]", [dump(node.entry()) for node in nodes])
         parts |= {key: dump(value) for key, value in self.footer.items()}
         return "{\n" + ",\n".join(f'  "{key}": {part}' for key, part in parts.items()) + "\n}\n"
+
+    def write_model(self, folder: Path) -> None:
+        (folder / "model.json").write_text(self.text(), encoding="utf-8")

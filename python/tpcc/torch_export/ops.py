@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from tpcc.torch_export.graph import Graph, Unsupported, Value, dtype_name
+from tpcc.torch_export.dtypes import NARROW_TYPES, converted
+from tpcc.torch_export.graph import Graph, Value, dtype_name
+from tpcc.torch_export.problems import Unsupported
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -31,8 +33,7 @@ def require(condition: object, what: str) -> None:
 
 def typed(g: Graph, x: Any, like: Any) -> Any:
     """In tpcc a whole number is an integer however it is spelled, so PyTorch's promotion is made explicit."""
-    same = not isinstance(x, Value) or dtype_name(x.example.dtype) == dtype_name(like.dtype)
-    return x if same else g.add("cast", x, dtype=dtype_name(like.dtype))
+    return converted(g, x, like.dtype)
 
 
 def reshaped(g: Graph, x: Value, shape: Any) -> Value:
@@ -50,24 +51,38 @@ def plain(op: str) -> Rule:
     return lambda g, y, *operands: g.add(op, *operands)
 
 
+def comparison(op: str) -> Rule:
+    """Beside a narrow integer, a number wraps too."""
+
+    def apply(g: Graph, y: Any, *operands: Any) -> Value:
+        common = torch.result_type(*(x.example if isinstance(x, Value) else like_number(x) for x in operands))
+        return g.add(op, *(converted(g, x, common) if common in NARROW_TYPES else x for x in operands))
+
+    return apply
+
+
+def like_number(x: Any) -> Any:
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(x), x)
+
+
 def same_names(make: Callable[[str], Rule], names: str) -> None:
     RULES.update({name: make(name) for name in names.split()})
 
 
-same_names(arithmetic, "neg abs exp log log1p sqrt rsqrt sin cos tanh sigmoid erf relu silu")
+same_names(arithmetic, "neg abs exp expm1 log log1p sqrt rsqrt sin cos tanh sigmoid erf relu silu")
 same_names(arithmetic, "mul pow maximum minimum")
-same_names(plain, "eq ne lt le gt ge logical_and logical_or logical_not detach matmul linear")
+same_names(plain, "logical_and logical_or logical_not matmul linear")
+same_names(comparison, "eq ne lt le gt ge")
 rule("mm bmm")(plain("matmul"))
 rule("alias clone contiguous lift_fresh_copy")(lambda g, y, x, *_: x)
 rule("reciprocal")(lambda g, y, x: g.add("div", 1, x))
-rule("logical_xor")(plain("ne"))
+rule("logical_xor")(lambda g, y, a, b: g.add("ne", typed(g, a, y), typed(g, b, y)))
 rule("gelu")(lambda g, y, x, kind: g.add("gelu", x, approximate=None if kind == "none" else kind))
 rule("_to_copy")(lambda g, y, x, *_: typed(g, x, y))
 rule("copy")(lambda g, y, _, x, *__: g.add("expand", typed(g, x, y), shape=list(y.shape)))
 rule("where")(lambda g, y, c, a, b: g.add("where", c, typed(g, a, y), typed(g, b, y)))
 rule("masked_fill")(lambda g, y, x, mask, value: g.add("where", mask, typed(g, value, y), x))
 rule("leaky_relu")(lambda g, y, x, slope: g.add("where", g.add("gt", x, 0), x, g.add("mul", x, slope)))
-rule("expm1")(lambda g, y, x: g.add("sub", g.add("exp", x), 1))
 rule("isnan")(lambda g, y, x: g.add("ne", x, x))
 rule("isinf")(lambda g, y, x: g.add("eq", g.add("abs", x), math.inf))
 rule("sign")(
@@ -97,37 +112,29 @@ RULES |= {"add": with_alpha("add"), "sub": with_alpha("sub")}
 RULES |= {f"bitwise_{op}": on_booleans(f"logical_{op}") for op in ("and", "or", "not")}
 
 
-@rule("div")
-def divide(g: Graph, y: Any, a: Any, b: Any, rounding: str | None = None) -> Value:
-    require(rounding is None, "with a rounding mode")
-    return g.add("div", typed(g, a, y), typed(g, b, y))
-
-
-@rule("clamp hardtanh")
-def clamp(g: Graph, y: Any, x: Value, low: Any, high: Any) -> Value:
-    x = typed(g, x, y)
-    if not isinstance(low, Value) and not isinstance(high, Value):
-        return g.add("clamp", x, min=low, max=high)
-    x = x if low is None else g.add("maximum", x, low)
-    return x if high is None else g.add("minimum", x, high)
-
-
-@rule("softplus")
-def softplus(g: Graph, y: Any, x: Value, beta: float, threshold: float) -> Value:
-    require(threshold == 20, "with another threshold")
-    return g.add("softplus", x) if beta == 1 else g.add("div", g.add("softplus", g.add("mul", x, beta)), beta)
-
-
-@rule("elu")
-def elu(g: Graph, y: Any, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    below = g.add("sub", g.add("exp", g.add("mul", g.add("clamp", x, max=0), input_scale)), 1)
-    return g.add("mul", g.add("where", g.add("gt", x, 0), x, g.add("mul", below, alpha)), scale)
-
-
 @rule("dropout native_dropout")
 def dropout(g: Graph, y: Any, x: Value, p: float, training: bool | None) -> Any:
     dropped = g.add("dropout", x, p=p) if training is not False and p else x
     return [dropped, None] if isinstance(y, tuple | list) else dropped
+
+
+# Gradients
+
+
+@rule("detach")
+def detached(g: Graph, y: Any, x: Value) -> Value:
+    return g.add("detach", x) if x.varies else x
+
+
+rule("tpcc::incoming_gradient")(plain("incoming_gradient"))
+
+
+@rule("tpcc::custom_gradient")
+def custom_gradient(
+    g: Graph, y: Any, value: Value, incoming: Value, sources: list[Value], gradients: list[Value]
+) -> Value:
+    pairs = [x for pair in zip(sources, gradients, strict=True) if pair[0].varies for x in pair]
+    return g.add("custom_gradient", value, incoming, *pairs) if pairs else detached(g, y, value)
 
 
 # Shapes and sources
@@ -144,6 +151,7 @@ rule("empty empty_permuted empty_strided")(lambda g, y, *_: filled(g, y, 0))
 def filled(g: Graph, y: Any, value: Any) -> Value:
     if isinstance(value, Value):
         return g.add("expand", typed(g, value, y), shape=list(y.shape))
+    value = typed(g, value, y)
     return g.add(
         "full",
         shape=list(y.shape),
@@ -283,10 +291,49 @@ def index(g: Graph, y: Any, x: Value, listed: list[Value | None]) -> Value:
     return reshaped(g, look_up(g, x, indices, max(indices) - min(indices) < len(indices)), y.shape)
 
 
+@rule("index_put")
+def index_put(g: Graph, y: Any, x: Value, listed: list[Value | None], value: Value, adds: bool) -> Value:
+    """x[mask] = number"""
+    *skipped, mask = listed
+    if mask is None or any(skipped) or mask.example.dtype != torch.bool or value.rank or adds:
+        raise Unsupported("of anything but one number under a mask")
+    spread = reshaped(g, mask, [*mask.shape, *[1] * (x.rank - len(skipped) - mask.rank)])
+    return g.add("where", spread, typed(g, value, y), x)
+
+
+@rule("scatter.value")
+def scatter_number(g: Graph, y: Any, x: Value, dim: int, index: Value, value: Any) -> Value:
+    """The usual way to make one-hot rows."""
+    dim %= x.rank
+    others = [
+        str(a) == str(b) for axis, (a, b) in enumerate(zip(x.shape, index.shape, strict=True)) if axis != dim
+    ]
+    require(all(others), "with an index that covers only part of the other axes")
+    places = reshaped(g, g.add("arange", end=x.shape[dim]), [-1, *[1] * (x.rank - dim)])
+    checked = g.add(
+        "embedding", index, g.add("full", shape=[x.shape[dim], 1], value=1)
+    )  # that it is in range
+    hits = g.add("eq", g.add("unsqueeze", index, dim=dim), places)
+    ones = g.add("unsqueeze", reshaped(g, checked, index.shape), dim=dim)
+    count = g.add("sum", g.add("where", hits, ones, 0), dim=dim + 1)
+    return g.add("where", g.add("gt", count, 0), typed(g, value, y), x)
+
+
 @rule("topk")
 def topk(g: Graph, y: Any, x: Value, k: Any, dim: int, largest: bool, _: bool) -> list[Value]:
     places = g.add("topk", x, k=k, dim=dim, largest=largest)
     return [g.add("gather", x, places, dim=dim), places]
+
+
+@rule("sort.default")
+def sort(g: Graph, y: Any, x: Value, dim: int, descending: bool) -> list[Value]:
+    places = g.add("sort", x, dim=dim, descending=descending)
+    return [g.add("gather", x, places, dim=dim), places]
+
+
+@rule("sort.stable")
+def stable_sort(g: Graph, y: Any, x: Value, _: bool, dim: int, descending: bool) -> Any:
+    return sort(g, y, x, dim, descending)
 
 
 # Reductions
@@ -312,9 +359,15 @@ rule("any")(
 rule("cumsum")(lambda g, y, x, dim, _: g.add("cumsum", typed(g, x, y), dim=dim))
 rule("softmax _softmax _safe_softmax")(lambda g, y, x, dim, *_: g.add("softmax", typed(g, x, y), dim=dim))
 rule("log_softmax _log_softmax")(lambda g, y, x, dim, *_: g.add("log_softmax", typed(g, x, y), dim=dim))
-rule("var.correction")(
-    lambda g, y, x, dim, correction, keepdim: g.add("var", x, dim=dim, keepdim=keepdim, correction=correction)
-)
+
+
+def spread(op: str) -> Rule:
+    return lambda g, y, x, dim, correction, keepdim: g.add(
+        op, x, dim=dim, keepdim=keepdim, correction=correction
+    )
+
+
+RULES |= {"var.correction": spread("var"), "std.correction": spread("std")}
 
 
 def extreme(sign: int) -> Rule:
@@ -330,11 +383,31 @@ def extreme(sign: int) -> Rule:
 RULES |= {"max.dim": extreme(1), "min.dim": extreme(-1)}
 
 
-@rule("linalg_vector_norm")
-def vector_norm(g: Graph, y: Any, x: Value, order: float, dim: Any, keepdim: bool, _: Any) -> Value:
+def norm(g: Graph, x: Value, order: float, dim: Any, keepdim: bool) -> Value:
     require(order in (1, 2), "of an order other than 1 or 2")
     total = g.add("sum", g.add("abs", x) if order == 1 else g.add("mul", x, x), dim=dim, keepdim=keepdim)
-    if order == 1:
-        return total
-    is_zero = g.add("eq", total, 0)  # where PyTorch's gradient is 0, not NaN
+    return total if order == 1 else root_of_squares(g, total)
+
+
+def root_of_squares(g: Graph, total: Value) -> Value:
+    is_zero = g.add("le", total, 0)  # where PyTorch's gradient is 0, not NaN
     return g.add("where", is_zero, 0, g.add("sqrt", g.add("where", is_zero, 1, total)))
+
+
+rule("linalg_vector_norm")(
+    lambda g, y, x, order, dim, keepdim, _: norm(g, typed(g, x, y), order, dim, keepdim)
+)
+
+
+@rule("_cdist_forward")
+def distances(g: Graph, y: Any, a: Value, b: Value, order: float, _: Any) -> Value:
+    return norm(
+        g, g.add("sub", g.add("unsqueeze", a, dim=-2), g.add("unsqueeze", b, dim=-3)), order, -1, False
+    )
+
+
+@rule("_euclidean_dist")
+def distances_by_products(g: Graph, y: Any, a: Value, b: Value) -> Value:
+    b = g.add("transpose", b, dim0=-2, dim1=-1)
+    squares = (g.add("sum", g.add("mul", x, x), dim=dim, keepdim=True) for x, dim in ((a, -1), (b, -2)))
+    return root_of_squares(g, g.add("sub", g.add("add", *squares), g.add("mul", g.add("matmul", a, b), 2)))

@@ -1,7 +1,7 @@
 """Runs torch.export, with the batch and the lengths left open."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,31 +9,33 @@ from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tpcc.errors import UnsupportedError
+from tpcc.torch_export.functions import tracing_functions
+from tpcc.torch_export.gradients import GradientStops, around_calls, list_backward_hooks
+from tpcc.torch_export.problems import Refusal, cannot_express, located
+from tpcc.torch_export.sizes import (
+    distances_at_any_size,
+    noting_branches,
+    squeeze_conditions,
+    trace_conditions,
+)
+from tpcc.torch_export.state import plainly, preserved
 
 # Only these of PyTorch's composites are kept whole. Rules for the rest meet what they decompose into.
-KEPT_WHOLE = """linear matmul layer_norm rms_norm group_norm dropout scaled_dot_product_attention softmax
-    log_softmax cross_entropy_loss mse_loss l1_loss gelu silu softplus elu leaky_relu masked_fill logsumexp
-    baddbmm"""
+HAVE_FAST_KERNELS = """linear matmul layer_norm rms_norm group_norm dropout scaled_dot_product_attention
+    softmax log_softmax cross_entropy_loss mse_loss l1_loss gelu silu softplus elu leaky_relu masked_fill
+    logsumexp baddbmm"""
+# Their decompositions have another gradient, at a kink or where they saturate, or lose digits.
+DIFFER_IN_PIECES = """detach std.correction hardsigmoid hardswish celu log_sigmoid_forward logaddexp logit
+    sinc xlogy special_xlog1py special_entr binary_cross_entropy binary_cross_entropy_with_logits
+    _euclidean_dist"""
+KEPT_WHOLE = f"{HAVE_FAST_KERNELS} {DIFFER_IN_PIECES}".split()
 
 
-@contextmanager
-def plainly(module: torch.nn.Module) -> Iterator[None]:
-    """Without PyTorch's fused path for inference, or the cache that transformers would return."""
-    configs = {
-        id(m.config): m.config
-        for m in module.modules()
-        if getattr(getattr(m, "config", None), "use_cache", False)
-    }
-    fused = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        for config in configs.values():
-            config.use_cache = False  # type: ignore[union-attr]
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
-        for config in configs.values():
-            config.use_cache = True  # type: ignore[union-attr]
+@dataclass
+class Trace:
+    program: ExportedProgram
+    conditions: list[Any]  # on the symbols of its sizes
+    frozen: list[str]  # the parameters whose gradient the module turns off, and leaves off
 
 
 def split_example(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -48,13 +50,12 @@ def batch_size(example: Any) -> int | None:
     )
 
 
-def trace(module: torch.nn.Module, example: Any) -> ExportedProgram:
-    """An axis that the module fixes, such as a width, becomes static by itself."""
+def open_example(example: Any, doubles: bool) -> tuple[Any, Any, Any]:
+    """Copies of its arguments, and their open axes. One that the module fixes becomes static by itself."""
     args, kwargs = split_example(example)
-    # PyTorch would take a batch of one to be fixed, and a tensor given twice to be one input.
-    doubles = batch_size(example) == 1
 
     def own_copy(x: Any) -> Any:
+        """PyTorch would take a tensor that is given twice to be one input."""
         if not isinstance(x, torch.Tensor):
             return x
         return (
@@ -66,14 +67,46 @@ def trace(module: torch.nn.Module, example: Any) -> ExportedProgram:
     for x in tree_leaves((args, kwargs)):
         if isinstance(x, torch.Tensor):
             shapes[x] = {axis: Dim.AUTO for axis in range(min(x.ndim, 2 if x.ndim < 4 else 1))}
+    return args, kwargs, shapes
+
+
+def decompositions() -> Any:
     table = torch.export.default_decompositions()
     for op in list(table.keys()):
-        if op.name().removeprefix("aten::").split(".")[0] in KEPT_WHOLE.split():
+        overload = op.name().removeprefix("aten::")
+        if overload in KEPT_WHOLE or overload.split(".")[0] in KEPT_WHOLE:
             del table[op]
-    try:
-        with plainly(module):
-            program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
-        decomposed: ExportedProgram = program.run_decompositions(table)
-        return decomposed
-    except Exception as error:  # its kinds are PyTorch's own business
-        raise UnsupportedError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+    return table
+
+
+def has_open_batch(program: ExportedProgram) -> bool:
+    given = program.graph_signature.user_inputs
+    inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in given]
+    batch = next(x.shape[0] for x in inputs if isinstance(x, torch.Tensor) and x.ndim)
+    return isinstance(batch, torch.SymInt) and not batch.node.expr.is_number
+
+
+def trace(module: torch.nn.Module, example: Any) -> Trace:
+    if hooks := list(list_backward_hooks(module)):
+        raise cannot_express(module, hooks)
+    # PyTorch takes a batch of one to be fixed, so that is traced as two, unless the module fixes it anyway.
+    if batch_size(example) == 1 and has_open_batch((traced := trace_once(module, example, True)).program):
+        return traced
+    return trace_once(module, example, False)
+
+
+def trace_once(module: torch.nn.Module, example: Any, doubles: bool) -> Trace:
+    mode = GradientStops()
+    noted: list[Any] = []
+    with preserved(module), plainly(module), distances_at_any_size():
+        args, kwargs, shapes = open_example(example, doubles)
+        try:
+            with around_calls(module, mode), tracing_functions(mode), noting_branches(noted, mode.is_active):
+                program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+            noted += squeeze_conditions(program)
+            program = program.run_decompositions(decompositions())
+        except Refusal as refusal:
+            raise cannot_express(module, [located(refusal)]) from None
+        except Exception as error:  # its kinds are PyTorch's own business
+            raise UnsupportedError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+    return Trace(program, trace_conditions(program, noted), [mode.state[key] for key in mode.frozen])

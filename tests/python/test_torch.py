@@ -33,6 +33,8 @@ class Assorted(nn.Module):
             x
             + F.pad(x[:, :, 1:-1], (2, 0))
             + x[:, 0, :4].repeat(1, 2)[:, None]
+            + x.sort(descending=True).values
+            + x.sort(dim=1, stable=True).values
             + x.topk(2).values.sum(-1, True)
         )
         x = x + F.scaled_dot_product_attention(x, x.tanh(), x, is_causal=True) + x.std(-1, keepdim=True)
@@ -54,6 +56,20 @@ class Images(nn.Module):
 
     def forward(self, x, y):
         return F.mse_loss(self.layers(x), y)
+
+
+class Upsampling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.images = nn.Sequential(
+            nn.ConvTranspose2d(3, 4, 4, 2, 1),
+            nn.ConvTranspose2d(4, 6, (3, 2), (1, 3), (2, 0), (0, 2), groups=2, bias=False, dilation=(2, 1)),
+        )
+        self.along = nn.ConvTranspose1d(3, 2, 3, 2, 1, 1)
+
+    def forward(self, x, sequence):
+        image, longer = self.images(x), self.along(sequence.mT)
+        return {"image": image, "longer": longer, "loss": image.square().mean() + longer.square().mean()}
 
 
 class Encoder(nn.Module):
@@ -101,6 +117,11 @@ class FromTorch(unittest.TestCase):
     def test_convolutions(self):
         self.check(Images(), lambda b, _: {"x": torch.randn(b, 3, 9, 7), "y": torch.randn(b, 6)}, ["conv2d"])
 
+    def test_transposed_convolutions(self):
+        self.check(
+            Upsampling(), lambda b, t: {"x": torch.randn(b, 3, 4, 3), "sequence": torch.randn(b, t, 3)}
+        )
+
     def test_transformer_encoder_on_two_ranks(self):
         def batch(b, t):
             return {"src": torch.randn(b, t, 16), "padding": ~padded(b, t), "target": torch.randn(b, t, 16)}
@@ -146,11 +167,11 @@ class FromTorch(unittest.TestCase):
         class Odd(nn.Module):
             def forward(self, x):
                 x = torch.lgamma(x)
-                return torch.sort(x.relu()).values
+                return torch.cummax(x.relu(), 0).values
 
         with self.assertRaises(tpcc.UnsupportedError) as raised:
             tpcc.from_torch(Odd(), torch.randn(2, 3), self.folder / "none")
         self.assertRegex(
-            str(raised.exception), r"lgamma.*test_torch.py:\d+: x = torch.lgamma\(x\)\n.*sort.*py:\d+"
+            str(raised.exception), r"lgamma.*test_torch.py:\d+: x = torch.lgamma\(x\)\n.*cummax.*py:\d+"
         )
         self.assertFalse((self.folder / "none").exists())

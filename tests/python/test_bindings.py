@@ -88,6 +88,7 @@ class Bindings(unittest.TestCase):
         self.assertEqual(model.sample([[0], [0, 1, 2]], 3, stop=[3])[1].tokens.tolist(), [3])
 
     def test_ctrl_c_ends_a_call_and_leaves_the_model_usable(self):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         rows = np.zeros((8, 16), np.int32)
         for ranks in (1, 2):
             with tpcc.compile(GPT, dims=SMALL, fsdp=ranks) as model:
