@@ -175,6 +175,13 @@ def compare_generation(setup: Setup, model: PreTrainedModel) -> list[bool]:
     return [verdict(f"greedy tokens that differ, of 2 x {GREEDY_TOKENS}", differing, 0)]
 
 
+def decay_groups(model: PreTrainedModel) -> list[dict[str, Any]]:
+    """As in Trainer, biases and norms do not decay. They are the parameters that have one axis."""
+    matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
+    vectors = [parameter for parameter in model.parameters() if parameter.dim() == 1]
+    return [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+
+
 def compare_training(setup: Setup, model: PreTrainedModel, steps: int) -> list[bool]:
     settings: Any = json.loads((setup.scratch / "model.json").read_text())["train"]
     data, log, tuned = (setup.scratch / name for name in ("data.safetensors", "log.jsonl", "tuned"))
@@ -196,7 +203,7 @@ def compare_training(setup: Setup, model: PreTrainedModel, steps: int) -> list[b
     got = torch.tensor([json.loads(line)["loss"] for line in log.read_text().splitlines()])
 
     optimizer = torch.optim.AdamW(
-        model.parameters(), lr=settings["lr"], weight_decay=settings["weight_decay"]
+        decay_groups(model), lr=settings["lr"], weight_decay=settings["weight_decay"]
     )
     want = torch.empty(steps)
     for step in range(steps):

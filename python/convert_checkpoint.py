@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from spare_inputs import spare_inputs
 from torch import Tensor
 
 CONTAINERS = ["state_dict", "model_state_dict", "model", "module"]
@@ -99,10 +100,9 @@ def main() -> int:
     )
     args = parser.parse_args()
     try:
-        if not args.output.parent.is_dir() or args.output.resolve() == args.checkpoint.resolve():
-            raise ValueError(
-                f"cannot write {args.output}: it needs a folder that exists, and a name of its own"
-            )
+        if not args.output.parent.is_dir():
+            raise ValueError(f"cannot write {args.output}: it needs a folder that exists")
+        spare_inputs(args.output, [*list_files(args.checkpoint), *args.checkpoint.glob("*.json")])
         tensors = {
             name: x
             for path in list_files(args.checkpoint)

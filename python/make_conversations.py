@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 from safetensors.numpy import save
+from spare_inputs import files_of_model, spare_inputs
 from transformers import AutoTokenizer
 
 IGNORED = -100
@@ -131,6 +132,8 @@ def main() -> int:
     parser.add_argument("--template", type=Path, help="a Jinja chat template, in place of the tokenizer's")
     args = parser.parse_args()
     try:
+        templates = [args.template] if args.template else []
+        spare_inputs(args.output, [*args.files, *templates, *files_of_model(args.model)])
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         if args.template:
             tokenizer.chat_template = args.template.read_text(encoding="utf-8")

@@ -15,10 +15,12 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from spare_inputs import files_of_model, spare_inputs
 from tokenizers import Tokenizer
 
 PIECE_CHARACTERS = 1 << 20
 PIECES_AT_ONCE = 8
+RECORD_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -57,6 +59,8 @@ def tokenize(tokenizer: Tokenizer, paths: list[Path], separator: str | None) -> 
         raise ValueError(f"the tokenizer has no token {separator!r}")
     parts = []
     for path in paths:
+        if path.suffix.lower() in RECORD_SUFFIXES:
+            print(f"warning: {path} is taken as plain text, with its keys and punctuation", file=sys.stderr)
         remaining = pieces(path)
         try:
             while batch := list(islice(remaining, PIECES_AT_ONCE)):
@@ -78,6 +82,7 @@ def main() -> int:
     )
     args = parser.parse_args()
     try:
+        spare_inputs(args.output, [*args.texts, *files_of_model(args.tokenizer)])
         tokens = tokenize(load_tokenizer(args.tokenizer), args.texts, args.separator)
         with args.output.open("wb") as file:
             np.save(file, tokens)

@@ -20,10 +20,11 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "python"))
 import convert_checkpoint  # noqa: E402
 import make_conversations  # noqa: E402
+import make_tokens  # noqa: E402
 
 
 class InScratchFolder(unittest.TestCase):
@@ -155,3 +156,29 @@ class Schema(unittest.TestCase):
                 ),
                 name,
             )
+
+
+class Inputs(InScratchFolder):
+    def test_no_script_replaces_an_input(self):
+        Path("model").mkdir()
+        Path("model/pytorch_model.bin.index.json").write_text('{"weight_map": {"w": "shard.bin"}}')
+        for script, words, inputs in (
+            (make_tokens, "model a b", ["b", "model/tokenizer.json"]),
+            (make_conversations, "model a --template b", ["a", "b", "model/tokenizer_config.json"]),
+            (convert_checkpoint, "a", ["a"]),
+            (convert_checkpoint, "model", ["model/shard.bin"]),
+        ):
+            for name in inputs:
+                for link in (os.link, os.symlink):
+                    Path(name).write_text("mine")
+                    link(name, "out")
+                    self.assertIn("would replace the input", self.call(script, words, 2))
+                    self.assertEqual(Path(name).read_text(), "mine")
+                    Path("out").unlink()
+
+    def test_records_are_not_quietly_text(self):
+        Tokenizer(models.WordLevel({"?": 0}, "?")).save("tokenizer.json")
+        Path("rows.jsonl").write_text('{"text": "a"}')
+        self.assertIn(
+            "rows.jsonl is taken as plain text", self.call(make_tokens, "tokenizer.json rows.jsonl")
+        )
