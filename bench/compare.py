@@ -18,13 +18,16 @@ from typing import Any
 
 from workloads import ROOT, WORKLOADS, Workload, figures, prepare
 
-LOSS_TOLERANCE, ROUND_MS = 1e-3, 1500
+ROUND_MS = 1500
+LOSS_TOLERANCES = {"none": 1e-3, "bf16": 1e-2}  # by autocast
 # The peers are fastest when the allocator keeps its memory, in huge pages.
 TUNABLES = ("hugetlb=1", "mmap_max=0", "trim_threshold=17179869184", "arena_max=1")
 
 
 class Peer:
-    def __init__(self, name: str, folder: Path, steps: int, threads: int, stack: ExitStack) -> None:
+    def __init__(
+        self, name: str, folder: Path, steps: int, threads: int, stack: ExitStack, autocast: str = "none"
+    ) -> None:
         cache = folder / f"cache-{name}"
         cache.mkdir()
         environment = os.environ | {
@@ -34,7 +37,7 @@ class Peer:
             "JAX_PLATFORMS": "cpu",
             "OMP_NUM_THREADS": str(threads),
         }
-        command = [sys.executable, "-m", "peers.serve", name, str(folder), str(steps)]
+        command = [sys.executable, "-m", "peers.serve", name, str(folder), str(steps), autocast]
         self.name, pipe = name, subprocess.PIPE
         self.process = stack.enter_context(
             subprocess.Popen(command, cwd=ROOT / "bench", env=environment, stdin=pipe, stdout=pipe, text=True)
@@ -59,26 +62,31 @@ def spread(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def loss_gap(ours: list[float], peer: Peer) -> float:
+def loss_gap(ours: list[float], peer: Peer, autocast: str) -> float:
     gap = max(abs(a - b) / max(abs(b), 1) for a, b in zip(ours, peer.first["losses"], strict=True))
-    if not gap <= LOSS_TOLERANCE:
+    if not gap <= LOSS_TOLERANCES[autocast]:
         sys.exit(f"tpcc's losses are {ours}, but those of {peer.name} are {peer.first['losses']}")
     return float(gap)
 
 
 def measure(args: argparse.Namespace, name: str, workload: Workload, folder: Path) -> None:
     plan, start = folder / "model.plan", time.perf_counter()
-    command = [str(args.tpcc), "compile", *workload.arguments, "--target", "cpu", "-o", str(plan)]
+    flags = ["--target", "cpu", "--autocast", args.autocast]
+    command = [str(args.tpcc), "compile", *workload.arguments, *flags, "-o", str(plan)]
     cold = os.environ | {"TPCC_CACHE_DIR": str(folder / "cache")}
     subprocess.run(command, env=cold, check=True, capture_output=True)
     compile_seconds = time.perf_counter() - start
-    losses = prepare(args.tpcc, workload, folder, workload.checked_steps, "--target", "cpu")
+    losses = prepare(args.tpcc, workload, folder, workload.checked_steps, *flags)
     bench = [args.tpcc, "bench", plan, "--threads", args.threads, "--json", "--steps"]
     profile = figures(*bench, 1, "--profile", "--trace", folder / "trace.json")
     steps, ours = max(3, round(ROUND_MS / profile["step_ms"])), []
     with ExitStack() as stack:
-        peers = [Peer(peer, folder, workload.checked_steps, args.threads, stack) for peer in workload.peers]
-        gaps = [loss_gap(losses, peer) for peer in peers]
+        peers = [
+            Peer(peer, folder, workload.checked_steps, args.threads, stack, args.autocast)
+            for peer in workload.peers
+            if peer != "jax" or args.autocast == "none"  # it has no autocast
+        ]
+        gaps = [loss_gap(losses, peer, args.autocast) for peer in peers]
         for _ in range(args.rounds):
             ours.append(figures(*bench, steps))
             for peer in peers:
@@ -108,6 +116,7 @@ def measure(args: argparse.Namespace, name: str, workload: Workload, folder: Pat
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("--autocast", choices=LOSS_TOLERANCES, default="none")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tpcc", type=Path, default=ROOT / "build" / "tpcc")

@@ -1,4 +1,4 @@
-"""Keeps one peer ready between rounds: `python -m peers.serve PEER FOLDER STEPS`.
+"""Keeps one peer ready between rounds: `python -m peers.serve PEER FOLDER STEPS [AUTOCAST]`.
 
 It prints its first losses, and then times as many steps as each line of its input asks for.
 """
@@ -24,19 +24,23 @@ def time_steps(step: Callable[[], float], count: int) -> float:
     return statistics.median(times)
 
 
-def make_step(peer: str, folder: Path) -> Callable[[], float]:
+def make_step(peer: str, folder: Path, autocast: bool) -> Callable[[], float]:
     """Imports one framework only, so that the other takes no memory."""
     if peer == "jax":
         from peers import in_jax
 
         return in_jax.make_step(folder)
+    if peer.startswith("peft"):
+        from peers import in_peft
+
+        return in_peft.make_step(folder, compiled=peer == "peft-compile")
     from peers import in_torch
 
-    return in_torch.make_step(folder, compiled=peer == "compile")
+    return in_torch.make_step(folder, compiled=peer == "compile", autocast=autocast)
 
 
 def main() -> None:
-    step = make_step(sys.argv[1], Path(sys.argv[2]))
+    step = make_step(sys.argv[1], Path(sys.argv[2]), autocast=sys.argv[4:] == ["bf16"])
     start = time.perf_counter()
     losses = [step()]
     first_seconds = time.perf_counter() - start

@@ -1,0 +1,43 @@
+"""A LoRA step in peft, at its quickest on a CPU: a bf16 base under autocast, with fused AdamW."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import peft
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+
+def make_step(folder: Path, compiled: bool) -> Callable[[], float]:
+    settings = json.loads((folder / "lora.json").read_text())
+    train = json.loads((folder / "model.json").read_text())["train"]
+    base = AutoModelForCausalLM.from_pretrained(settings.pop("base"), dtype=torch.bfloat16)
+    model = peft.get_peft_model(base, peft.LoraConfig(**settings)).train()
+    first = load_file(folder / "first" / "model.safetensors")
+    adapters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for name, weight in adapters.items():
+        weight.data.copy_(first[name.removeprefix("base_model.model.").replace(".default", "")])
+    batch = {name: ids.long() for name, ids in load_file(folder / "batch.safetensors").items()}
+    optimizer = torch.optim.AdamW(
+        adapters.values(), train["lr"], weight_decay=train["weight_decay"], fused=True
+    )
+
+    def forward() -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(batch["input_ids"], use_cache=False).logits
+            return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+
+    find_loss = torch.compile(forward) if compiled else forward
+
+    def step() -> float:
+        loss = find_loss()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(adapters.values(), train["clip_norm"])
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss.item())
+
+    return step
