@@ -56,6 +56,11 @@ INLINE vf32 load_scales(const char *blocks, const int block_bytes) {
                      sizeof second);
     __asm__("vpermt2w %2, %1, %0" : "+v"(first) : "v"(places), "v"(second));
     __builtin_memcpy(&scales, &first, sizeof scales);
+#elif NATIVE_X86
+    // Compilers build this vector in memory, lane by lane, and the load then waits for the stores.
+    __asm__("vpbroadcastw %1, %0\n\tvpinsrw $4, %2, %0, %0\n\tvpshufhw $0, %0, %0"
+            : "=&x"(scales)
+            : "m"(*(const mem_f16 *)blocks), "m"(*(const mem_f16 *)(blocks + block_bytes)));
 #else
     for (i64 i = 0; i < LANES; i++) scales[i] = *(const mem_f16 *)(blocks + i / 4 * block_bytes);
 #endif
