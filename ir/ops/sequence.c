@@ -3,7 +3,7 @@
 
 #include "ir/ops/rules.h"
 
-enum { ROPE_THETA, ROPE_FREQUENCIES, ROPE_OFFSET, ROPE_INTERLEAVED };
+enum { ROPE_THETA, ROPE_FREQUENCIES, ROPE_OFFSET, ROPE_INTERLEAVED, ROPE_WIDTH, ROPE_SCALE };
 
 static Node *rope_frequencies(Builder *b, const Call *call, int half) {
     const Attr *listed = &call->attrs[ROPE_FREQUENCIES];
@@ -30,7 +30,7 @@ static Node *rope_angles(Builder *b, const Call *call, int half) {
     return ir_mul(b, shifted, rope_frequencies(b, call, half));
 }
 
-static Node *rotate(Builder *b, Node *x, Node *angle, bool interleaved) {
+static Node *rotate(Builder *b, Node *x, Node *angle, bool interleaved, double scale) {
     Shape shape = x->shape;
     int axis = shape.rank - 1;
     int64_t width = shape_last(shape) / 2;
@@ -40,6 +40,10 @@ static Node *rotate(Builder *b, Node *x, Node *angle, bool interleaved) {
         width = 1;
     }
     Node *cosine = ir_unary(b, &op_cos, angle), *sine = ir_unary(b, &op_sin, angle);
+    if (scale != 1) {
+        cosine = ir_scale(b, cosine, scale);
+        sine = ir_scale(b, sine, scale);
+    }
     Node *first = ir_slice(b, x, axis, 0, width), *second = ir_slice(b, x, axis, width, 2 * width);
     Node *turned[2];
     turned[0] = ir_sub(b, ir_mul(b, first, cosine), ir_mul(b, second, sine));
@@ -50,7 +54,9 @@ static Node *rotate(Builder *b, Node *x, Node *angle, bool interleaved) {
 static Node *lower_rope(Builder *b, const Call *call) {
     enum { LARGEST_SIZE = 1 << 20 };
     Node *x = call->in[0];
-    int64_t size = shape_last(x->shape);
+    int64_t whole = shape_last(x->shape),
+            size = call->attrs[ROPE_WIDTH].given ? call->attrs[ROPE_WIDTH].i : whole;
+    if (size < 0 || size > whole) return reject(b, "width must be from 2 to the size, %" PRId64, whole);
     if (!require_float(b, x, "the operand")) return &b->placeholder;
     if (x->shape.rank < 2 || size % 2 || !size || size > LARGEST_SIZE)
         return reject(b, "rope takes [..., positions, size] with an even size");
@@ -58,14 +64,18 @@ static Node *lower_rope(Builder *b, const Call *call) {
     if (builder_failed(b)) return angle;
     // Working in attention's own order of axes lets the transposes on both sides cancel.
     int heads = x->shape.rank == 4 ? 1 : 0, positions = 2 * heads;
-    Node *y = rotate(b, ir_transpose(b, x, heads, positions), ir_transpose(b, angle, heads, positions),
-                     call->attrs[ROPE_INTERLEAVED].i);
+    int last = x->shape.rank - 1;
+    x = ir_transpose(b, x, heads, positions);
+    Node *y = rotate(b, ir_slice(b, x, last, 0, size), ir_transpose(b, angle, heads, positions),
+                     call->attrs[ROPE_INTERLEAVED].i, call->attrs[ROPE_SCALE].f);
+    if (size < whole) y = ir_cat(b, (Node *[]){y, ir_slice(b, x, last, size, whole)}, 2, last);
     return ir_transpose(b, y, heads, positions);
 }
 
 static const Op op_rope = {"rope",
                            TAKES({"theta", ATTR_NUMBER, 10000}, {"frequencies", ATTR_NUMBERS},
-                                 {"offset", ATTR_NUMBER}, {"interleaved", ATTR_BOOL}),
+                                 {"offset", ATTR_NUMBER}, {"interleaved", ATTR_BOOL},
+                                 {"width", .computed = true}, {"scale", ATTR_NUMBER, 1}),
                            .operands = "x, positions?", .lower = lower_rope};
 
 // Retention runs in chunks: directly within one, and through a decayed state from one to the next.
