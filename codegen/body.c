@@ -130,12 +130,23 @@ bool *sweep_needs(const Kernel *k, int stage, Arena *arena) {
 void print_attention_shape(Printer *p) {
     const Attention *a = &p->kernel->attention;
     Arena arena = {0};
-    print_line(p,
-               "%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64
-               ", %d, %d, %s, %s,",
-               a->batch, a->heads, a->key_heads, a->queries, a->keys, a->size, a->value_size, a->causal,
-               a->cached, constant_of((Scalar){.f = a->scale}, F32, &arena),
-               constant_of((Scalar){.f = a->dropout}, F32, &arena));
+    const int64_t sizes[] = {a->batch,
+                             a->heads,
+                             a->key_heads,
+                             a->queries,
+                             a->keys,
+                             a->size,
+                             a->value_size,
+                             a->window,
+                             a->causal,
+                             a->cached,
+                             p->kernel->body.count > 0};
+    const double numbers[] = {a->scale, a->dropout, a->softcap};
+    Text line = {0};
+    for (int i = 0; i < COUNT_OF(sizes); i++) text_printf(&line, "%" PRId64 ", ", sizes[i]);
+    for (int i = 0; i < COUNT_OF(numbers); i++)
+        text_printf(&line, "%s, ", constant_of((Scalar){.f = numbers[i]}, F32, &arena));
+    print_line(p, "%s", text_finish(&line, &arena).data);
     print_line(p, "{");
     for (int i = 0; i < ATTENTION_ARGS; i++) {
         const int64_t *s = p->kernel->library_args.items[i].strides;

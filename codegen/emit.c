@@ -84,7 +84,8 @@ static int64_t intern_kernel(Emitter *e, Kernel **kernels, int count) {
     KernelKind kind = kernels[0]->kind;
     KernelInfo info = {.flops = kernels[0]->flops,
                        .bytes = kernels[0]->bytes,
-                       .multiplies = kind != KERNEL_LOOP && kind != KERNEL_BY_ROWS};
+                       .multiplies =
+                           kind == KERNEL_MATMUL || kind == KERNEL_GEMM || kind == KERNEL_ATTENTION};
     Text text = {0};
     if (count > 1)
         e->backend->print_batch(kernels, count, &info, &text);

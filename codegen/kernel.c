@@ -8,6 +8,7 @@ typedef struct {
     const Group *group;
     Kernel *kernel;
     Arena *arena;
+    int64_t domain;   // the elements that the body runs over
     VEC(int) members; // each member's instruction
 } Lowerer;
 
@@ -53,7 +54,7 @@ static int add_instr(Lowerer *l, Instr instr) {
 
 // A layout over the whole domain. A node that has one element for each row repeats it along the row.
 static Layout over_domain(const Lowerer *l, Layout layout, const Node *node) {
-    return layout_repeated(layout, l->group->size / node_size(node));
+    return layout_repeated(layout, l->domain / node_size(node));
 }
 
 static int lower_value(Lowerer *l, const Node *node);
@@ -259,26 +260,52 @@ static void add_library_args(Lowerer *l, const Node *node, int operands, int res
     wanted[0] = node;
     for (int i = 1; i < l->group->members.count; i++)
         wanted[l->group->members.items[i]->attrs[0].i] = l->group->members.items[i];
-    for (int i = 0; i < operands; i++) add_library_arg(l, i < node->count ? node->in[i] : NULL, false);
+    for (int i = 0; i < operands; i++)
+        add_library_arg(l, i < node->count && !is_mask_operand(node, i) ? node->in[i] : NULL, false);
     for (int i = 0; i < results; i++) add_library_arg(l, wanted[i], true);
+}
+
+// The body's last instruction is then the bias.
+static void lower_mask(Lowerer *l, const Node *bias) {
+    if (is_absent(bias)) return;
+    l->domain = node_size(bias);
+    int last = lower_operand(l, bias);
+    INVARIANT(last == l->kernel->body.count - 1);
 }
 
 static void lower_attention(Lowerer *l, const Node *node) {
     const int64_t *q = node->in[FLASH_Q]->shape.dims, *v = node->in[FLASH_V]->shape.dims;
-    Attention *a = &l->kernel->attention;
-    *a = (Attention){node->op == &op_flash_attention_grad,
-                     node->op == &op_cached_attention,
-                     node->attrs[FLASH_CAUSAL].i,
-                     node->attrs[FLASH_SCALE].f,
-                     node->attrs[FLASH_DROPOUT].f,
-                     .batch = q[0],
-                     .heads = q[2],
-                     .key_heads = v[2],
-                     .queries = q[1],
-                     .keys = v[1],
-                     .size = q[3],
-                     .value_size = v[3]};
+    l->kernel->attention = (Attention){.backward = node->op == &op_flash_attention_grad,
+                                       .cached = node->op == &op_cached_attention,
+                                       .causal = node->attrs[FLASH_CAUSAL].i,
+                                       .scale = node->attrs[FLASH_SCALE].f,
+                                       .dropout = node->attrs[FLASH_DROPOUT].f,
+                                       .softcap = node->attrs[FLASH_SOFTCAP].f,
+                                       .window = node->attrs[FLASH_WINDOW].i,
+                                       .batch = q[0],
+                                       .heads = q[2],
+                                       .key_heads = v[2],
+                                       .queries = q[1],
+                                       .keys = v[1],
+                                       .size = q[3],
+                                       .value_size = v[3]};
     add_library_args(l, node, ATTENTION_FIRST_RESULT, ATTENTION_ARGS - ATTENTION_FIRST_RESULT);
+    lower_mask(l, node->in[FLASH_BIAS]);
+}
+
+// Its result is in the place where attention reads it.
+static void lower_mask_blocks(Lowerer *l, const Node *node) {
+    const int64_t *scores = node->in[0]->shape.dims;
+    l->kernel->attention = (Attention){.causal = node->attrs[BLOCKS_CAUSAL].i,
+                                       .hiding = node->attrs[BLOCKS_HIDING].f,
+                                       .window = node->attrs[BLOCKS_WINDOW].i,
+                                       .batch = scores[0],
+                                       .heads = scores[1],
+                                       .key_heads = scores[1],
+                                       .queries = scores[2],
+                                       .keys = scores[3]};
+    for (int i = 0; i < ATTENTION_ARGS; i++) add_library_arg(l, i == FLASH_BLOCKS ? node : NULL, true);
+    lower_mask(l, node->in[0]);
 }
 
 static void lower_by_rows(Lowerer *l, const Node *node) {
@@ -292,6 +319,7 @@ static void lower_library_op(Lowerer *l, const Node *node) {
         void (*lower)(Lowerer *, const Node *);
     } launches[] = {[LAUNCH_BY_ROWS] = {KERNEL_BY_ROWS, lower_by_rows},
                     [LAUNCH_AS_ATTENTION] = {KERNEL_ATTENTION, lower_attention},
+                    [LAUNCH_OVER_MASK] = {KERNEL_MASK_BLOCKS, lower_mask_blocks},
                     [LAUNCH_AS_GEMM] = {KERNEL_GEMM, lower_gemm}};
     const LibraryOp *library = &node->op->library;
     l->kernel->kind = launches[library->launch].kind;
@@ -302,7 +330,7 @@ static void lower_library_op(Lowerer *l, const Node *node) {
 Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena) {
     const Node *anchor = group_anchor(group);
     Kernel *k = NEW(arena, Kernel);
-    Lowerer l = {fusion, group, k, arena};
+    Lowerer l = {fusion, group, k, arena, group->size};
     k->group = group;
     if (anchor->op->kind == KIND_LIBRARY) {
         lower_library_op(&l, anchor);

@@ -19,7 +19,7 @@ typedef enum {
     INSTR_STORE,
     INSTR_REDUCE_COLUMNS, // joins in[0] into the row of partials for this block of rows
     INSTR_SCAN,           // stores in[0] + in[1] * the previous row's result, within a block
-    INSTR_SCATTER,        // adds in[1] at the layout's offset plus in[0] * `extent`
+    INSTR_SCATTER,        // adds in[1] at the layout's offset plus in[0] * `extent`; write_cache stores it
 } InstrKind;
 
 typedef struct {
@@ -63,13 +63,14 @@ typedef struct {
     bool coarse;          // as in op_fused_matmul
 } Product;
 
-// Its arguments are the gradient's operands (FLASH_Q and on) and then four results, whichever op it is.
+// Its arguments are the gradient's operands (FLASH_Q and on) and then four results, whichever op it is. The
+// bias is not among them: the kernel's body computes it, from the arguments that follow.
 enum { ATTENTION_FIRST_RESULT = FLASH_OUT_GRAD + 1, ATTENTION_ARGS = ATTENTION_FIRST_RESULT + 4 };
 
 typedef struct {
     bool backward, cached, causal;
-    double scale, dropout;
-    int64_t batch, heads, key_heads, queries, keys, size, value_size;
+    double scale, dropout, softcap, hiding;
+    int64_t window, batch, heads, key_heads, queries, keys, size, value_size;
 } Attention;
 
 // One argument of a library op. Launched by rows, it has its operands and then its results.
@@ -78,7 +79,14 @@ typedef struct {
     int64_t strides[MAX_RANK];
 } LibraryArg;
 
-typedef enum { KERNEL_LOOP, KERNEL_MATMUL, KERNEL_GEMM, KERNEL_ATTENTION, KERNEL_BY_ROWS } KernelKind;
+typedef enum {
+    KERNEL_LOOP,
+    KERNEL_MATMUL,
+    KERNEL_GEMM,
+    KERNEL_ATTENTION,
+    KERNEL_MASK_BLOCKS,
+    KERNEL_BY_ROWS
+} KernelKind;
 
 typedef struct {
     KernelKind kind;
@@ -86,7 +94,7 @@ typedef struct {
     const CpuKind *cpu; // that it is printed for, or NULL
     int launch;         // which of its launches is being printed
     VEC(KernelArg) args;
-    VEC(Instr) body; // of a matmul, its epilogue
+    VEC(Instr) body; // of a matmul, its epilogue; of attention, its mask
     int64_t rows, columns;
     int64_t run;   // divides `columns`; within a run, every layout has one stride
     int64_t block; // rows that one worker visits in order
@@ -107,6 +115,8 @@ const char *kernel_summary(const Kernel *kernel, Arena *arena);
 int64_t layout_bytes(const Layout *layout, DType dtype);
 
 static inline bool instr_is_effect(const Instr *instr) { return instr->kind >= INSTR_STORE; }
+
+static inline bool instr_overwrites(const Instr *instr) { return instr->op == &op_write_cache; }
 
 // Such a scan keeps what rounding drops, or a long one would drift.
 static inline bool instr_scans_floats(const Instr *instr) {

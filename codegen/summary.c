@@ -24,6 +24,11 @@ static void describe_work(Text *text, const Kernel *k) {
     case KERNEL_ATTENTION:
         text_printf(text, "attention%s %s", a->backward ? " backward" : "",
                     phrase_shape(SHAPE(a->batch, a->heads, a->queries, a->keys, a->size)).text);
+        if (a->window) text_printf(text, " in a window of %" PRId64, a->window);
+        break;
+    case KERNEL_MASK_BLOCKS:
+        text_printf(text, "mask blocks %s",
+                    phrase_shape(SHAPE(a->batch, a->heads, a->queries, a->keys)).text);
         break;
     case KERNEL_BY_ROWS:
         text_printf(text, "%s %s", group_anchor(k->group)->op->name,

@@ -20,6 +20,8 @@ Node *ir_full(Builder *b, Shape shape, DType dtype, long double value);
 static inline Node *ir_like(Builder *b, const Node *x, long double value) {
     return ir_full(b, x->shape, x->dtype, value);
 }
+// In place of an operand that a library op does without.
+static inline Node *ir_absent(Builder *b, DType dtype) { return ir_full(b, SCALAR_SHAPE, dtype, 0); }
 Node *ir_constant(Builder *b, const double *values, int count);
 // Each element's position in row-major order, as i32 if that is enough.
 Node *ir_positions(Builder *b, Shape shape);
@@ -83,6 +85,8 @@ static inline Node *ir_mt(Builder *b, Node *x) {
 }
 Node *ir_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end);
 Node *ir_strided_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end, int64_t step);
+// Element (i, j, ...) is element offset + i * strides[0] + j * strides[1] + ... of x, in row-major order.
+Node *ir_strided(Builder *b, Node *x, Shape shape, const int64_t *strides, int64_t offset);
 Node *ir_flip(Builder *b, Node *x, int axis);
 Node *ir_cat(Builder *b, Node *const *parts, int count, int axis);
 // Zeros before and after x along `axis`.
@@ -111,6 +115,8 @@ Node *ir_scan(Builder *b, Node *x, Node *decay, int axis);
 Node *ir_check_index(Builder *b, Node *ids, int64_t bound);
 Node *ir_gather(Builder *b, Node *x, Node *index, int axis);
 Node *ir_scatter_add(Builder *b, Node *base, Node *index, Node *values, int axis);
+// The cache with those elements replaced. Of two values for one place, the later stays.
+Node *ir_write_cache(Builder *b, Node *cache, Node *index, Node *values, int axis);
 // That retention node on further positions `in`, of which each example has `counts`. Replaces the state,
 // which is [batch, heads, size, value size].
 Node *ir_resume_retention(Builder *b, const Node *node, Node *const *in, Node *counts, Node **state);

@@ -102,11 +102,28 @@ static bool *find_input_dependence(const Graph *graph, Arena *arena) {
     return depends;
 }
 
+// By id: whether the value is used for more than attention's masks.
+static bool *find_uses_beyond_masks(const Graph *graph, Arena *arena) {
+    bool *is_used = NEW_ARRAY(arena, bool, graph->nodes.count),
+         *in_mask = NEW_ARRAY(arena, bool, graph->nodes.count);
+    for (int i = 0; i < graph->roots.count; i++) is_used[graph->roots.items[i].value->id] = true;
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = graph->nodes.items[id];
+        if (!is_used[id] && !in_mask[id]) continue;
+        bool mixes = node->op->kind != KIND_VIEW && reach_of(node);
+        for (int i = 0; i < node->count; i++)
+            *(is_mask_operand(node, i) || !(is_used[id] || mixes) ? &in_mask[node->in[i]->id]
+                                                                  : &is_used[node->in[i]->id]) = true;
+    }
+    return is_used;
+}
+
 typedef struct {
     const Graph *a, *b;
     Growth growth;
-    const bool *depends_on_input; // this and the next are by id in `a`
-    int64_t *runs;                // into which the grown axis falls, as B for [B * T] and T; 0 stands for 1
+    const bool *depends_on_input; // this and the rest are by id in `a`
+    const bool *is_beyond_masks;
+    int64_t *runs; // into which the grown axis falls, as B for [B * T] and T; 0 stands for 1
 } Comparison;
 
 static int64_t runs_of(const Comparison *c, const Node *node) {
@@ -140,7 +157,7 @@ static const char *how_calls_differ(const Comparison *c, const ModelCall *x, con
         return "has a type that depends on";
     GrownAxes grown = grown_axes(x->result, y->result);
     bool depends_on_input = c->depends_on_input[x->result->id];
-    if (depends_on_input && c->growth == ONE_AXIS && grown.count > 1)
+    if (depends_on_input && c->growth == ONE_AXIS && grown.count > 1 && c->is_beyond_masks[x->result->id])
         return "has several axes that depend on";
     if (!depends_on_input && hash_reaches(c->a, x) != hash_reaches(c->b, y))
         return "mixes or moves elements along";
@@ -162,7 +179,11 @@ static int needed_calls(const Graph *graph, const int *uses) {
 bool check_same_model(const Graph *a, const Graph *b, const char *dim, Growth growth, Error *error) {
     Arena scratch = {0};
     const int *uses_in_a = graph_count_uses(a, &scratch), *uses_in_b = graph_count_uses(b, &scratch);
-    Comparison c = {a, b, growth, find_input_dependence(a, &scratch),
+    Comparison c = {a,
+                    b,
+                    growth,
+                    find_input_dependence(a, &scratch),
+                    find_uses_beyond_masks(a, &scratch),
                     NEW_ARRAY(&scratch, int64_t, a->nodes.count)};
     int count = (int)max64(needed_calls(a, uses_in_a), needed_calls(b, uses_in_b));
     const char *difference = NULL;

@@ -11,7 +11,7 @@ void note_call(Builder *b, const Call *call, const void *source, int first_made,
 
 typedef enum {
     ANY_AXES, // may grow with the dim, as both of attention's scores do with the length
-    ONE_AXIS, // of a value that depends on an input
+    ONE_AXIS, // of a value that depends on an input, unless it is part of a mask
 } Growth;
 
 // Fails, naming the node, unless the roots of both graphs come from the same calls with the same numbers, and

@@ -6,6 +6,7 @@
 
 #include "ir/graph.h"
 #include "model/gemm.h"
+#include "model/mask_blocks.h"
 #include "model/mesh.h"
 
 typedef struct Builder Builder;
@@ -96,6 +97,7 @@ typedef enum {
 typedef enum {
     LAUNCH_BY_ROWS,      // its kernel takes a LibraryCall; the first axis is what divides among threads
     LAUNCH_AS_ATTENTION, // with tiles that depend on the target and the sizes
+    LAUNCH_OVER_MASK,    // as attention is, but with only its mask
     LAUNCH_AS_GEMM,      // by the target's own library
 } LaunchKind;
 
@@ -111,6 +113,8 @@ typedef struct {
     TensorSpec (*result_type)(const Node *node, int result); // of those, from 1
     // Optional: of an operand, or of every result. The default is ANY_STRIDES.
     Arrangement (*arrangement)(int slot);
+    // Optional: whether that operand is a mask, which the kernel computes as it goes. See passes/masks.
+    bool (*is_mask)(int operand);
     // Optional: whether the result may take that operand's memory.
     bool (*writes_over)(const Node *node, int operand);
 } LibraryOp;
@@ -168,7 +172,7 @@ struct Op {
     // Pointwise ops: the meaning, for operands of type `dtype`. Kernels call the function NAME_DTYPE.
     Scalar (*scalar)(const Scalar *x, DType dtype);
     double (*real)(double x); // in place of `scalar`, for a function of one float
-    // Views, except reshape.
+    // Views, except reshape and strided.
     AxisSource (*axis_source)(const Node *node, int axis);
     // Reductions: the pointwise op that joins two elements, and its neutral element.
     const Op *combine;
@@ -190,6 +194,15 @@ static inline Arrangement arrangement_of(const Op *op, int slot) {
     return op->library.arrangement ? op->library.arrangement(slot) : ANY_STRIDES;
 }
 
+static inline bool is_mask_operand(const Node *node, int operand) {
+    return node->op->library.is_mask && node->op->library.is_mask(operand);
+}
+
+// A scalar constant stands for an operand that a library op does without.
+static inline bool is_absent(const Node *operand) {
+    return operand->op->kind == KIND_FULL && !operand->shape.rank;
+}
+
 Shape slot_shape(const Node *node, int slot);
 // What the op's `factor` rule says, or its default. Not for a reshape.
 int factor_of(const Node *node, int slot, int axis);
@@ -208,26 +221,32 @@ extern const Op op_neg, op_abs, op_exp, op_log, op_log1p, op_sqrt, op_sin, op_co
 extern const Op op_cast, op_convert, op_copy, op_detach, op_round_randomly;
 extern const Op op_add, op_sub, op_mul, op_div, op_pow, op_maximum, op_minimum;
 extern const Op op_eq, op_ne, op_lt, op_le, op_and, op_or, op_not, op_where;
-extern const Op op_reshape, op_expand, op_permute, op_slice, op_cat;
+extern const Op op_reshape, op_expand, op_permute, op_slice, op_strided, op_cat;
 extern const Op op_sum, op_amax, op_amin, op_scan;
-extern const Op op_check_index, op_gather, op_scatter_add, op_matmul, op_fused_matmul, op_gemm;
+extern const Op op_check_index, op_gather, op_scatter_add, op_write_cache, op_matmul, op_fused_matmul,
+    op_gemm;
 extern const Op op_relu, op_gelu, op_gelu_backward, op_pin;
-extern const Op op_flash_attention, op_flash_attention_grad, op_cached_attention, op_retention, op_result;
+extern const Op op_flash_attention, op_flash_attention_grad, op_cached_attention, op_mask_blocks;
+extern const Op op_retention, op_result;
 extern const Op op_carry, op_next, op_part, op_stack;
 
 // Places of attributes that are read outside the op's own file.
 enum { SOURCE_SHAPE, SOURCE_DTYPE, SOURCE_VALUE }; // the value is an index, a constant or a list of them
 enum { REDUCE_DIM, REDUCE_KEEPDIM, REDUCE_BLOCK };
 enum { SLICE_DIM, SLICE_START, SLICE_END, SLICE_STEP };
+enum { STRIDED_SHAPE, STRIDED_STRIDES, STRIDED_OFFSET };
 enum { CHECK_BOUND, CHECK_ALWAYS };
 enum { NEXT_CARRY, NEXT_VALUE }; // operands
 enum { FUSED_ROUNDING, FUSED_COARSE };
 enum { FUSED_ADDEND = 2 };                                  // the first operand of the second product
 enum { DEEPEST_FUSED_ADDEND = 64, FEWEST_FUSED_ROWS = 33 }; // fewer have kernels that take no addend
 enum { GEMM_DTYPE, GEMM_ACTIVATION, GEMM_TF32 };
-enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT, FLASH_GRADIENT_DTYPE };
-// Operands of flash_attention, which has the first five, and of its gradient.
-enum { FLASH_Q, FLASH_K, FLASH_V, FLASH_BIAS, FLASH_KEY, FLASH_OUT, FLASH_STATS, FLASH_OUT_GRAD };
+// A window of n lets a query see its own key and the n - 1 before. 0 is no window, and no cap.
+enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT, FLASH_SOFTCAP, FLASH_WINDOW, FLASH_GRADIENT_DTYPE };
+// Operands of flash_attention, and the further ones of its gradient.
+enum { FLASH_Q, FLASH_K, FLASH_V, FLASH_BIAS, FLASH_KEY, FLASH_SINKS, FLASH_BLOCKS, FLASH_OPERANDS };
+enum { FLASH_OUT = FLASH_OPERANDS, FLASH_STATS, FLASH_OUT_GRAD };
+enum { BLOCKS_CAUSAL, BLOCKS_WINDOW, BLOCKS_HIDING }; // a bias of at most the last hides its score
 
 enum { FLASH_START = FLASH_KEY }; // of cached_attention: the position of each example's first query
 
@@ -241,9 +260,7 @@ static inline bool is_generated(const Node *node) {
 }
 // Whether it starts a kernel of its own.
 static inline bool stands_apart(const Node *node) { return node->op == &op_pin && node->attrs[0].i; }
-static inline bool writes_cache(const Node *node) {
-    return node->op == &op_scatter_add && node->in[0]->op == &op_cache;
-}
+static inline bool writes_cache(const Node *node) { return node->op == &op_write_cache; }
 Collective collective_of(const Node *node);
 // The nearest node that is not a view.
 Node *beneath_views(const Node *node);

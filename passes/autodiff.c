@@ -2,8 +2,7 @@
 #include "ir/build.h"
 #include "passes/pipeline.h"
 
-// By id: whether the value moves with a trainable parameter. Nothing else needs a gradient.
-static bool *find_varying(const Graph *graph, const Signature *signature, Arena *arena) {
+bool *find_varying(const Graph *graph, const Signature *signature, Arena *arena) {
     bool *varies = NEW_ARRAY(arena, bool, graph->nodes.count);
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];

@@ -84,7 +84,16 @@ bool layout_as_gemm_operand(const Layout *layout, Shape shape, struct GemmOperan
     return false;
 }
 
+static bool apply_strides(Layout *layout, const Node *view) {
+    Digit only = layout_innermost(layout);
+    if (layout->count > 1 || (layout->count && only.stride != 1)) return false;
+    *layout = layout_strided(view->shape, view->attrs[STRIDED_STRIDES].ints,
+                             layout->offset + view->attrs[STRIDED_OFFSET].i);
+    return true;
+}
+
 bool layout_apply(Layout *layout, const Node *view) {
+    if (view->op == &op_strided) return apply_strides(layout, view);
     if (!view->op->axis_source) return true;
     Layout axes[MAX_RANK], result = {.offset = layout->offset};
     if (!layout_split(layout, view->in[0]->shape, axes)) return false;

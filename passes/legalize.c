@@ -79,9 +79,8 @@ static Node *dense(Legalizer *l, Node *x) {
     return view_is_whole(stored) && !is_generated(stored->base) ? x : copy(l, x);
 }
 
-// A scalar constant stands for an operand that is absent.
 static Node *library_operand(Legalizer *l, Node *x, Arrangement arrangement) {
-    if (x->op->kind == KIND_FULL && !x->shape.rank) return x;
+    if (is_absent(x)) return x;
     if (arrangement == ANY_STRIDES) return addressable(l, x, all_axes(x));
     return arrangement == DENSE ? dense(l, x) : library_matrix(l, x);
 }
@@ -250,7 +249,8 @@ static Node *legalize_node(Rewriter *r, const Node *old, Node **in) {
             in[i] = addressable(l, in[i], last_axis(old) | last_axis(old) >> 1);
         break;
     case KIND_LIBRARY:
-        for (int i = 0; i < old->count; i++) in[i] = library_operand(l, in[i], arrangement_of(old->op, i));
+        for (int i = 0; i < old->count; i++)
+            if (!is_mask_operand(old, i)) in[i] = library_operand(l, in[i], arrangement_of(old->op, i));
         break;
     case KIND_LOOP: return legalize_loop_op(l, old, in);
     case KIND_COLLECTIVE: in[0] = dense(l, in[0]); break;

@@ -61,6 +61,7 @@ static void place_values(Fusion *fusion, const PassContext *context) {
     PASS("decompose", PLANS,         .run = decompose)                                         \
     PASS("simplify",  PLANS,         .run = simplify)                                          \
     PASS("casts",     PLANS,         .run = move_casts, .is_wanted = uses_blas)                \
+    PASS("masks",     PLANS,         .run = fuse_masks)                                        \
     PASS("legalize",  PLANS,         .run = legalize)                                          \
     PASS("fuse",      MAKES_KERNELS, .describe = fusion_print)                                 \
     PASS("schedule",  MAKES_KERNELS, .plan = order_groups, .describe = fusion_print)           \

@@ -20,6 +20,7 @@ typedef struct {
     int tokens, positions; // their places among the inputs. A negative position marks padding.
 } Window;
 
+enum { LONGEST_WINDOW = 128 };
 enum { MOST_MICRO_BATCHES = 1024 };
 
 typedef struct {
@@ -75,11 +76,14 @@ Graph *fuse_products(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);
 Graph *move_casts(const Graph *graph, const PassContext *context);
+Graph *fuse_masks(const Graph *graph, const PassContext *context);
 Graph *legalize(const Graph *graph, const PassContext *context);
 
 // Whether rows added to the smaller model's batch, to make the larger's, would leave the results of the rest
 // alone.
 bool may_pad_batch(const Graph *smaller, const Graph *larger, const Signature *of_larger);
+// By id: whether the value moves with a trainable parameter. Nothing else needs a gradient.
+bool *find_varying(const Graph *graph, const Signature *signature, Arena *arena);
 // Fails if an index that depends on no input or parameter is out of range, as a position may be.
 MUST_USE bool check_constant_indices(const Graph *graph, Error *error);
 // Sets each parameter's splits for the signature's mesh.

@@ -14,7 +14,8 @@ typedef struct {
 bool operand_is_inline(const Node *node, int operand) {
     OpKind kind = node->op->kind;
     if (kind == KIND_GATHER || kind == KIND_SCATTER) return operand > 0;
-    return kind == KIND_POINTWISE || kind == KIND_REDUCE || kind == KIND_SCAN;
+    return kind == KIND_POINTWISE || kind == KIND_REDUCE || kind == KIND_SCAN ||
+           is_mask_operand(node, operand);
 }
 
 static bool can_float(const Node *node) {
@@ -54,8 +55,19 @@ static bool worth_keeping(const Node *node, const Cost *cost, int readers) {
 
 static bool widens_a_param(const Node *node) { return node->op == &op_cast && node->in[0]->op == &op_param; }
 
+// By id: whether the node is a step of a mask. The masks pass has chosen those, and they always float.
+static bool *find_mask_steps(const Fusion *f, Arena *arena) {
+    bool *in_mask = NEW_ARRAY(arena, bool, f->graph->nodes.count);
+    for (int id = f->graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = f->graph->nodes.items[id];
+        for (int i = 0; f->uses[id] && i < node->count; i++)
+            in_mask[node->in[i]->id] |= can_float(node->in[i]) && (in_mask[id] || is_mask_operand(node, i));
+    }
+    return in_mask;
+}
+
 // Places what must be in memory, and counts each node's readers.
-static void place_required(Fusion *f, int *readers) {
+static void place_required(Fusion *f, const bool *in_mask, int *readers) {
     const Graph *graph = f->graph;
     for (int i = 0; i < graph->roots.count; i++) {
         const Node *base = view_of(&f->views, graph->roots.items[i].value)->base;
@@ -65,16 +77,18 @@ static void place_required(Fusion *f, int *readers) {
         const Node *node = graph->nodes.items[id];
         if (!f->uses[id] || !is_computed(node)) continue;
         // Whoever needs a narrowed value again should load it narrow, not recompute it from something wide.
+        bool narrows =
+            node->op == &op_cast && dtype_is_half(node->dtype) && !dtype_has_blocks(node->in[0]->dtype);
         f->of[id].placed |=
-            !can_float(node) || node->op == &op_pin || has_effect(node) ||
-            (node->op == &op_cast && dtype_is_half(node->dtype) && !dtype_has_blocks(node->in[0]->dtype));
+            !can_float(node) || node->op == &op_pin || has_effect(node) || (narrows && !in_mask[id]);
         for (int i = 0; i < node->count; i++) {
             const View *view = view_of(&f->views, node->in[i]);
             readers[view->base->id] += !i || node->in[i] != node->in[i - 1];
             // An update must not recompute a gradient from parameters that are being overwritten.
             bool across_update = node->phase == PHASE_UPDATE && view->base->phase != PHASE_UPDATE &&
                                  !widens_a_param(view->base);
-            if (!operand_is_inline(node, i) || !view_is_whole(view) || across_update)
+            bool feeds_mask = (in_mask[id] || is_mask_operand(node, i)) && !in_mask[node->in[i]->id];
+            if (!operand_is_inline(node, i) || !view_is_whole(view) || across_update || feeds_mask)
                 f->of[view->base->id].placed = is_computed(view->base);
         }
     }
@@ -84,13 +98,14 @@ void place_nodes(Fusion *f) {
     Arena scratch = {0};
     int *readers = NEW_ARRAY(&scratch, int, f->graph->nodes.count);
     Cost *costs = NEW_ARRAY(&scratch, Cost, f->graph->nodes.count);
-    place_required(f, readers);
+    const bool *in_mask = find_mask_steps(f, &scratch);
+    place_required(f, in_mask, readers);
     for (int id = 0; id < f->graph->nodes.count; id++) {
         const Node *node = f->graph->nodes.items[id];
         if (!f->uses[id] || !is_computed(node)) continue;
         costs[id] = recomputation_cost(f, costs, node);
         f->of[id].ops = costs[id].ops;
-        f->of[id].placed |= worth_keeping(node, &costs[id], readers[id]);
+        f->of[id].placed |= !in_mask[id] && worth_keeping(node, &costs[id], readers[id]);
     }
     arena_free(&scratch);
 }

@@ -7,12 +7,22 @@
 // What one thread gets through in a nanosecond, roughly: bytes, and then FLOPs.
 enum { FROM_CACHE = 40, FROM_MEMORY = 10, LOOP_FLOPS = 20, MATMUL_FLOPS = 80, ATTENTION_FLOPS = 50 };
 
+// As in templates/multiplier.h.
+typedef struct {
+    const char *name;
+    int terms;
+} Multiplier;
+
+Multiplier choose_multiplier(const Kernel *k, bool operands_are_bf16);
+static inline bool is_bf16(const Kernel *k, int arg) { return k->args.items[arg].node->dtype == BF16; }
+
 // The function that runs a loop's, or an epilogue's, ops on a rectangle.
 void print_body(Printer *p);
 // Calls run_NAME, which the template NAME.c defines, or with a variant run_NAME_VARIANT.
 void print_template_call(Printer *p, KernelInfo *info, const char *name, const char *variant);
 void print_matmul_kernel(Printer *p, KernelInfo *info);
 void print_attention_kernel(Printer *p, KernelInfo *info);
+void print_mask_blocks_kernel(Printer *p, KernelInfo *info);
 // `sweep` prints the loop along the row around print_sweep_body. The rest of a row is printed here.
 void print_row(Printer *p, void (*sweep)(Printer *, int stage));
 void print_sweep_body(Printer *p, int stage);

@@ -127,10 +127,12 @@ static void print_by_rows(Printer *p, KernelInfo *info) {
 }
 
 void cpu_print(const Kernel *kernel, KernelInfo *info, Text *out) {
-    static void (*const printers[])(Printer *, KernelInfo *) = {[KERNEL_LOOP] = print_loop,
-                                                                [KERNEL_MATMUL] = print_matmul_kernel,
-                                                                [KERNEL_ATTENTION] = print_attention_kernel,
-                                                                [KERNEL_BY_ROWS] = print_by_rows};
+    static void (*const printers[])(Printer *,
+                                    KernelInfo *) = {[KERNEL_LOOP] = print_loop,
+                                                     [KERNEL_MATMUL] = print_matmul_kernel,
+                                                     [KERNEL_ATTENTION] = print_attention_kernel,
+                                                     [KERNEL_MASK_BLOCKS] = print_mask_blocks_kernel,
+                                                     [KERNEL_BY_ROWS] = print_by_rows};
     info->parts_each = 8;
     printers[kernel->kind](&(Printer){kernel, out}, info);
 }

@@ -1,22 +1,14 @@
-// The CPU's matmuls and attention: which template and multiplier each takes, and what it tells them.
+// The CPU's matmuls: which template and multiplier each takes, and what it tells them.
 #include "codegen/cpu/cpu.h"
 #include "codegen/cpu/templates/blocking.h"
 
 _Static_assert((int)FEWEST_FUSED_ROWS > MOST_SHORT_ROWS, "a short product takes no addend");
 _Static_assert((int)DEEPEST_FUSED_ADDEND == DEEPEST_ADDEND, "the template has room for any addend");
 
-// As in templates/multiplier.h.
-typedef struct {
-    const char *name;
-    int terms;
-} Multiplier;
-
-static Multiplier choose_multiplier(const Kernel *k, bool operands_are_bf16) {
+Multiplier choose_multiplier(const Kernel *k, bool operands_are_bf16) {
     return operands_are_bf16 && k->cpu->multiplies_pairs ? (Multiplier){"pairs", 2}
                                                          : (Multiplier){"floats", 1};
 }
-
-static bool is_bf16(const Kernel *k, int arg) { return k->args.items[arg].node->dtype == BF16; }
 
 static bool has_bf16_factors(const Kernel *k, const Factors *f) {
     return !f->depth || k->product.rounding == BF16 || (is_bf16(k, f->a.arg) && is_bf16(k, f->b.arg));
@@ -141,24 +133,4 @@ void print_matmul_kernel(Printer *p, KernelInfo *info) {
     print_line(p, ".stream_count = %d, .streams = " SYMBOL_MARK "_streams,", streams);
     print_line(p, "};");
     print_template_call(p, info, info->template, NULL);
-}
-
-void print_attention_kernel(Printer *p, KernelInfo *info) {
-    const Kernel *k = p->kernel;
-    const Attention *a = &k->attention;
-    bool has_one_query = a->cached && a->queries == 1;
-    Multiplier by = choose_multiplier(k, is_bf16(k, FLASH_Q) && is_bf16(k, FLASH_K) && is_bf16(k, FLASH_V));
-    info->streams = a->cached;
-    info->multiplier = has_one_query ? NULL : by.name;
-    info->pieces = a->batch * a->heads * (a->backward ? 1 : ceil_div(a->queries, WIDEST_TILE));
-    info->scratch_bytes = attention_scratch(a->keys, a->size, a->value_size, a->backward, by.terms).end *
-                          (int64_t)sizeof(float);
-    info->nanoseconds = k->bytes / (a->cached ? FROM_MEMORY : FROM_CACHE) + k->flops / ATTENTION_FLOPS;
-    print_line(p, "static const AttentionCall " SYMBOL_MARK "_shape = {");
-    if (info->multiplier) print_line(p, ".multiplier = &by_%s,", info->multiplier);
-    print_line(p, ".shape = {");
-    print_attention_shape(p);
-    print_line(p, "},");
-    print_line(p, "};");
-    print_template_call(p, info, has_one_query ? "one_query" : "attention", a->backward ? "backward" : NULL);
 }

@@ -26,7 +26,11 @@ static void print_effect(Printer *p, const Instr *instr, Arena *arena) {
     } else if (instr->kind == INSTR_SCATTER) {
         const char *moved = row_index_offset(k, instr, arena),
                    *access = access_of(k, instr, moved ? moved : "", arena);
-        if (moved)
+        if (moved && instr_overwrites(instr))
+            print_line(p, "store_%s(%s, v%d);", type, access, y);
+        else if (instr_overwrites(instr))
+            print_line(p, "scatter_%s(%s, v%d, %" PRId64 ", v%d);", type, access, x, instr->extent, y);
+        else if (moved)
             print_line(p, "store_%s(%s, add_f32(load_%s(%s), v%d));", type, access, type, access, y);
         else
             print_line(p, "scatter_add_f32(%s, v%d, %" PRId64 ", v%d);", access, x, instr->extent, y);

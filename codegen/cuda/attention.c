@@ -1,7 +1,9 @@
 // Chooses attention's tiles, and describes the problem to templates/attention.cuh.
 #include "codegen/cuda/cuda.h"
+#include "codegen/mask.h"
 
 enum { QUERY_FACTS_BYTES = 16 }; // of the templates' QueryFacts
+enum { WIDEST_TENSOR_CORE_HEAD = 2 * ATTENTION_SLICE };
 typedef enum { FORWARD, BY_QUERY, BY_KEY } Pass;
 
 typedef struct {
@@ -14,7 +16,7 @@ typedef struct {
 static bool has_aligned_rows(const Kernel *k, int arg) {
     const KernelArg *own = &k->args.items[arg];
     const int64_t *strides = k->library_args.items[arg].strides;
-    if (!own->node || arg == FLASH_BIAS || arg == FLASH_KEY) return false;
+    if (!own->node || (arg > FLASH_V && arg < FLASH_OPERANDS)) return false;
     int64_t unit = WIDEST_ACCESS / dtype_bytes(own->node->dtype);
     return strides[3] == 1 && !((own->offset | strides[0] | strides[1] | strides[2] | k->attention.size |
                                  k->attention.value_size) %
@@ -26,7 +28,7 @@ static bool suits_tensor_cores(const Kernel *k) {
     const int operands[] = {FLASH_Q, FLASH_K, FLASH_V, a->backward ? FLASH_OUT_GRAD : FLASH_Q};
     DType dtype = k->args.items[FLASH_Q].node->dtype;
     bool suits = dtype_is_half(dtype) && (a->size | a->value_size) % MMA_ROWS == 0 &&
-                 max64(a->size, a->value_size) <= ATTENTION_SLICE;
+                 max64(a->size, a->value_size) <= WIDEST_TENSOR_CORE_HEAD;
     for (int i = 0; i < COUNT_OF(operands); i++)
         suits &= has_aligned_rows(k, operands[i]) && k->args.items[operands[i]].node->dtype == dtype;
     return suits;
@@ -37,7 +39,8 @@ static Tiles choose_tiles(const Kernel *k, Pass pass) {
     const Attention *a = &k->attention;
     if (!suits_tensor_cores(k)) return (Tiles){false, 1, 32};
     bool narrow = max64(a->size, a->value_size) <= 64,
-         bare = !k->args.items[FLASH_BIAS].node && !k->args.items[FLASH_KEY].node;
+         bare = !k->body.count && !k->args.items[FLASH_KEY].node && a->softcap == 0;
+    if (max64(a->size, a->value_size) > ATTENTION_SLICE) return (Tiles){true, 1, pass == FORWARD ? 32 : 16};
     if (pass == FORWARD) return (Tiles){true, narrow && bare && a->queries > ATTENTION_ROWS ? 2 : 1, 64};
     if (pass == BY_QUERY) return (Tiles){true, 1, narrow && bare ? 64 : 32};
     return (Tiles){true, 1, bare || a->size + a->value_size <= 192 ? 32 : 16};
@@ -71,7 +74,18 @@ static void count_work(const Kernel *k, Pass pass, KernelInfo *info) {
     }
     info->flops = k->flops / (3 * a->size + 2 * a->value_size) *
                   (2 * a->size + (pass == BY_KEY ? 2 : 1) * a->value_size);
-    info->scratch_bytes = k->args.items[ATTENTION_ARGS].fixed.bytes;
+    info->scratch_bytes = k->args.items[k->args.count - 1].fixed.bytes;
+}
+
+static void print_mask(Printer *p) {
+    print_line(p, "INLINE float bias(void *const *args, int batch, int head, int query, int key) {");
+    if (p->kernel->body.count) {
+        print_line(p, "const int lanes = 1;");
+        print_mask_before_keys(p, LANES_BY_KEY);
+        print_mask_at_key(p, LANES_BY_KEY);
+    }
+    print_line(p, "return %s;", p->kernel->body.count ? "bias" : "0");
+    print_line(p, "}");
 }
 
 static void print_problem(Printer *p, Tiles tiles, int64_t slices) {
@@ -92,7 +106,30 @@ static void print_problem(Printer *p, Tiles tiles, int64_t slices) {
     print_attention_shape(p);
     print_line(p, "};");
     print_line(p, "}");
+    print_mask(p);
     print_line(p, "};");
+}
+
+static void print_entry_with_args(Printer *p, const KernelInfo *info) {
+    print_entry(p, info);
+    print_line(p, "void *const args[] = {");
+    for (int i = 0; i < p->kernel->args.count; i++) print_line(p, "a%d,", i);
+    print_line(p, "};");
+}
+
+// A warp has each block of the mask.
+void print_mask_blocks(Printer *p, KernelInfo *info) {
+    const Kernel *k = p->kernel;
+    Arena arena = {0};
+    info->pieces = ceil_div(node_size(k->args.items[FLASH_BLOCKS].node), BLOCK_THREADS / WARP);
+    info->cuda = (CudaKernel){BLOCK_THREADS};
+    model_time(info, H100_F32);
+    print_problem(p, (Tiles){0}, 1);
+    print_entry_with_args(p, info);
+    print_line(p, "mask_blocks<" SYMBOL_MARK "_problem>(args, %s);",
+               constant_of((Scalar){.f = k->attention.hiding}, F32, &arena));
+    print_line(p, "}");
+    arena_free(&arena);
 }
 
 void print_attention(Printer *p, KernelInfo *info) {
@@ -112,13 +149,10 @@ void print_attention(Printer *p, KernelInfo *info) {
     model_time(info, tiles.tensor_cores ? H100_HALF : H100_F32);
 
     print_problem(p, tiles, slices);
-    print_entry(p, info);
-    print_line(p, "void *const args[] = {");
-    for (int i = 0; i < ATTENTION_ARGS; i++) print_line(p, "a%d,", i);
-    print_line(p, "};");
+    print_entry_with_args(p, info);
     if (a->backward)
         print_line(p, "%s<" SYMBOL_MARK "_problem>(args, (QueryFacts *)a%d);", functions[pass],
-                   ATTENTION_ARGS);
+                   k->args.count - 1);
     else
         print_line(p, "%s<" SYMBOL_MARK "_problem>(args);", functions[pass]);
     print_line(p, "}");

@@ -90,6 +90,11 @@ static void print_lane_effect(Loop *l, int i, const Instr *instr) {
         LINE("y%d[lane] = running%d[lane].advance(v%d, v%d);", i, i, y, x);
     else if (instr->kind == INSTR_SCAN)
         LINE("y%d[lane] = row > top ? add_%s(mul_%s(v%d, y%d[lane]), v%d) : v%d;", i, type, type, y, i, x, x);
+    else if (instr_overwrites(instr) && moves_packs(l->k, instr))
+        LINE("y%d[lane] = v%d;", i, y);
+    else if (instr_overwrites(instr))
+        LINE("store_%s(a%d + (%s + (i64)v%d * %" PRId64 "), v%d);", dtype_names[instr->dtype], instr->arg,
+             offset_of(l->k, instr, &l->arena), x, instr->extent, y);
     else if (moves_packs(l->k, instr))
         LINE("y%d[lane] = x%d[lane] + v%d;", i, i, y);
     else
@@ -105,7 +110,7 @@ static void print_before_lanes(Loop *l, int stage, const bool *needed) {
     for (int i = 0; i < l->k->body.count; i++) {
         const Instr *instr = &l->k->body.items[i];
         bool purpose = is_purpose_of(instr, stage),
-             adds_to_memory = purpose && stores_pack(l, instr) &&
+             adds_to_memory = purpose && stores_pack(l, instr) && !instr_overwrites(instr) &&
                               (instr->kind == INSTR_SCATTER || instr->kind == INSTR_REDUCE_COLUMNS);
         if (adds_to_memory || (needed[i] && moves_packs(l->k, instr) && !is_held(l, instr))) {
             LINE("%s x%d = {};", pack_type(l, instr), i);

@@ -90,6 +90,7 @@ void cuda_print(const Kernel *kernel, KernelInfo *info, Text *out) {
     static void (*const printers[])(Printer *, KernelInfo *) = {[KERNEL_LOOP] = print_loop,
                                                                 [KERNEL_GEMM] = print_gemm,
                                                                 [KERNEL_ATTENTION] = print_attention,
+                                                                [KERNEL_MASK_BLOCKS] = print_mask_blocks,
                                                                 [KERNEL_BY_ROWS] = print_by_rows};
     printers[kernel->kind](&(Printer){kernel, out}, info);
 }

@@ -1,6 +1,8 @@
 // What kernels on every target share. Generated code includes no system header: that keeps compiling fast.
 #pragma once
 
+#include "mask_blocks.h"
+
 typedef long long i64;
 typedef unsigned long long u64;
 typedef unsigned u32;
@@ -38,17 +40,32 @@ typedef struct {
     i64 value;
 } Fault;
 
-// Attention's arguments, in the order of codegen/kernel.h. Absent ones are null.
-enum { ARG_Q, ARG_K, ARG_V, ARG_BIAS, ARG_KEY, ARG_OUT, ARG_STATS, ARG_OUT_GRAD, ARG_RESULTS };
+// Attention's arguments, in the order of codegen/kernel.h. Absent ones are null, and so is the bias:
+// each kernel has a function that computes it.
+enum {
+    ARG_Q,
+    ARG_K,
+    ARG_V,
+    ARG_BIAS,
+    ARG_KEY,
+    ARG_SINKS,
+    ARG_BLOCKS,
+    ARG_OUT,
+    ARG_STATS,
+    ARG_OUT_GRAD,
+    ARG_RESULTS
+};
 enum { ARG_START = ARG_KEY }; // with a cache: each example's first query's position
 enum { ARG_NEW_OUT = ARG_RESULTS, ARG_NEW_STATS };
 enum { ARG_Q_GRAD = ARG_RESULTS, ARG_K_GRAD, ARG_V_GRAD, ARG_BIAS_GRAD, ARG_COUNT };
 
-// Strides are over [batch, positions, heads, size]; a bias's are over [batch, heads, queries, keys].
+// Strides are over [batch, positions, heads, size]. Those of the blocks and of the bias's gradient are over
+// [batch, heads, queries, keys].
 typedef struct {
     i64 batch, heads, key_heads, queries, keys, size, value_size;
-    int causal, cached;
-    float scale, dropout;
+    i64 window; // or 0
+    int causal, cached, biased;
+    float scale, dropout, softcap;
     i64 strides[ARG_COUNT][4];
     Format formats[ARG_COUNT];
 } AttentionShape;

@@ -134,8 +134,7 @@ static const Op op_embedding = {"embedding", TAKES({"padding_idx"}), .operands =
 
 static bool infer_scatter_add(Builder *b, Node *y) {
     const Node *base = y->in[0], *index = y->in[1], *values = y->in[2];
-    bool has_type = base->dtype == F32 || (base->op == &op_cache && dtype_is_half(base->dtype));
-    if (!has_type || values->dtype != base->dtype || !shape_equal(values->shape, index->shape))
+    if (base->dtype != F32 || values->dtype != base->dtype || !shape_equal(values->shape, index->shape))
         return REJECT(b, "scatter_add needs one f32 value for each index");
     return check_indexes(b, base, index, node_axis(y)) && set_type(y, base->dtype, base->shape);
 }
@@ -187,4 +186,31 @@ const Op op_scatter_add = {"scatter_add",
                            .factor = scatter_factor,
                            .allows_split = table_allows};
 
-const Op *const index_ops[] = {&op_check_index, &op_gather, &op_embedding, &op_scatter_add, NULL};
+Node *ir_write_cache(Builder *b, Node *cache, Node *index, Node *values, int axis) {
+    return emit(b, (Call){&op_write_cache, OPERANDS(cache, index, values), ATTRS(int_attr(axis))});
+}
+
+static bool infer_write_cache(Builder *b, Node *y) {
+    const Node *cache = y->in[0], *index = y->in[1], *values = y->in[2];
+    if (cache->op != &op_cache || values->dtype != cache->dtype || !shape_equal(values->shape, index->shape))
+        return REJECT(b, "write_cache needs a cache, and one value of its type for each index");
+    return check_indexes(b, cache, index, node_axis(y)) && set_type(y, cache->dtype, cache->shape);
+}
+
+static void evaluate_write_cache(const Evaluation *e) {
+    const Node *y = e->node;
+    for (int64_t i = 0; i < node_size(y); i++) e->out[i] = e->in[0][i];
+    for (int64_t i = 0; i < node_size(y->in[1]); i++)
+        e->out[selected(y, y->in[1], e->in[1], node_axis(y), i)] = e->in[2][i];
+}
+
+const Op op_write_cache = {"write_cache",
+                           KIND_SCATTER,
+                           TAKES({"dim"}),
+                           .operands = "cache, index, values",
+                           .infer = infer_write_cache,
+                           .gradient = not_differentiable,
+                           .evaluate = evaluate_write_cache};
+
+const Op *const index_ops[] = {&op_check_index, &op_gather,      &op_embedding,
+                               &op_scatter_add, &op_write_cache, NULL};

@@ -329,5 +329,46 @@ const Op op_slice = {"slice",
                      .allows_split = slice_allows,
                      .reach = slice_reach};
 
-const Op *const view_ops[] = {&op_reshape, &op_squeeze,   &op_unsqueeze, &op_expand,
-                              &op_permute, &op_transpose, &op_slice,     NULL};
+// strided
+
+Node *ir_strided(Builder *b, Node *x, Shape shape, const int64_t *strides, int64_t offset) {
+    return emit(b, (Call){&op_strided, OPERANDS(x),
+                          ATTRS(shape_attr(&shape), ints_attr(strides, shape.rank), int_attr(offset))});
+}
+
+static bool infer_strided(Builder *b, Node *y) {
+    Shape shape = attr_shape(y);
+    const Attr *strides = &y->attrs[STRIDED_STRIDES];
+    if (strides->count != shape.rank) return REJECT(b, "a strided view needs a stride for each axis");
+    double lowest = y->attrs[STRIDED_OFFSET].f, highest = lowest;
+    for (int i = 0; i < shape.rank; i++) {
+        double reach = (double)strides->ints[i] * (double)(shape.dims[i] - 1);
+        *(reach < 0 ? &lowest : &highest) += reach;
+    }
+    if (lowest < 0 || highest >= (double)node_size(y->in[0])) return REJECT(b, "the view is out of range");
+    return set_type(y, y->in[0]->dtype, shape);
+}
+
+static void evaluate_strided(const Evaluation *e) {
+    const Node *y = e->node;
+    for (int64_t i = 0; i < node_size(y); i++) {
+        int64_t element = y->attrs[STRIDED_OFFSET].i, rest = i;
+        for (int axis = y->shape.rank - 1; axis >= 0; axis--) {
+            element += rest % y->shape.dims[axis] * y->attrs[STRIDED_STRIDES].ints[axis];
+            rest /= y->shape.dims[axis];
+        }
+        e->out[i] = e->in[0][element];
+    }
+}
+
+const Op op_strided = {
+    "strided",
+    KIND_VIEW,
+    TAKES({"shape", ATTR_INTS, .required = true}, {"strides", ATTR_INTS, .required = true}, {"offset"}),
+    .operands = "x",
+    .infer = infer_strided,
+    .gradient = not_differentiable,
+    .evaluate = evaluate_strided};
+
+const Op *const view_ops[] = {&op_reshape,   &op_squeeze, &op_unsqueeze, &op_expand, &op_permute,
+                              &op_transpose, &op_slice,   &op_strided,   NULL};

@@ -132,6 +132,8 @@ const OpCase op_cases[] = {
     {"attention", QKV " mask:bool:37,1", "'in': ['q', 'k', 'v', 'mask']"},
     {"attention", QKV " bias:4,37,101", "'in': ['q', 'k', 'v', 'bias'], 'causal': true, 'scale': 0.7"},
     {"attention", QKV, "'in': ['q', 'k', 'v'], 'dropout': 0.25", {.training = true}},
+    {"attention", QKV " sinks:4", "'in': ['q', 'k', 'v', 0, 'sinks'], 'causal': true, 'softcap': 0.4"},
+    {"rope", "x:2,3,5,10", "'in': ['x'], 'width': 4, 'scale': 1.5"},
     {"attention", "q:1,1,75,16 k:1,1,5,16", "'in': ['q', 'k', 'k'], 'causal': true"},
     {"retention", "q:2,3,9,5 k:2,3,9,5 v:2,3,9,7", "'in': ['q', 'k', 'v']"},
     {"retention", "q:1,2,199,5 k:1,2,199,5 v:1,2,199,3",

@@ -30,7 +30,7 @@ static void expect_tensor_cores(int size, const char *type, const char *sources,
 }
 
 static void tensor_core_attention_takes_ragged_lengths(void **state) {
-    static const int sizes[] = {64, 80, 128};
+    static const int sizes[] = {64, 80, 128, 192, 256};
     for (int i = 0; i < COUNT_OF(sizes); i++) {
         expect_tensor_cores(sizes[i], "f16", "q:1,2,131,%d k:1,1,197,%d v:1,1,197,%d", "], 'causal': true",
                             false);

@@ -160,6 +160,10 @@ INLINE vhalf narrow_bf16(vf32 x) { return truncate_to_halves((vu32)x >> 16); }
     }                                                                                                        \
     INLINE void store_##name(mem_##name *to, i64 stride, i64 lanes, value x) {                               \
         write_##raw(to, stride, lanes, narrow(x));                                                           \
+    }                                                                                                        \
+    INLINE void scatter_##name(mem_##name *to, i64 stride, i64 lanes, vi32 index, i64 index_stride,          \
+                               value x) {                                                                    \
+        for (int i = 0; i < lanes; i++) to[i * stride + index[i] * index_stride] = narrow(x)[i];             \
     }
 
 TYPED_ACCESS(f32, vf32, vf32, , )

@@ -6,11 +6,14 @@
 
 enum { QUERIES = TILE_COLUMNS < 32 ? 32 : TILE_COLUMNS, QUERY_VECTORS = QUERIES / LANES };
 enum { BATCH, POSITION, HEAD, SIZE };
+_Static_assert(KEY_BLOCK % MASK_BLOCK == 0 && QUERIES % MASK_BLOCK == 0,
+               "tiles are made of the mask's blocks");
 
 // One head of one example, and the block of its queries in hand.
 typedef struct {
     const AttentionShape *shape;
     const Multiplier *m;
+    MaskFunction *add_mask;
     void *const *args;
     float *scratch;
     AttentionScratch at;
@@ -20,19 +23,21 @@ typedef struct {
     i64 batch, head;
     i64 start;                         // the position of its first query among the keys
     i64 first_query, queries, columns; // `columns` is `queries` in whole vectors
+    Range band;                        // the keys that those may see
 } Head;
 
 static Head new_head(const AttentionCall *call, void *const *args, float *scratch, int backward) {
     const AttentionShape *s = &call->shape;
     return (Head){.shape = s,
                   .m = call->multiplier,
+                  .add_mask = call->add_mask,
                   .args = args,
                   .scratch = scratch,
                   .at = attention_scratch(s->keys, s->size, s->value_size, backward, call->multiplier->terms),
                   .backward = backward,
                   .wide = padded(s->size, LANES),
                   .value_wide = padded(s->value_size, LANES),
-                  .late_scale = s->scale > 0 && !args[ARG_BIAS] ? s->scale : 1,
+                  .late_scale = s->scale > 0 && !s->biased && s->softcap == 0 ? s->scale : 1,
                   .batch = -1};
 }
 
@@ -125,19 +130,43 @@ static void enter_head(Head *h, i64 index) {
         read_rows(h, h->m->pack_down, h->at.k_down, ARG_K, 0, filled, s->size);
 }
 
-// Returns how many keys the block can see.
-static i64 enter_queries(Head *h, i64 first) {
+static void enter_queries(Head *h, i64 first) {
     const AttentionShape *s = h->shape;
     h->first_query = first;
     h->queries = smaller(s->queries - first, QUERIES);
     h->columns = padded(h->queries, LANES);
+    const i64 oldest = s->window ? larger(h->start + first - s->window + 1, 0) : 0;
+    const i64 end = h->start + (s->causal ? first + h->queries : s->queries);
+    h->band = (Range){oldest - oldest % MASK_BLOCK, smaller(end, s->keys)};
     read_queries_transposed(h, h->m->pack_down, h->scratch + h->at.q_t, ARG_Q, s->size);
-    return s->causal ? smaller(h->start + first + h->queries, s->keys) : s->keys;
 }
 
-static float *bias_at(const Head *h, int arg, i64 query, i64 key) {
-    const i64 *strides = h->shape->strides[arg];
-    return (float *)h->args[arg] + h->batch * strides[0] + h->head * strides[1] +
+// The table's entry for that key, and the query in column j.
+static int block_at(const Head *h, i64 j, i64 key) {
+    const i64 *strides = h->shape->strides[ARG_BLOCKS];
+    if (!h->args[ARG_BLOCKS]) return BLOCK_VISIBLE | BLOCK_BIASED;
+    return ((const int *)h->args[ARG_BLOCKS])[h->batch * strides[0] + h->head * strides[1] +
+                                              (h->first_query + j) / MASK_BLOCK * strides[2] +
+                                              key / MASK_BLOCK * strides[3]];
+}
+
+static int is_hidden(const Head *h, i64 key) {
+    for (i64 j = 0; j < h->queries; j += MASK_BLOCK)
+        if (block_at(h, j, key) & BLOCK_VISIBLE) return 0;
+    return 1;
+}
+
+// The next run of at most KEY_BLOCK keys that the queries in hand may see. It is empty after the last.
+static Range keys_from(const Head *h, i64 first) {
+    while (first < h->band.end && is_hidden(h, first)) first += MASK_BLOCK;
+    i64 end = first;
+    while (end < h->band.end && end - first < KEY_BLOCK && !is_hidden(h, end)) end += MASK_BLOCK;
+    return (Range){first, smaller(end, h->band.end)};
+}
+
+static float *bias_gradient_at(const Head *h, i64 query, i64 key) {
+    const i64 *strides = h->shape->strides[ARG_BIAS_GRAD];
+    return (float *)h->args[ARG_BIAS_GRAD] + h->batch * strides[0] + h->head * strides[1] +
            (h->first_query + query) * strides[2] + key * strides[3];
 }
 
@@ -156,6 +185,40 @@ static void scale_column(float *column, i64 rows, vf32 factor) {
         store_vector(column + i * QUERIES, load_vector(column + i * QUERIES) * factor);
 }
 
+// The backward pass keeps the cap's slopes.
+static void cap_scores(const Head *h, i64 j, i64 seen) {
+    float *scores = h->scratch + h->at.weights_t + j;
+    const float cap = h->shape->softcap, shrink = h->shape->scale / cap;
+    for (i64 i = 0; i < seen; i++) {
+        const vf32 bent = tanh_f32(load_vector(scores + i * QUERIES) * shrink);
+        store_vector(scores + i * QUERIES, bent * cap);
+        if (h->backward) store_vector(h->scratch + h->at.cap_slopes_t + i * QUERIES + j, 1 - bent * bent);
+    }
+}
+
+static void add_bias(const Head *h, i64 j, i64 first, i64 seen) {
+    for (i64 i = 0; i < seen; i += MASK_BLOCK)
+        if (block_at(h, j, first + i) & BLOCK_BIASED)
+            h->add_mask(h->args, h->batch, h->head, h->first_query + j,
+                        (Range){first + i, first + smaller(i + MASK_BLOCK, seen)},
+                        smaller(h->queries - j, LANES), h->scratch + h->at.weights_t + i * QUERIES + j,
+                        QUERIES);
+}
+
+// Hides the keys that come after their query, and those before its window.
+static void trim_to_band(const Head *h, i64 j, i64 first, i64 seen) {
+    const AttentionShape *s = h->shape;
+    float *scores = h->scratch + h->at.weights_t + j;
+    const i64 own = h->start + h->first_query + j - first; // the first lane's key
+    const vf32 hidden = splat_f32(-INFINITE);
+    for (i64 i = larger(own + 1, 0); i < seen && s->causal; i++)
+        store_vector(scores + i * QUERIES,
+                     where_f32(lanes_in_use(i - own), hidden, load_vector(scores + i * QUERIES)));
+    for (i64 i = 0; i < smaller(own - s->window + LANES, seen) && s->window; i++)
+        store_vector(scores + i * QUERIES,
+                     where_f32(lanes_in_use(i - own + s->window), load_vector(scores + i * QUERIES), hidden));
+}
+
 // For keys [first, first + count). They are masked as far as keys_seen.
 static void compute_scores(const Head *h, i64 first, i64 count) {
     const AttentionShape *s = h->shape;
@@ -166,17 +229,12 @@ static void compute_scores(const Head *h, i64 first, i64 count) {
              count, h->columns);
     for (i64 j = 0; j < h->columns; j += LANES) {
         const i64 seen = keys_seen(h, j, first, count);
-        if (h->late_scale != s->scale) scale_column(scores + j, seen, splat_f32(s->scale));
-        for (i64 i = 0; i < seen && h->args[ARG_BIAS]; i++) {
-            vf32 bias = load_f32(bias_at(h, ARG_BIAS, j, first + i), s->strides[ARG_BIAS][2],
-                                 smaller(h->queries - j, LANES));
-            store_vector(scores + i * QUERIES + j, load_vector(scores + i * QUERIES + j) + bias);
-        }
-        const i64 last_seen = h->start + h->first_query + j - first; // by the first lane
-        for (i64 i = larger(last_seen + 1, 0); i < seen && s->causal; i++)
-            store_vector(scores + i * QUERIES + j,
-                         where_f32(lanes_in_use(i - last_seen), splat_f32(-INFINITE),
-                                   load_vector(scores + i * QUERIES + j)));
+        if (s->softcap > 0)
+            cap_scores(h, j, seen);
+        else if (h->late_scale != s->scale)
+            scale_column(scores + j, seen, splat_f32(s->scale));
+        if (s->biased) add_bias(h, j, first, seen);
+        trim_to_band(h, j, first, seen);
     }
 }
 
@@ -194,8 +252,8 @@ static vf32 dropout_factor(const Head *h, i64 query, i64 key) {
 // A query that has seen no key yet has the peak -inf, which must not be subtracted from itself.
 static vf32 finite_peak(vf32 peak) { return where_f32(peak == -INFINITE, splat_f32(0), peak); }
 
-// Turns a vector of queries' scores into weights, and rescales what earlier blocks summed.
-static void update_softmax(const Head *h, i64 j, i64 first, i64 count, vf32 *peak, vf32 *total) {
+// Turns a vector of queries' scores into weights, and returns the factor for what earlier keys summed to.
+static vf32 update_softmax(const Head *h, i64 j, i64 first, i64 count, vf32 *peak, vf32 *total) {
     float *weights = h->scratch + h->at.weights_t + j;
     const i64 seen = keys_seen(h, j, first, count);
     const float scale = h->late_scale;
@@ -211,32 +269,36 @@ static void update_softmax(const Head *h, i64 j, i64 first, i64 count, vf32 *pea
     clear_column(weights, seen, count);
     for (i64 i = 0; i < seen && h->shape->dropout > 0; i++)
         scale_column(weights + i * QUERIES, 1, dropout_factor(h, j, first + i));
-    if (first) scale_column(h->scratch + h->at.sums_t + j, h->shape->value_size, shrink);
     *peak = highest;
     *total = *total * shrink + sum;
+    return shrink;
 }
 
 static void attend(Head *h, i64 first_query) {
     const AttentionShape *s = h->shape;
-    const i64 visible = enter_queries(h, first_query);
+    enter_queries(h, first_query);
     float *sums = h->scratch + h->at.sums_t, statistics[2][QUERIES];
     vf32 peak[QUERY_VECTORS], total[QUERY_VECTORS];
     for (int v = 0; v < QUERY_VECTORS; v++) {
-        peak[v] = splat_f32(-INFINITE);
-        total[v] = splat_f32(0);
+        peak[v] = splat_f32(sink_of(s, h->args, h->batch, h->head));
+        total[v] = splat_f32(h->args[ARG_SINKS] ? 1 : 0);
     }
-    if (visible <= 0) __builtin_memset(sums, 0, s->value_size * QUERIES * sizeof(float));
-    for (i64 first = 0; first < visible; first += KEY_BLOCK) {
-        const i64 count = smaller(visible - first, KEY_BLOCK);
+    int has_sums = 0;
+    for (Range keys = keys_from(h, h->band.first); keys.first < keys.end;
+         keys = keys_from(h, keys.end), has_sums = 1) {
+        const i64 first = keys.first, count = keys.end - first;
         compute_scores(h, first, count);
-        for (i64 j = 0; j < h->columns; j += LANES)
-            update_softmax(h, j, first, count, &peak[j / LANES], &total[j / LANES]);
+        for (i64 j = 0; j < h->columns; j += LANES) {
+            const vf32 shrink = update_softmax(h, j, first, count, &peak[j / LANES], &total[j / LANES]);
+            if (has_sums) scale_column(sums + j, s->value_size, shrink);
+        }
         const float *v = h->scratch + h->at.v + words_in(h->m, first) * h->value_wide;
         multiply(h,
                  (Product){v, in_words(h, h->m->pack_down, h->at.weights_t, count), sums, 1, h->value_wide,
-                           QUERIES, QUERIES, count, first > 0},
+                           QUERIES, QUERIES, count, has_sums},
                  s->value_size, h->columns);
     }
+    if (!has_sums) __builtin_memset(sums, 0, s->value_size * QUERIES * sizeof(float));
     for (i64 j = 0; j < h->columns; j += LANES) {
         vf32 inverse = where_f32(total[j / LANES] == 0, splat_f32(0), 1 / total[j / LANES]);
         scale_column(sums + j, s->value_size, inverse);
@@ -287,7 +349,7 @@ static void differentiate_softmax(const Head *h, const QueryFacts *facts, i64 j,
                average = load_vector(facts->average + j);
     const float scale = h->shape->scale, late_scale = h->late_scale;
     const i64 seen = keys_seen(h, j, first, count);
-    const int plain = !h->args[ARG_KEY] && !h->args[ARG_BIAS_GRAD];
+    const int plain = !h->args[ARG_KEY] && !h->args[ARG_BIAS_GRAD] && h->shape->softcap == 0;
     for (i64 i = 0; i < seen && plain; i++) {
         vf32 weight = exp_f32(load_vector(weights + i * QUERIES) * late_scale - peak) * inverse;
         store_vector(weights + i * QUERIES, weight);
@@ -298,9 +360,12 @@ static void differentiate_softmax(const Head *h, const QueryFacts *facts, i64 j,
         vf32 kept = h->args[ARG_KEY] ? dropout_factor(h, j, first + i) : splat_f32(1);
         vf32 slope = weight * (load_vector(slopes + i * QUERIES) * kept - average);
         store_vector(weights + i * QUERIES, weight * kept);
-        store_vector(slopes + i * QUERIES, slope * scale);
+        vf32 cap_slope = h->shape->softcap > 0
+                             ? load_vector(h->scratch + h->at.cap_slopes_t + i * QUERIES + j)
+                             : splat_f32(1);
+        store_vector(slopes + i * QUERIES, slope * scale * cap_slope);
         if (h->args[ARG_BIAS_GRAD])
-            store_f32(bias_at(h, ARG_BIAS_GRAD, j, first + i), h->shape->strides[ARG_BIAS_GRAD][2],
+            store_f32(bias_gradient_at(h, j, first + i), h->shape->strides[ARG_BIAS_GRAD][2],
                       smaller(h->queries - j, LANES), slope);
     }
     clear_column(weights, seen, count);
@@ -310,15 +375,19 @@ static void differentiate_softmax(const Head *h, const QueryFacts *facts, i64 j,
 static void attend_backward(Head *h, i64 first_query) {
     const AttentionShape *s = h->shape;
     const AttentionScratch at = h->at;
-    const i64 visible = enter_queries(h, first_query), wide = h->wide, value_wide = h->value_wide;
+    enter_queries(h, first_query);
+    const i64 wide = h->wide, value_wide = h->value_wide;
     float *const m = h->scratch;
     QueryFacts facts;
     read_facts(h, &facts);
     read_rows(h, h->m->pack_down, at.q, ARG_Q, first_query, h->queries, s->size);
     read_rows(h, h->m->pack_down, at.out_grad, ARG_OUT_GRAD, first_query, h->queries, s->value_size);
-    if (visible <= 0) __builtin_memset(m + at.sums_t, 0, s->size * QUERIES * sizeof(float));
-    for (i64 first = 0; first < visible; first += KEY_BLOCK) {
-        const i64 count = smaller(visible - first, KEY_BLOCK);
+    for (i64 j = 0; j < h->queries && h->args[ARG_BIAS_GRAD]; j++)
+        for (i64 key = 0; key < s->keys; key++) *bias_gradient_at(h, j, key) = 0;
+    int has_sums = 0;
+    for (Range keys = keys_from(h, h->band.first); keys.first < keys.end;
+         keys = keys_from(h, keys.end), has_sums = 1) {
+        const i64 first = keys.first, count = keys.end - first;
         compute_scores(h, first, count);
         multiply(h,
                  (Product){m + at.v + first * value_wide, m + at.out_grad_t, m + at.slopes_t, value_wide, 1,
@@ -337,13 +406,11 @@ static void attend_backward(Head *h, i64 first_query) {
         const float *k = m + (h->m->terms > 1 ? at.k_down : at.k) + words_in(h->m, first) * wide;
         multiply(h,
                  (Product){k, in_words(h, h->m->pack_down, at.slopes_t, count), m + at.sums_t, 1, wide,
-                           QUERIES, QUERIES, count, first > 0},
+                           QUERIES, QUERIES, count, has_sums},
                  s->size, h->columns);
     }
+    if (!has_sums) __builtin_memset(m + at.sums_t, 0, s->size * QUERIES * sizeof(float));
     write_rows(h, ARG_Q_GRAD, first_query, h->queries, s->size, m + at.sums_t, (Strides){1, QUERIES});
-    for (i64 j = 0; j < h->queries && h->args[ARG_BIAS_GRAD]; j++)
-        for (i64 key = keys_seen(h, j - j % LANES, 0, larger(visible, 0)); key < s->keys; key++)
-            *bias_at(h, ARG_BIAS_GRAD, j, key) = 0;
 }
 
 // A head is the unit of work, so that its keys' gradients are summed in one order.

@@ -79,9 +79,9 @@ static inline ShortScratch short_scratch(long long rows, long long depth) {
 
 // Offsets in floats. Names that end in _t hold a block of queries as columns.
 typedef struct {
-    long long k, v, q_t, sums_t, weights_t;                      // both directions
-    long long k_grad, v_grad, q, out_grad, out_grad_t, slopes_t; // backward only
-    long long words, k_down;                                     // only where words are not floats
+    long long k, v, q_t, sums_t, weights_t;                                    // both directions
+    long long k_grad, v_grad, q, out_grad, out_grad_t, slopes_t, cap_slopes_t; // backward only
+    long long words, k_down; // only where words are not floats
     long long end;
 } AttentionScratch;
 
@@ -100,7 +100,8 @@ static inline AttentionScratch attention_scratch(long long keys, long long size,
     at.out_grad = at.q + wide * WIDEST_TILE;
     at.out_grad_t = at.out_grad + value_wide * WIDEST_TILE;
     at.slopes_t = at.out_grad_t + value_wide * WIDEST_TILE;
-    at.k_down = at.slopes_t + (long long)KEY_BLOCK * WIDEST_TILE;
+    at.cap_slopes_t = at.slopes_t + (long long)KEY_BLOCK * WIDEST_TILE;
+    at.k_down = at.cap_slopes_t + (long long)KEY_BLOCK * WIDEST_TILE;
     at.end = backward ? at.k_down + (terms > 1 ? units_in(keys, terms) * wide : 0) : at.k_grad;
     return at;
 }

@@ -60,9 +60,27 @@ typedef struct {
 } MatmulShape;
 
 typedef struct {
+    i64 first, end;
+} Range;
+
+// Adds the bias of those keys to vectors of scores, which are `stride` apart. A vector has `lanes` queries
+// from `query` on and one key; or, in the kernel for one query, as many keys as fit.
+typedef void MaskFunction(void *const *args, i64 batch, i64 head, i64 query, Range keys, i64 lanes,
+                          float *scores, i64 stride);
+
+typedef struct {
     const Multiplier *multiplier;
+    MaskFunction *add_mask;
+    float hiding; // for finding blocks: a bias of at most this hides its score
     AttentionShape shape;
 } AttentionCall;
+
+// A score that takes its share of the softmax, and has no value.
+INLINE float sink_of(const AttentionShape *s, void *const *args, i64 batch, i64 head) {
+    const i64 *strides = s->strides[ARG_SINKS];
+    return args[ARG_SINKS] ? ((const float *)args[ARG_SINKS])[batch * strides[0] + head * strides[2]]
+                           : -INFINITE;
+}
 
 typedef void LibraryKernel(const LibraryCall *call, void *const *args, int part, int parts, float *scratch);
 
@@ -72,15 +90,12 @@ void run_thin_matmul(const MatmulShape *shape, void *const *args, int part, int 
 void run_short_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_byte_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_one_query(const AttentionCall *call, void *const *args, int part, int parts, float *scratch);
+void run_mask_blocks(const AttentionCall *call, void *const *args, int part, int parts, float *scratch);
 void run_peak_floats(float *scratch);
 void run_peak_pairs(float *scratch);
 void run_attention(const AttentionCall *call, void *const *args, int part, int parts, float *scratch);
 void run_attention_backward(const AttentionCall *call, void *const *args, int part, int parts,
                             float *scratch);
-
-typedef struct {
-    i64 first, end;
-} Range;
 
 // Piece `piece` of `pieces` nearly equal ones, cut at multiples of `unit`.
 INLINE Range share(i64 count, i64 unit, i64 piece, i64 pieces) {

@@ -65,8 +65,13 @@ INLINE void score_keys(Format format, const AttentionShape *s, const float *q, M
             for (int i = 0; i < KEYS_AT_ONCE; i++)
                 scores[key + i] += q[j] * first_lane(load_as(format, k.data, rows[i] + j, 1, ONCE));
     }
-    for (i64 key = 0; key < keys; key += LANES)
-        store_vector(scores + key, load_vector(scores + key) * s->scale);
+}
+
+static void scale_scores(const AttentionShape *s, float *scores, i64 keys) {
+    for (i64 key = 0; key < keys; key += LANES) {
+        const vf32 score = load_vector(scores + key) * s->scale;
+        store_vector(scores + key, s->softcap > 0 ? tanh_f32(score / s->softcap) * s->softcap : score);
+    }
 }
 
 // Leaves the softmax's numerators, and returns the reciprocal of its denominator.
@@ -113,7 +118,6 @@ INLINE void mix_values(Format format, const float *weights, Matrix v, i64 keys, 
 void run_one_query(const AttentionCall *call, void *const *args, int part, int parts, float *scratch) {
     const AttentionShape *shape = &call->shape;
     const Range own = share(shape->batch * shape->heads, 1, part, parts);
-    const i64 *bias = shape->strides[ARG_BIAS];
     float *vector = scratch, *scores = scratch + padded(larger(shape->size, shape->value_size), LANES);
     for (i64 i = own.first; i < own.end; i++) {
         const i64 batch = i / shape->heads, head = i % shape->heads,
@@ -123,9 +127,10 @@ void run_one_query(const AttentionCall *call, void *const *args, int part, int p
                      v = head_of(shape, args, ARG_V, batch, key_head);
         WITH_FORMAT(k.format, score_keys, shape, vector, k, upcoming_rows(shape, args, i, own.end), keys,
                     scores);
-        for (i64 key = 0; key < keys && args[ARG_BIAS]; key++)
-            scores[key] += ((const float *)args[ARG_BIAS])[batch * bias[0] + head * bias[1] + key * bias[3]];
-        const float inverse = weigh(scores, keys);
+        scale_scores(shape, scores, keys);
+        if (shape->biased) call->add_mask(args, batch, head, 0, (Range){0, keys}, LANES, scores, LANES);
+        scores[keys] = sink_of(shape, args, batch, head);
+        const float inverse = weigh(scores, keys + 1);
         WITH_FORMAT(v.format, mix_values, scores, v, keys, shape->value_size, vector);
         const Matrix out = head_of(shape, args, ARG_NEW_OUT, batch, head);
         float *to = (float *)first_byte(out);

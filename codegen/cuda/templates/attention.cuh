@@ -3,6 +3,7 @@
 // and needs no atomics.
 #pragma once
 
+#include "mask_blocks.cuh"
 #include "team.cuh"
 #include "tiles.cuh"
 
@@ -16,12 +17,16 @@ template <auto JOIN> INLINE float along_row(float x) { return across_team<JOIN, 
 // One block's share of the problem. With OWNS_KEYS the scores are transposed.
 template <typename P, bool OWNS_KEYS> struct Share {
     static constexpr int QUERIES = P::shape().queries, KEYS = P::shape().keys, HEADS = P::shape().heads,
-                         TALL = P::fragments, WIDE = P::streamed / 8, OWNED = TALL * ATTENTION_ROWS,
+                         WINDOW = P::shape().window, TALL = P::fragments, WIDE = P::streamed / 8,
+                         OWNED = TALL * ATTENTION_ROWS,
                          TILES = ((OWNS_KEYS ? KEYS : QUERIES) + OWNED - 1) / OWNED;
-    static constexpr bool CAUSAL = P::shape().causal, BIASED = P::present >> ARG_BIAS & 1;
-    static constexpr float SCALE = P::shape().scale, DROPOUT = P::shape().dropout, LOG2_E = 1.44269504089f;
-    // Scores are kept in bits, which saves a multiplication, unless a huge bias could then overflow.
-    static constexpr float UNIT = BIASED ? 1 : LOG2_E;
+    static constexpr bool CAUSAL = P::shape().causal, BIASED = P::shape().biased,
+                          SINKS = P::present >> ARG_SINKS & 1;
+    static constexpr float SCALE = P::shape().scale, DROPOUT = P::shape().dropout, CAP = P::shape().softcap,
+                           LOG2_E = 1.44269504089f;
+    // Scores are kept in bits, which saves a multiplication, unless a huge bias could then overflow, or the
+    // sinks' gradient reads the statistics.
+    static constexpr float UNIT = BIASED || SINKS ? 1 : LOG2_E;
     typedef Fragments<TALL, WIDE> Scores;
     template <int ARG> using Owned = Tile<P, ARG, OWNED>;
     template <int ARG> using Streamed = Tile<P, ARG, P::streamed>;
@@ -50,14 +55,25 @@ template <typename P, bool OWNS_KEYS> struct Share {
         return tile;
     }
 
-    // With `everything`, it also visits tiles that a causal mask hides.
+    MEMBER int entry_with(int first) const {
+        return OWNS_KEYS ? tile_entry<P, P::streamed, OWNED>(args, batch, head, first, top)
+                         : tile_entry<P, OWNED, P::streamed>(args, batch, head, top, first);
+    }
+
+    // With `everything`, it also visits tiles that are hidden.
     template <int A, int B, typename Visit>
     MEMBER void stream(int offset, bool everything, Visit visit) const {
-        int first = 0, end = OWNS_KEYS ? QUERIES : KEYS;
-        if (CAUSAL && OWNS_KEYS) first = max(top + QUERIES - KEYS, 0) / P::streamed * P::streamed;
-        if (CAUSAL && !OWNS_KEYS && !everything)
-            end = min(start + (P::shape().cached ? min(top + OWNED, QUERIES) : top + OWNED), KEYS);
-        stream_tiles<P, Streamed<A>, Streamed<B>>(rows<A>(), rows<B>(), first, end, offset, visit);
+        int first = 0, end = OWNS_KEYS ? QUERIES : min(start + QUERIES, KEYS);
+        if (OWNS_KEYS) {
+            if (CAUSAL) first = max(top - start, 0);
+            if (WINDOW) end = min(top + OWNED - 1 + WINDOW - start, end);
+        } else if (!everything) {
+            if (CAUSAL) end = min(start + top + OWNED, end);
+            if (WINDOW) first = max(start + top - WINDOW + 1, 0);
+        }
+        const auto is_skipped = [&](int row) { return !everything && !(entry_with(row) & BLOCK_VISIBLE); };
+        stream_tiles<P, Streamed<A>, Streamed<B>>(rows<A>(), rows<B>(), first / P::streamed * P::streamed,
+                                                  end, offset, is_skipped, visit);
     }
 
     MEMBER int row(int i, int e) const { return top + warp_top<TALL>() + i * MMA_ROWS + fragment_row(e); }
@@ -69,27 +85,38 @@ template <typename P, bool OWNS_KEYS> struct Share {
     }
     MEMBER i64 query_number(int query) const { return ((i64)batch * HEADS + head) * QUERIES + query; }
     MEMBER bool sees(int query, int key) const {
-        return query < QUERIES && key < KEYS && (!CAUSAL || key <= query + start);
+        return query < QUERIES && key < KEYS && key < start + (CAUSAL ? query + 1 : QUERIES) &&
+               (!WINDOW || start + query - key < WINDOW);
     }
 
-    template <int ARG> MEMBER float &per_score(int query, int key) const {
-        typedef Rows<P, ARG> By; // its strides are over [batch, heads, queries, keys]
-        return ((float *)args[ARG])[batch * By::BATCH + head * By::ROW + query * By::HEAD + key * By::STEP];
+    MEMBER float &bias_gradient(int query, int key) const {
+        typedef Rows<P, ARG_BIAS_GRAD> By; // its strides are over [batch, heads, queries, keys]
+        return (
+            (float *)
+                args[ARG_BIAS_GRAD])[batch * By::BATCH + head * By::ROW + query * By::HEAD + key * By::STEP];
     }
 
-    template <typename A, typename B> MEMBER void score(Scores &x, const A &owned, const B &streamed) const {
+    // The compiler drops `cap_slopes` where nothing reads them, or they are all 1.
+    template <typename A, typename B>
+    MEMBER void score(Scores &x, Scores &cap_slopes, const A &owned, const B &streamed) const {
         const int first = streamed.first, first_query = OWNS_KEYS ? first : top,
+                  first_key = OWNS_KEYS ? top : first,
                   last_query = first_query + (OWNS_KEYS ? P::streamed : OWNED) - 1,
-                  last_key = (OWNS_KEYS ? top + OWNED : first + P::streamed) - 1;
+                  last_key = first_key + (OWNS_KEYS ? OWNED : P::streamed) - 1;
         multiply_transposed<P>(x, owned, streamed);
-        EACH_ELEMENT(TALL, WIDE) x[i][j][e] *= SCALE * UNIT;
-        if (!BIASED && last_query < QUERIES && sees(first_query, last_key)) return;
+        EACH_ELEMENT(TALL, WIDE) {
+            const float bent = CAP > 0 ? tanhf(x[i][j][e] * (SCALE / CAP)) : 0;
+            cap_slopes[i][j][e] = 1 - bent * bent;
+            x[i][j][e] = CAP > 0 ? bent * (CAP * UNIT) : x[i][j][e] * (SCALE * UNIT);
+        }
+        const bool is_biased = BIASED && entry_with(first) & BLOCK_BIASED;
+        if (!is_biased && sees(first_query, last_key) && sees(last_query, first_key)) return;
         EACH_ELEMENT(TALL, WIDE) {
             const int q = query(first, i, j, e), k = key(first, i, j, e);
             if (!sees(q, k))
                 x[i][j][e] = -INFINITE;
             else if (BIASED)
-                x[i][j][e] += per_score<ARG_BIAS>(q, k);
+                x[i][j][e] += P::bias(args, batch, head, q, k);
         }
     }
 
@@ -117,13 +144,17 @@ template <typename P> INLINE void attention(void *const *args) {
     const S share(args);
     const auto q = share.template own<ARG_Q>(0);
     Fragments<TALL, SLICE> out = {};
-    float peak[TALL][2], total[TALL][2] = {};
-    EACH_ELEMENT(TALL, 1) peak[i][e / 2] = -INFINITE;
+    float peak[TALL][2], total[TALL][2];
+    // A sink is the first score of each row, and one of the row's four lanes counts it.
+    EACH_ELEMENT(TALL, 1) {
+        peak[i][e / 2] = S::SINKS ? share.template rows<ARG_SINKS>().at(0, 0) : -INFINITE;
+        total[i][e / 2] = S::SINKS && threadIdx.x % 4 == 0 ? 1 : 0;
+    }
 
     share.template stream<ARG_K, ARG_V>(q.BYTES, false, [&](auto k, auto v) {
-        typename S::Scores x = {};
+        typename S::Scores x = {}, cap_slopes;
         float shift[TALL][2], shrink[TALL][2];
-        share.score(x, q, k);
+        share.score(x, cap_slopes, q, k);
         UNROLLED for (int i = 0; i < TALL; i++) UNROLLED for (int half = 0; half < 2; half++) {
             float highest = peak[i][half];
             UNROLLED for (int j = 0; j < WIDE; j++) highest =
@@ -188,8 +219,8 @@ template <typename P> INLINE void attention_by_query(void *const *args, QueryFac
 
     Fragments<TALL, S::template SLICE<ARG_Q>> q_grad = {};
     share.template stream<ARG_K, ARG_V>(q.BYTES + out_grad.BYTES, BIAS_GRAD, [&](auto k, auto v) {
-        typename S::Scores x = {}, slope = {};
-        share.score(x, q, k);
+        typename S::Scores x = {}, slope = {}, cap_slopes;
+        share.score(x, cap_slopes, q, k);
         multiply_transposed<P>(slope, out_grad, v);
         EACH_ELEMENT(TALL, WIDE) {
             const QueryFacts &own = facts[i][e / 2];
@@ -197,7 +228,8 @@ template <typename P> INLINE void attention_by_query(void *const *args, QueryFac
             slope[i][j][e] = S::weight(x[i][j][e], own.shift) * own.inverse_total *
                              (share.dropped_out(slope[i][j][e], k.first, i, j, e) - own.average_slope);
             if (BIAS_GRAD && !share.left && query < S::QUERIES && key < S::KEYS)
-                share.template per_score<ARG_BIAS_GRAD>(query, key) = slope[i][j][e];
+                share.bias_gradient(query, key) = slope[i][j][e];
+            slope[i][j][e] *= cap_slopes[i][j][e];
         }
         multiply<P>(q_grad, slope, k, share.left);
     });
@@ -214,15 +246,15 @@ template <typename P> INLINE void attention_by_key(void *const *args, const Quer
     Fragments<TALL, S::template SLICE<ARG_K>> k_grad = {};
     Fragments<TALL, S::template SLICE<ARG_V>> v_grad = {};
     share.template stream<ARG_Q, ARG_OUT_GRAD>(k.BYTES + v.BYTES, false, [&](auto q, auto out_grad) {
-        typename S::Scores x = {}, slope = {};
-        share.score(x, k, q);
+        typename S::Scores x = {}, slope = {}, cap_slopes;
+        share.score(x, cap_slopes, k, q);
         multiply_transposed<P>(slope, v, out_grad);
         EACH_ELEMENT(TALL, WIDE) {
             const int query = share.query(q.first, i, j, e);
             const QueryFacts own = facts[S::QUERIES % P::streamed ? min(query, S::QUERIES - 1) : query];
             const float weight = S::weight(x[i][j][e], own.shift) * own.inverse_total;
             x[i][j][e] = share.dropped_out(weight, q.first, i, j, e);
-            slope[i][j][e] = x[i][j][e] * slope[i][j][e] - weight * own.average_slope;
+            slope[i][j][e] = (x[i][j][e] * slope[i][j][e] - weight * own.average_slope) * cap_slopes[i][j][e];
         }
         multiply<P>(v_grad, x, out_grad, share.left);
         multiply<P>(k_grad, slope, q, share.left);

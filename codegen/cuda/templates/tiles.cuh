@@ -112,27 +112,31 @@ template <typename P, int ARG, int HEIGHT> struct Tile {
     }
 };
 
-// Visits the tiles of two tensors' rows in [first, end); `first` is a multiple of their height. The next pair
-// is copied while this one is used, and so is any tile whose copying has started already.
-template <typename P, typename A, typename B, typename Visit>
+// Visits the tiles of two tensors' rows in [first, end), but for those whose first row `is_skipped`; `first`
+// is a multiple of their height. The next pair is copied while this one is used, and so is any tile whose
+// copying has started already.
+template <typename P, typename A, typename B, typename Skip, typename Visit>
 INLINE void stream_tiles(typename A::Source a, typename B::Source b, int first, int end, int offset,
-                         Visit visit) {
+                         Skip is_skipped, Visit visit) {
     constexpr int PAIR = A::BYTES + B::BYTES;
-    const auto start_copying = [&](int row, int stage) {
-        if (row >= end) return;
+    const auto start_copying_from = [&](int row, int stage) {
+        while (row < end && is_skipped(row)) row += P::streamed;
+        if (row >= end) return row;
         A{a, row, offset + stage * PAIR}.start_copying();
         B{b, row, offset + stage * PAIR + A::BYTES}.start_copying();
+        return row;
     };
-    start_copying(first, 0);
+    first = start_copying_from(first, 0);
 #pragma unroll 1
-    for (int stage = 0;; first += P::streamed, stage ^= 1) {
+    for (int stage = 0;; stage ^= 1) {
         if constexpr (P::tensor_cores) {
             asm volatile("cp.async.wait_all;" ::: "memory");
             __syncthreads(); // everyone's copies have landed, and everyone has left the other stage
         }
         if (first >= end) return;
-        start_copying(first + P::streamed, stage ^ 1);
+        const int next = start_copying_from(first + P::streamed, stage ^ 1);
         visit(A{a, first, offset + stage * PAIR}, B{b, first, offset + stage * PAIR + A::BYTES});
+        first = next;
     }
 }
 
@@ -214,7 +218,8 @@ INLINE void multiply(Fragments<TALL, WIDE> &sums, const Fragments<TALL, DEEP> &a
             UNROLLED for (int i = 0; i < TALL; i++) UNROLLED for (int r = 0; r < 4; r++) halves[i][r] =
                 pack_halves<FORMAT>(a[i][k + r / 2][r % 2 * 2], a[i][k + r / 2][r % 2 * 2 + 1]);
             UNROLLED for (int j = 0; j < WIDE; j += 2) {
-                load_matrices<true>(right, b.address(k * 8 + lane % 16, j * 8 + lane / 16 * 8));
+                if (P::slices > 1 && left + j * 8 >= B::SIZE) continue;
+                load_matrices<true>(right, b.address(k * 8 + lane % 16, left + j * 8 + lane / 16 * 8));
                 UNROLLED for (int i = 0; i < TALL; i++) {
                     mma<FORMAT>(sums[i][j], halves[i], right);
                     mma<FORMAT>(sums[i][j + 1], halves[i], right + 2);
