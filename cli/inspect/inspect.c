@@ -44,7 +44,8 @@ bool inspect_plan(Engine *engine, Arguments *arguments, Text *out, Error *error)
         in.signature = &in.anatomy.model->signature;
         in.program = in.anatomy.program;
         in.memory = program_footprint(in.program, engine->device->threads);
-        ok = show(&in, arguments, out, error);
+        ok = report_masks(in.anatomy.model, in.anatomy.trains, &in.masks, &in.arena, error) &&
+             show(&in, arguments, out, error);
     }
     anatomy_free(&in.anatomy);
     arena_free(&in.arena);

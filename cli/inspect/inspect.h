@@ -3,6 +3,7 @@
 
 #include "cli/cli.h"
 #include "diagnose/anatomy.h"
+#include "diagnose/masks.h"
 
 typedef struct {
     Anatomy anatomy;
@@ -10,6 +11,7 @@ typedef struct {
     const Signature *signature;
     const Program *program;
     Footprint memory;
+    MaskReport masks;
     Arena arena;
 } Inspection;
 
@@ -19,6 +21,10 @@ typedef struct {
 void describe_summary(const Inspection *in, Text *out);
 void list_launches(const Program *program, Text *out);
 void summary_as_json(const Inspection *in, bool launches, JsonTree *object);
+
+// masks.c
+void describe_masks(const Inspection *in, Text *out);
+void masks_as_json(const Inspection *in, JsonTree *object);
 
 // mesh.c
 void describe_mesh(const Inspection *in, Text *out);

@@ -167,6 +167,7 @@ void summary_as_json(const Inspection *in, bool launches, JsonTree *object) {
     }
     json_add_integer(object, "code_bytes", (int64_t)program->image.length);
     json_add_string(object, "needs", needs_of(in, &scratch));
+    masks_as_json(in, object);
     mesh_as_json(in, object);
     arena_free(&scratch);
 }
@@ -195,6 +196,7 @@ void describe_summary(const Inspection *in, Text *out) {
                     program->scales_loss ? ", with loss scaling" : "");
     if (signature->precision.frozen)
         text_printf(out, "quantize     %s\n", dtype_names[signature->precision.frozen]);
+    describe_masks(in, out);
     describe_work(program, out);
     text_printf(out, "peak memory  %s\n", phrase_bytes(memory.total).text);
     text_printf(out,
