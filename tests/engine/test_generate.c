@@ -147,10 +147,63 @@ static void other_layouts_and_a_bias_decode_too(void **state) {
     expect_cached_equals_full("", SHAPE(7, 3), 1e-5);
 }
 
+#define LAGS                                                                                                 \
+    "{'out': 'j', 'op': 'arange', 'end': 'T'}, {'out': 'i', 'op': 'unsqueeze', 'in': ['j'], 'dim': 1},"      \
+    "{'out': 'lag', 'op': 'sub', 'in': ['i', 'j']}, {'out': 'm', 'op': 'ge', 'in': ['lag', 0]},"
+
+// `nodes` change the causal mask `m`.
+static void write_masked_model(const char *nodes, const char *rest) {
+    write_model(FORMAT(LAGS
+                       "%s {'out': 'x', 'op': 'SplitHeads', 'in': ['x'], 'Heads': 2}, {'out': 'x', 'op': "
+                       "'attention', 'in': ['x', 'x', 'x', 'm'%s, 'scale': 0.2}, {'out': 'x', 'op': "
+                       "'MergeHeads', 'in': ['x']}",
+                       nodes, rest));
+}
+
+#define WINDOW                                                                                               \
+    "{'out': 'near', 'op': 'lt', 'in': ['lag', 9]}, {'out': 'm', 'op': 'logical_and', 'in': ['m', 'near']},"
+
+// The longest prompt goes round the ring twice.
+static void a_window_decodes_from_a_ring(void **state) {
+    write_masked_model(WINDOW "{'out': 'sinks', 'op': 'arange', 'end': 2, 'dtype': 'f32'},",
+                       ", 'sinks'], 'softcap': 2");
+    expect_cached_equals_full("", SHAPE(300, 1, 134), 1e-5);
+    expect_cached_equals_full("", SHAPE(20), 1e-5);
+    const char *step =
+        shell(0, "tpcc generate m.json --tokens 1 --max-tokens 1000 --dump-ir decode | grep cache");
+    expect_contains(step, "[1, 137, 12]");
+    assert_null(strstr(step, "1024"));
+}
+
+static void other_masks_decode_as_they_run(void **state) {
+    static const char *const masks[] = {
+        "{'out': 'm', 'op': 'where', 'in': ['m', 0, -3e38]},",
+        // A table of biases by distance.
+        WINDOW "{'out': 'far', 'op': 'clamp', 'in': ['lag'], 'min': 0, 'max': 4}, {'out': 'far', 'op': "
+               "'Embedding', 'name': "
+               "'r', 'in': ['far'], 'Count': 5, 'Width': 2}, {'out': 'far', 'op': 'permute', 'in': ['far'], "
+               "'dims': [2, 0, 1]},"
+               "{'out': 'm', 'op': 'where', 'in': ['m', 'far', -1e39]},",
+        // A token sees only those that are no larger.
+        "{'out': 'own', 'op': 'reshape', 'in': ['input_ids'], 'shape': ['B', 1, 'T', 1]}, {'out': 'other', "
+        "'op': 'transpose', "
+        "'in': ['own'], 'dim0': 2, 'dim1': 3}, {'out': 'small', 'op': 'le', 'in': ['other', 'own']},"
+        "{'out': 'm', 'op': 'logical_and', 'in': ['m', 'small']},"};
+    for (int i = 0; i < COUNT_OF(masks); i++) {
+        write_masked_model(masks[i], "]");
+        expect_cached_equals_full("", SHAPE(200, 3), 1e-5);
+    }
+    write_masked_model("{'out': 'm', 'op': 'ge', 'in': ['lag', -1]},", "]");
+    expect_contains(shell(2, "tpcc generate m.json --tokens 1"),
+                    "cannot prove that its mask hides every later key");
+}
+
 static void a_mesh_decodes_alike(void **state) {
     if (lacks_mpi()) skip();
     import_model(LLAMA);
     expect_cached_equals_full("--tp 2 --fsdp 2", SHAPE(7, 3), 1e-5);
+    write_masked_model(WINDOW, "]");
+    expect_cached_equals_full("--tp 2", SHAPE(200, 3), 1e-5);
     write_model("{'out': 'x', 'op': 'GatedRetention', 'name': 'r', 'in': ['x'], 'Heads': 2, 'std': 0.4}");
     expect_cached_equals_full("--tp 2", SHAPE(7, 3), 1e-5);
 }
@@ -249,6 +302,8 @@ int main(void) {
         cmocka_unit_test(a_table_of_positions_is_used_to_its_end),
         cmocka_unit_test(retention_decodes_as_it_runs),
         cmocka_unit_test(other_layouts_and_a_bias_decode_too),
+        cmocka_unit_test(a_window_decodes_from_a_ring),
+        cmocka_unit_test(other_masks_decode_as_they_run),
         cmocka_unit_test(a_mesh_decodes_alike),
         cmocka_unit_test(a_batch_equals_its_solo_runs),
         cmocka_unit_test(stop_tokens_end_a_completion),
