@@ -1,10 +1,12 @@
 """Seeded random models, with their weights and inputs."""
 
+import contextlib
 import math
 import random
 
 import reference
 import torch
+from mask_grower import MaskGrower
 
 SIZES = [1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 40, 67, 130]
 LARGEST = 60_000
@@ -18,7 +20,7 @@ class Graph:
         self.rng = random.Random(seed)
         torch.manual_seed(seed)
         self.model = {"tpcc": 1, "inputs": {}, "params": {}, "nodes": []}
-        self.weights, self.inputs, self.values = {}, {}, {}
+        self.weights, self.inputs, self.values, self.biases = {}, {}, {}, {}
 
     def size(self):
         return self.rng.choice(SIZES)
@@ -66,7 +68,8 @@ class Graph:
         return self.fresh([self.rng.choice([1, n, n]) for n in shape[self.rng.randrange(len(shape) + 1) :]])
 
     def add(self, op, *operands, **attributes):
-        values = [self.values[x] if isinstance(x, str) else reference.literal(x, {}) for x in operands]
+        known = self.values | self.biases
+        values = [known[x] if isinstance(x, str) else reference.literal(x, {}) for x in operands]
         result = reference.OPS[op](*values, **attributes)
         if (
             (op == "rope" and not result.numel())
@@ -79,6 +82,13 @@ class Graph:
         name = f"{op}{len(self.values)}"
         self.values[name] = result
         self.model["nodes"].append({"out": name, "op": op, "in": list(operands), **attributes})
+        return name
+
+    def add_hiding(self, allowed, bias, penalty):
+        """Its values are too large for any node but attention to read, so it is not among `values`."""
+        name = f"hiding{len(self.model['nodes'])}"
+        self.biases[name] = torch.where(self.values[allowed], self.values[bias], penalty)
+        self.model["nodes"].append({"out": name, "op": "where", "in": [allowed, bias, penalty]})
         return name
 
     def factors(self, count, parts):
@@ -232,6 +242,18 @@ class Graph:
             ]
         )()
 
+    def masked_attention(self):
+        """On values of its own, since few others are long enough to have several blocks."""
+        rng = self.rng
+        batch, heads, queries = rng.randint(1, 3), rng.randint(1, 3), rng.choice([1, 7, 33, 67, 100])
+        keys = rng.choice([queries, queries, 40, 130])
+        q, k, v = (self.fresh([batch, heads, n, 5]) for n in (queries, keys, keys))
+        mask = MaskGrower(self, batch, heads, queries, keys).grow()
+        sinks = [self.fresh([heads])][: rng.random() < 0.3]
+        self.add(
+            "attention", q, k, v, mask, *sinks, causal=rng.random() < 0.4, softcap=rng.choice([0, 0, 1.5])
+        )
+
     def grow(self):
         rng = self.rng
         self.source(torch.randn([self.size() for _ in range(rng.randint(1, 2))], dtype=torch.float32), True)
@@ -243,6 +265,16 @@ class Graph:
                 rng.choice(kinds)(self.pick())
             except (RuntimeError, ValueError, IndexError, ZeroDivisionError, TypeError):
                 continue
+        self.add_masks(rng.randint(0, 1))
+
+    def add_masks(self, count):
+        for _ in range(count):
+            with contextlib.suppress(ValueError):
+                self.masked_attention()
+
+    def grow_masks(self):
+        self.source(torch.randn(3, dtype=torch.float32), True)
+        self.add_masks(4)
 
     def finish(self):
         """The loss weighs every value that nothing reads, and a few that something does."""

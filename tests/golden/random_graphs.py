@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Hold tpcc against its f64 interpreter and PyTorch on random graphs: results, gradients and an update.
 
-    random_graphs.py TPCC [--first SEED] [--count N] [--keep DIR] [--divide] [--jobs N]
+    random_graphs.py TPCC [--first SEED] [--count N] [--keep DIR] [--divide] [--masks] [--jobs N]
 
 The values that a graph outputs, and its thread count, vary with the seed, and so do fusion and the reuse of
 memory. With --divide, each graph gets a batch dim and one of several meshes. A failing graph is shrunk and
@@ -164,7 +164,7 @@ def smaller_graphs(graph):
 
 def try_seed(args, seed):
     graph = Graph(seed)
-    graph.grow()
+    (graph.grow_masks if args.masks else graph.grow)()
     graph.finish()
     with tempfile.TemporaryDirectory() as case:
         fault_of = partial(check, args.tpcc.resolve(), seed, case=Path(case), divide=args.divide)
@@ -188,6 +188,7 @@ def main():
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--keep", type=Path)
     parser.add_argument("--divide", action="store_true")
+    parser.add_argument("--masks", action="store_true", help="grow only attention under random masks")
     args = parser.parse_args()
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
