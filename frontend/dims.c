@@ -96,14 +96,26 @@ static long double parse_rest_of_extreme(Parser *p, long double (*choose)(long d
     return take(p, ')') ? value : complain(p, "a ')' is missing");
 }
 
+// pick(i, a, b, ...) is a for 0, b for 1, and so on.
+static long double parse_rest_of_pick(Parser *p) {
+    long double wanted = snapped(parse_comparison(p)), picked = NAN;
+    for (int place = 0; take(p, ','); place++) {
+        long double value = parse_comparison(p);
+        if (place == wanted) picked = value;
+    }
+    if (!take(p, ')')) return complain(p, "a ')' is missing");
+    return isnan(picked) ? complain(p, "pick's first number is not the place of another") : picked;
+}
+
 static long double parse_rest_of_call(Parser *p, const char *name) {
+    if (!strcmp(name, "pick")) return parse_rest_of_pick(p);
     if (!strcmp(name, "min")) return parse_rest_of_extreme(p, fminl);
     if (!strcmp(name, "max")) return parse_rest_of_extreme(p, fmaxl);
     if (!strcmp(name, "floor")) return floorl(parse_rest_of_group(p));
     if (!strcmp(name, "ceil")) return ceill(parse_rest_of_group(p));
     if (!strcmp(name, "f64")) return (double)parse_rest_of_group(p);
     if (strcmp(name, "sqrt") != 0)
-        return complain(p, "the only functions are sqrt, floor, ceil, min, max and f64");
+        return complain(p, "the only functions are sqrt, floor, ceil, min, max, pick and f64");
     long double square = parse_rest_of_group(p);
     return square < 0 ? complain(p, "the square root of a negative number is taken") : sqrtl(square);
 }
