@@ -48,9 +48,11 @@ void tpcc_on_poll(tpcc_context *context, int (*should_stop)(void *user), void *u
     if (context) context->poll = (Poll){should_stop, user};
 }
 
-static const char *input_name(const Signature *signature, bool only_batched, int index) {
+static const char *input_name(const Signature *signature, tpcc_list list, int index) {
     for (const InputSpec *input = signature->inputs.items; input < END_OF(signature->inputs); input++) {
-        if (only_batched && !input->batched) continue;
+        bool is_optional = input->sets_dim;
+        if (is_optional != (list == TPCC_OPTIONAL_INPUTS) || (list == TPCC_BATCHED_INPUTS && !input->batched))
+            continue;
         if (index-- == 0) return input->tensor.name;
     }
     return NULL;
@@ -72,8 +74,9 @@ const char *tpcc_name(const tpcc_plan *plan, tpcc_list list, int index) {
     if (!plan || index < 0) return NULL;
     const Model *model = plan->engine.resident;
     switch (list) {
-    case TPCC_INPUTS: return input_name(&model->signature, false, index);
-    case TPCC_BATCHED_INPUTS: return input_name(&model->signature, true, index);
+    case TPCC_INPUTS:
+    case TPCC_BATCHED_INPUTS:
+    case TPCC_OPTIONAL_INPUTS: return input_name(&model->signature, list, index);
     case TPCC_OUTPUTS: return name_at(&model->outputs, index);
     case TPCC_LOSS: return index == 0 ? model->loss : NULL;
     case TPCC_METRICS: return name_at(&model->metrics, index);
@@ -166,11 +169,11 @@ static bool spares_import(tpcc_context *context, const char *source, const char 
 static bool import(tpcc_context *context, const char *folder, const char *const *flags,
                    const char *model_path) {
     Arguments arguments;
-    bool ok =
-        read_flags(context, IMPORT, "tpcc_import", flags, &arguments) &&
-        given(context, folder, "the folder") && given(context, model_path, "the model's path") &&
-        spares_import(context, folder, model_path) &&
-        import_model(folder, (ImportedLoss)arguments.loss, model_path, context->warnings, &context->error);
+    bool ok = read_flags(context, IMPORT, "tpcc_import", flags, &arguments) &&
+              given(context, folder, "the folder") && given(context, model_path, "the model's path") &&
+              spares_import(context, folder, model_path) &&
+              import_model(folder, (ImportedLoss)arguments.loss,
+                           model_path, context->warnings, &context->error);
     arena_free(&arguments.arena);
     return ok;
 }

@@ -59,6 +59,7 @@ static Request request_for(const tpcc_plan *plan, Goal goal) {
     Request request = {goal};
     for (const tpcc_tensor *tensor = plan->inputs.items; tensor < END_OF(plan->inputs); tensor++) {
         const InputSpec *input = &signature->inputs.items[signature_find_input(signature, tensor->name)];
+        if (input->sets_dim) VEC_PUSH(arena, request.bound, (DimSetting){input->sets_dim, "1"});
         for (int axis = 0; axis < tensor->rank; axis++)
             if (input->axis_dims[axis])
                 VEC_PUSH(arena, request.bound,

@@ -117,7 +117,8 @@ typedef enum {
     TPCC_OUTPUTS,
     TPCC_LOSS,
     TPCC_METRICS,
-    TPCC_TRAINABLE
+    TPCC_TRAINABLE,
+    TPCC_OPTIONAL_INPUTS // which are batched, and in neither of the first two lists
 } tpcc_list;
 // The model's names of that kind. Counts from 0, and gives NULL after the last.
 const char *tpcc_name(const tpcc_plan *plan, tpcc_list list, int index);

@@ -33,6 +33,38 @@ static bool bind_dim(Feeder *feeder, const InputSpec *input, int axis, int64_t s
     return true;
 }
 
+// At the dims that have been bound so far.
+static bool lower_again(Feeder *feeder, Error *error) {
+    model_free(feeder->model);
+    feeder->model = engine_lower(feeder->engine, &feeder->request, error);
+    if (!feeder->model)
+        error_append(error, "\nnote: with the dims that the shapes in %s give", feeder->data.path);
+    return feeder->model;
+}
+
+static bool has_tensor(const Dataset *data, const char *name) {
+    for (const Shard *shard = data->shards.items; shard < END_OF(data->shards); shard++)
+        if (!shard->file.unnamed && tensor_find(&shard->file, name)) return true;
+    return false;
+}
+
+static bool take_optional_inputs(Feeder *feeder, Error *error) {
+    const Signature *signature = &feeder->model->signature;
+    Arena *arena = &feeder->data.arena;
+    int known = feeder->request.bound.count;
+    for (const InputSpec *input = signature->inputs.items; input < END_OF(signature->inputs); input++) {
+        double value;
+        if (!input->sets_dim || !has_tensor(&feeder->data, input->tensor.name) ||
+            !dims_get(&feeder->model->dims, input->sets_dim, &value) || value != 0)
+            continue;
+        if (!feeder->data.in_memory && engine_sets_dim(feeder->engine, input->sets_dim))
+            return FAIL(error, "%s has '%s', which contradicts -D %s=0", feeder->data.path,
+                        input->tensor.name, input->sets_dim);
+        VEC_PUSH(arena, feeder->request.bound, (DimSetting){arena_string(arena, input->sets_dim), "1"});
+    }
+    return feeder->request.bound.count == known || lower_again(feeder, error);
+}
+
 static bool bind_dims(Feeder *feeder, Error *error) {
     const Signature *signature = &feeder->model->signature;
     for (int i = 0; i < signature->inputs.count && !feeder->data.stream; i++) {
@@ -42,12 +74,7 @@ static bool bind_dims(Feeder *feeder, Error *error) {
              stored && stored->shape.rank == input->tensor.shape.rank && axis < stored->shape.rank; axis++)
             if (!bind_dim(feeder, input, axis, stored->shape.dims[axis], error)) return false;
     }
-    if (!feeder->request.bound.count) return true;
-    model_free(feeder->model);
-    feeder->model = engine_lower(feeder->engine, &feeder->request, error);
-    if (!feeder->model)
-        error_append(error, "\nnote: with the dims that the shapes in %s give", feeder->data.path);
-    return feeder->model;
+    return !feeder->request.bound.count || lower_again(feeder, error);
 }
 
 static bool open_buckets(Feeder *feeder, Error *error) {
@@ -89,7 +116,8 @@ static DataUse use_for(const Request *request) {
 }
 
 static bool prepare_for_data(Feeder *feeder, Error *error) {
-    if (!dataset_match(&feeder->data, &feeder->model->signature, find_needed_inputs(feeder->model), error) ||
+    if (!take_optional_inputs(feeder, error) ||
+        !dataset_match(&feeder->data, &feeder->model->signature, find_needed_inputs(feeder->model), error) ||
         !check_text(feeder, error) || !bind_dims(feeder, error) ||
         !dataset_fit(&feeder->data, &feeder->model->signature, error))
         return false;

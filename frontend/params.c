@@ -17,8 +17,19 @@ static bool read_tensor(Lowering *l, const Scope *scope, const Json *json, const
     return eval_shape(scope->dims, shape, name, &tensor->shape);
 }
 
+static bool read_option(Lowering *l, const Scope *scope, const Json *sets, InputSpec *input) {
+    if (!sets) return true;
+    if (!json_expect(sets, JSON_STRING, "'sets'", l->error)) return false;
+    input->sets_dim = sets->string;
+    if (!map_get(&scope->dims->dims, sets->string))
+        return FAIL_AT(l->error, sets->pos, "'sets' must name one of the model's dims, not '%s'",
+                       sets->string);
+    return input->batched ||
+           FAIL_AT(l->error, sets->pos, "an optional input needs the batch as its first axis");
+}
+
 bool declare_inputs(Lowering *l, Scope *scope, const Json *inputs) {
-    static const char *const keys[] = {"shape", "dtype", NULL};
+    static const char *const keys[] = {"shape", "dtype", "sets", NULL};
     if (inputs && !json_expect(inputs, JSON_OBJECT, "'inputs'", l->error)) return false;
     Signature *signature = &l->model->signature;
     for (int i = 0; inputs && i < inputs->count; i++) {
@@ -33,6 +44,7 @@ bool declare_inputs(Lowering *l, Scope *scope, const Json *inputs) {
         }
         input.batched =
             signature->batch_dim && input.axis_dims[0] && !strcmp(input.axis_dims[0], signature->batch_dim);
+        if (!read_option(l, scope, json_get(json, "sets"), &input)) return false;
         VEC_PUSH(l->arena, signature->inputs, input);
         bind_value(l, scope, json->key, value_of(l->b, ir_stored(l->b, &op_input, i, input.tensor)));
     }

@@ -7,6 +7,7 @@ typedef struct {
     TensorSpec tensor;
     bool batched;
     const char *axis_dims[MAX_RANK]; // the dim that each axis names, if it is just a name
+    const char *sets_dim;            // of an optional input: the dim that is 1 when it is given
 } InputSpec;
 
 typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAM, OPTIMIZER_ADAMW } Optimizer;

@@ -49,17 +49,18 @@ class Completion:
 
 
 class Model:
-    """Made by tpcc.compile. Inputs are given by name, as a mapping, or in the model's order."""
+    """Made by tpcc.compile. Inputs are given by name, as a mapping, or in the model's order; optional ones only by name."""
 
     def __init__(self, session: Session, plan: int, names: Mapping[str, list[str]], source: Source) -> None:
         self.session, self._plan, self.source = session, plan, source
         self.inputs, self.outputs, self.metrics = names["inputs"], names["outputs"], names["metrics"]
         self.parameters, self._batched, self._loss = (
             names["parameters"],
-            names["batched_inputs"],
+            names["batched_inputs"] + names["optional_inputs"],
             names["loss"],
         )
-        self.trainable = names["trainable"]
+        self.trainable, self.optional_inputs = names["trainable"], names["optional_inputs"]
+        self._all_inputs = self.inputs + self.optional_inputs
 
     def __enter__(self) -> "Model":
         return self
@@ -123,7 +124,7 @@ class Model:
         """
         arrays = _without_lengths(self._named(inputs, named))
         if outputs is None:
-            outputs = [*self.outputs, *(self._loss if len(arrays) == len(self.inputs) else [])]
+            outputs = [*self.outputs, *(self._loss if arrays.keys() >= set(self.inputs) else [])]
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         if grads:
             names += [*self._loss, *(f"grad.{name}" for name in self.trainable)]
@@ -160,7 +161,7 @@ class Model:
 
     def predict(self, /, *inputs: Any, batch_size: int | None = None, **named: Any) -> Arrays:
         """The outputs for any number of rows."""
-        keras = take_keywords("predict", named, self.inputs, ("x", "verbose"))
+        keras = take_keywords("predict", named, self._all_inputs, ("x", "verbose"))
         batches = self._batches(self._data(inputs, named, keras), batch_size)
         parts = [self.run(batch, outputs=self.outputs) for batch in batches]
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in self.outputs}
@@ -172,7 +173,7 @@ class Model:
         """
         if not self._loss:
             raise BadInputError("the model has no loss")
-        keras = take_keywords("evaluate", named, self.inputs, ("x", "y", "verbose", "return_dict"))
+        keras = take_keywords("evaluate", named, self._all_inputs, ("x", "y", "verbose", "return_dict"))
         if not keras.get("return_dict", True):
             raise BadInputError("evaluate always returns a dict, so return_dict cannot be False")
         self.session.take_scores(self._plan)  # of an evaluation that was interrupted
@@ -244,7 +245,7 @@ class Model:
         if (epochs is not None and steps is not None) or min(epochs or 0, steps or 0) < 0:
             raise BadInputError("give either epochs or steps, and not fewer than none")
         spellings = (*KERAS_KEYWORDS, "folder", "callback", *keywords_with(Trait.OF_TRAIN))
-        given = take_keywords("fit", named, self.inputs, spellings)
+        given = take_keywords("fit", named, self._all_inputs, spellings)
         keras = {name: given.pop(name) for name in KERAS_KEYWORDS if name in given}
         folder, callback = given.pop("folder", None), given.pop("callback", None)
         if callback and not isinstance(self.session, Session):

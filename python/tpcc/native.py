@@ -11,7 +11,7 @@ from tpcc.errors import BadInputError, DivergedError, MachineError
 MAX_RANK = 8
 FAILURES = {1: DivergedError, 2: BadInputError, 3: MachineError, 75: KeyboardInterrupt}
 DTYPES = ("float32", "bfloat16", "float16", "int32", "int64", "bool")
-LISTS = ("inputs", "batched_inputs", "outputs", "loss", "metrics", "trainable")
+LISTS = ("inputs", "batched_inputs", "outputs", "loss", "metrics", "trainable", "optional_inputs")
 MOMENTS = ("step", "evaluation", "epoch", "save")
 
 

@@ -143,7 +143,7 @@ class Session:
         }
         names["parameters"] = _listed(lambda i: self._library.tpcc_param_name(self._context, i))
         self._plans.append(plan)
-        self._inputs.append(names["inputs"])
+        self._inputs.append(names["inputs"] + names["optional_inputs"])
         return len(self._plans) - 1, names
 
     def _entries(self, function: str, plan: int) -> Iterator[Any]:
