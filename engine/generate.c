@@ -7,12 +7,15 @@
 #include "ir/calls.h"
 #include "runtime/random.h"
 
-enum {
-    LARGEST_BATCH = 64,
-    CAPACITY_UNIT = 64,
-    SHORTEST_WINDOW = 8,
-    MOST_PREFILL_TOKENS = 2048
-};
+enum { LARGEST_BATCH = 64, CAPACITY_UNIT = 64, SHORTEST_WINDOW = 8, MOST_PREFILL_TOKENS = 2048 };
+
+// A prompt, and what has been generated after it.
+typedef struct {
+    Prompt text;
+    int64_t row, made; // in the completions
+    uint64_t stream;
+    bool has_ended;
+} Sequence;
 
 typedef struct {
     Arena arena;
@@ -21,9 +24,13 @@ typedef struct {
     Completions *out;
     Error *error;
     const InputSpec *ids;
-    int64_t longest, batch, capacity;
+    Sequence *sequences; // by prompt
+    // A stage generates at the lengths between two bounds, over which the model stays the same.
+    int64_t least_length, most_length;
+    VEC(Sequence *) running; // in this stage
+    int64_t longest, needed; // positions: of those now, and by the stage's end
+    int64_t batch, capacity;
     Executable *prefill, *decode;
-    uint64_t *streams; // by prompt
     Candidate *candidates;
     int32_t *tokens, *positions; // of the next step
     Sample *samples;             // by example
@@ -48,7 +55,6 @@ static bool check_options(Generator *g) {
         if (length < 1 || length > MOST_POSITIONS)
             return FAIL(g->error, "prompt %d is %s", i + 1,
                         length ? "too long" : "empty; a prompt needs at least one token");
-        g->longest = max64(g->longest, length);
     }
     return true;
 }
@@ -92,9 +98,9 @@ static Model *resize(Generator *g, const Model *from, Sizes sizes, int axis, Err
 }
 
 // Lengths are rounded up, so that similar requests share their programs. Returns the model at the one chosen.
-static Model *choose_capacity(Generator *g, const Model *own) {
-    const int64_t *dims = g->ids->tensor.shape.dims, needed = max64(g->longest + g->out->max_tokens - 1, 2);
-    const int64_t capacities[] = {round_up(needed, CAPACITY_UNIT), needed, dims[1]};
+static Model *choose_capacity(Generator *g, const Model *own, int64_t own_length) {
+    const int64_t *dims = g->ids->tensor.shape.dims, needed = g->needed;
+    const int64_t capacities[] = {min64(round_up(needed, CAPACITY_UNIT), g->most_length), needed, own_length};
     Error first = {0};
     for (int i = 0; i < COUNT_OF(capacities); i++) {
         g->capacity = capacities[i];
@@ -117,7 +123,7 @@ static Model *choose_capacity(Generator *g, const Model *own) {
 // The model's own batch size serves wherever the number of prompts may not.
 static void choose_batch(Generator *g, const Model *at_own_batch) {
     g->batch = g->ids->tensor.shape.dims[0];
-    int64_t wanted = min64(g->options->prompts.count, LARGEST_BATCH);
+    int64_t wanted = min64(g->running.count, LARGEST_BATCH);
     if (wanted == g->batch || !g->ids->batched ||
         engine_sets_dim(g->engine, at_own_batch->signature.batch_dim))
         return;
@@ -130,8 +136,9 @@ static void choose_batch(Generator *g, const Model *at_own_batch) {
 static bool choose_shape(Generator *g) {
     const int64_t *dims = g->ids->tensor.shape.dims;
     if (!dims[0]) return FAIL(g->error, "to generate, '" TOKENS_INPUT "' needs at least one row");
-    Model *own = lower_at(g, (Sizes){dims[0], dims[1]}, g->error);
-    Model *long_enough = own ? choose_capacity(g, own) : NULL;
+    int64_t length = min64(max64(dims[1], g->least_length), g->most_length);
+    Model *own = lower_at(g, (Sizes){dims[0], length}, g->error);
+    Model *long_enough = own ? choose_capacity(g, own, length) : NULL;
     bool found = long_enough;
     if (found) choose_batch(g, long_enough);
     model_free(long_enough);
@@ -151,24 +158,25 @@ static bool load_programs(Generator *g) {
     g->tokens = NEW_ARRAY(&g->arena, int32_t, g->batch * window);
     g->positions = NEW_ARRAY(&g->arena, int32_t, g->batch * window);
     g->samples = NEW_ARRAY(&g->arena, Sample, g->batch);
-    if (g->longest > 1 && g->decode->program->cache_bytes)
-        g->prefill = engine_load(g->engine, &prefill, g->error);
+    bool prefills = g->longest > 1 && g->decode->program->cache_bytes;
+    g->prefill = prefills ? engine_load(g->engine, &prefill, g->error) : NULL;
     return !g->error->status;
 }
 
 // A prompt's draws depend on its own tokens and on how often it has come before, and not on its neighbours.
-static void choose_streams(Generator *g) {
+static void start_sequences(Generator *g) {
     const Prompts *prompts = &g->options->prompts;
     Map seen = {0};
-    g->streams = NEW_ARRAY(&g->arena, uint64_t, prompts->count);
+    g->sequences = NEW_ARRAY(&g->arena, Sequence, prompts->count);
     for (int i = 0; i < prompts->count; i++) {
         uint64_t stream = random_stream(g->options->seed, "generate");
         for (int64_t t = 0; t < prompts->items[i].length; t++)
             stream = hash_combine(stream, (uint32_t)prompts->items[i].tokens[t]);
         const char *key = arena_format(&g->arena, "%" PRIx64, stream);
         const uint64_t *earlier = map_get(&seen, key);
-        g->streams[i] = earlier ? hash_mix(*earlier + 1) : stream;
-        map_put(&g->arena, &seen, key, &g->streams[i]);
+        g->sequences[i] =
+            (Sequence){prompts->items[i], .row = i, .stream = earlier ? hash_mix(*earlier + 1) : stream};
+        map_put(&g->arena, &seen, key, &g->sequences[i].stream);
     }
 }
 
@@ -192,14 +200,14 @@ static bool run_step(Generator *g, Executable *executable) {
     return engine_step(g->engine, executable, &(StepSettings){0}, g->error);
 }
 
-static bool prefill(Generator *g, const Prompt *prompts, int64_t count) {
+static bool prefill(Generator *g, Sequence *const *batch, int64_t count) {
     int64_t window = g->prefill->program->inputs.items[0].tensor.shape.dims[1], longest = 0;
-    for (int64_t i = 0; i < count; i++) longest = max64(longest, prompts[i].length);
+    for (int64_t i = 0; i < count; i++) longest = max64(longest, batch[i]->text.length);
     for (int64_t start = 0; start < longest - 1; start += window) {
         for (int64_t i = 0; i < g->batch * window; i++) {
             int64_t example = i / window, position = start + i % window;
-            bool is_token = example < count && position < prompts[example].length - 1;
-            g->tokens[i] = is_token ? prompts[example].tokens[position] : 0;
+            bool is_token = example < count && position < batch[example]->text.length - 1;
+            g->tokens[i] = is_token ? batch[example]->text.tokens[position] : 0;
             g->positions[i] = is_token ? (int32_t)position : -1;
         }
         if (!run_step(g, g->prefill)) return false;
@@ -215,71 +223,110 @@ static bool is_stop(const Generator *g, int32_t token) {
 }
 
 // The first rank's choices hold for all, since another kind of processor could round a logit otherwise.
-static bool sample_step(Generator *g, int64_t first, int64_t step) {
+static bool sample_step(Generator *g, Sequence *const *batch) {
     int64_t vocabulary = shape_last(g->decode->program->results.items[0].tensor.shape);
     for (int64_t i = 0; i < g->batch; i++)
         if (g->positions[i] >= 0)
             g->samples[i] = sample_token(
                 (const float *)g->decode->results[0] + i * vocabulary, (int32_t)vocabulary,
                 g->options->sampling,
-                (double)(hash_combine(g->streams[first + i], (uint64_t)step) >> 11) * 0x1p-53, g->candidates);
+                (double)(hash_combine(batch[i]->stream, (uint64_t)batch[i]->made) >> 11) * 0x1p-53,
+                g->candidates);
     return ranks_broadcast(g->engine->device->ranks, g->samples, g->batch * (int64_t)sizeof(Sample),
                            g->error);
 }
 
-static bool decode_batch(Generator *g, int64_t first, int64_t count) {
-    const Prompt *prompts = g->options->prompts.items + first;
+static bool keep_sample(Generator *g, Sequence *sequence, Sample sample, int32_t position) {
     Completions *out = g->out;
-    for (int64_t i = 0; i < g->batch; i++) {
-        g->tokens[i] = i < count ? prompts[i].tokens[prompts[i].length - 1] : 0;
-        g->positions[i] = i < count ? (int32_t)prompts[i].length - 1 : -1;
+    if (sample.token < 0) {
+        error_set(g->error, STATUS_FAILED, "the logits of prompt %" PRId64 " are not finite at position %d",
+                  sequence->row + 1, position);
+        return false;
     }
-    for (int64_t step = 0, running = count; step < out->max_tokens && running; step++) {
-        if (!run_step(g, g->decode) || !sample_step(g, first, step)) return false;
+    int64_t at = sequence->row * out->max_tokens + sequence->made++;
+    out->tokens[at] = sample.token;
+    if (out->logprobs) out->logprobs[at] = sample.logprob;
+    if (out->mask) out->mask[at] = true;
+    bool is_cut = position + 1 == g->capacity && g->capacity < g->most_length;
+    sequence->has_ended = is_stop(g, sample.token) || sequence->made == out->max_tokens || is_cut;
+    return true;
+}
+
+static bool decode_batch(Generator *g, Sequence *const *batch, int64_t count) {
+    for (int64_t i = 0; i < g->batch; i++) {
+        g->tokens[i] = i < count ? batch[i]->text.tokens[batch[i]->text.length - 1] : 0;
+        g->positions[i] = i < count ? (int32_t)batch[i]->text.length - 1 : -1;
+    }
+    for (int64_t running = count; running;) {
+        if (!run_step(g, g->decode) || !sample_step(g, batch)) return false;
         for (int64_t i = 0; i < count; i++) {
             if (g->positions[i] < 0) continue;
-            if (g->samples[i].token < 0) {
-                error_set(g->error, STATUS_FAILED,
-                          "the logits of prompt %" PRId64 " are not finite at position %d", first + i + 1,
-                          g->positions[i]);
-                return false;
-            }
-            int64_t at = (first + i) * out->max_tokens + step;
-            out->tokens[at] = g->samples[i].token;
-            if (out->logprobs) out->logprobs[at] = g->samples[i].logprob;
-            if (out->mask) out->mask[at] = true;
-            bool ends = is_stop(g, g->samples[i].token) || ++g->positions[i] == g->capacity;
-            g->tokens[i] = ends ? 0 : g->samples[i].token;
-            if (ends) g->positions[i] = -1;
-            running -= ends;
+            if (!keep_sample(g, batch[i], g->samples[i], g->positions[i])) return false;
+            bool leaves = batch[i]->has_ended || ++g->positions[i] == g->capacity;
+            g->tokens[i] = leaves ? 0 : g->samples[i].token;
+            if (leaves) g->positions[i] = -1;
+            running -= leaves;
         }
     }
     return true;
 }
 
 static bool run_batches(Generator *g) {
-    const Prompts *prompts = &g->options->prompts;
+    double start = seconds_now();
+    for (int64_t first = 0; first < g->running.count; first += g->batch) {
+        int64_t count = min64(g->batch, g->running.count - first);
+        Sequence *const *batch = g->running.items + first;
+        if (!device_clear(g->engine->device, SPACE_CACHE, g->decode->program->cache_bytes, g->error) ||
+            (g->prefill && !prefill(g, batch, count)) || !decode_batch(g, batch, count))
+            return false;
+    }
+    g->out->seconds += seconds_now() - start;
+    return true;
+}
+
+// What an earlier stage made is part of this one's prompt.
+static Prompt text_so_far(Generator *g, const Sequence *sequence) {
+    Prompt text = g->options->prompts.items[sequence->row];
+    if (!sequence->made) return text;
+    int32_t *tokens = NEW_ARRAY(&g->arena, int32_t, text.length + sequence->made);
+    memcpy(tokens, text.tokens, (size_t)text.length * sizeof *tokens);
+    memcpy(tokens + text.length, g->out->tokens + sequence->row * g->out->max_tokens,
+           (size_t)sequence->made * sizeof *tokens);
+    return (Prompt){.tokens = tokens, .length = text.length + sequence->made};
+}
+
+static bool run_stage(Generator *g, int64_t least_length, int64_t most_length) {
+    g->least_length = least_length;
+    g->most_length = most_length;
+    g->running.count = 0;
+    g->longest = 0;
+    g->needed = 2;
+    for (Sequence *s = g->sequences; s < g->sequences + g->options->prompts.count; s++) {
+        if (s->has_ended) continue;
+        s->text = text_so_far(g, s);
+        if (s->text.length > most_length) continue;
+        VEC_PUSH(&g->arena, g->running, s);
+        g->longest = max64(g->longest, s->text.length);
+        g->needed = min64(max64(g->needed, s->text.length + g->out->max_tokens - s->made - 1), most_length);
+    }
+    return !g->running.count || (choose_shape(g) && load_programs(g) && run_batches(g));
+}
+
+static bool run_stages(Generator *g) {
     Completions *out = g->out;
-    size_t size = (size_t)(prompts->count * out->max_tokens);
+    size_t size = (size_t)(g->options->prompts.count * out->max_tokens);
     memset(out->tokens, 0, size * sizeof *out->tokens);
     if (out->logprobs) memset(out->logprobs, 0, size * sizeof *out->logprobs);
     if (out->mask) memset(out->mask, 0, size);
-    choose_streams(g);
-    double start = seconds_now();
-    for (int64_t first = 0; first < prompts->count; first += g->batch) {
-        int64_t count = min64(g->batch, prompts->count - first);
-        if (!device_clear(g->engine->device, SPACE_CACHE, g->decode->program->cache_bytes, g->error) ||
-            (g->prefill && !prefill(g, prompts->items + first, count)) || !decode_batch(g, first, count))
-            return false;
-    }
-    out->seconds = seconds_now() - start;
-    return true;
+    out->seconds = 0;
+    start_sequences(g);
+    int64_t refill = g->engine->resident->refill;
+    return (!refill || run_stage(g, 0, refill)) && run_stage(g, refill ? refill + 1 : 0, INT64_MAX);
 }
 
 bool generate(Engine *engine, const GenerateOptions *options, Completions *completions, Error *error) {
     Generator g = {.engine = engine, options, completions, error};
-    bool ok = check_options(&g) &&
-              (!options->prompts.count || (choose_shape(&g) && load_programs(&g) && run_batches(&g)));
+    bool ok = check_options(&g) && (!options->prompts.count || run_stages(&g));
     arena_free(&g.arena);
     return ok;
 }

@@ -104,11 +104,13 @@ static bool declare_loss(Lowering *l, const Scope *top, const Json *loss) {
 }
 
 static bool declare_generation(Lowering *l, const Json *generate) {
-    const Json *stop = json_get(generate, "stop");
-    if ((generate &&
-         !json_expect_keys(generate, (const char *const[]){"stop", NULL}, "'generate'", l->error)) ||
+    const Json *stop = json_get(generate, "stop"), *refill = json_get(generate, "refill");
+    if ((generate && !json_expect_keys(generate, (const char *const[]){"stop", "refill", NULL}, "'generate'",
+                                       l->error)) ||
         (stop && !json_expect(stop, JSON_ARRAY, "'stop'", l->error)))
         return false;
+    if (refill && !eval_integer(&l->model->dims, refill, "'refill'", &l->model->refill)) return false;
+    if (refill && l->model->refill < 2) return FAIL_AT(l->error, refill->pos, "'refill' must be at least 2");
     for (int i = 0; stop && i < stop->count; i++) {
         int64_t token;
         if (!eval_integer(&l->model->dims, &stop->items[i], "a stop token", &token)) return false;
@@ -126,9 +128,10 @@ static void publish(Model *model, const Map *values) {
 }
 
 static bool lower_file(Lowering *l, const Json *file) {
-    static const char *const keys[] = {"tpcc",   "name",     "include",  "modules", "dims",    "batch",
-                                       "inputs", "params",   "nodes",    "outputs", "loss",    "metrics",
-                                       "train",  "generate", "requires", "updates", "$schema", NULL};
+    static const char *const keys[] = {"tpcc",    "name",    "include", "modules",  "dims",
+                                       "batch",   "inputs",  "params",  "nodes",    "outputs",
+                                       "loss",    "metrics", "train",   "generate", "requires",
+                                       "updates", "family",  "$schema", NULL};
     if (!check_format_version(file, l->error) || !json_expect_keys(file, keys, "a model", l->error))
         return false;
     Model *model = l->model;

@@ -45,7 +45,8 @@ typedef struct {
     Strings outputs, metrics;
     const char *loss; // may be NULL
     Tokens stop;
-    bool quantizes_all;           // of its matrices, so that it cannot train
+    int64_t refill;     // the length past which it is another model, whose cache starts afresh; or 0
+    bool quantizes_all; // of its matrices, so that it cannot train
     const char *quantize_warning; // may be NULL
 } Model;
 
