@@ -172,7 +172,7 @@ static bool import(tpcc_context *context, const char *folder, const char *const 
     bool ok = read_flags(context, IMPORT, "tpcc_import", flags, &arguments) &&
               given(context, folder, "the folder") && given(context, model_path, "the model's path") &&
               spares_import(context, folder, model_path) &&
-              import_model(folder, (ImportedLoss)arguments.loss,
+              import_model(folder, (ImportOptions){(ImportedLoss)arguments.loss, arguments.family},
                            model_path, context->warnings, &context->error);
     arena_free(&arguments.arena);
     return ok;

@@ -161,8 +161,8 @@ static bool check_command(Arguments *arguments, Error *error) {
 
 static bool import_command(Arguments *arguments, Error *error) {
     if (!required(arguments, arguments->output, "-o", error) || !guard_inputs(arguments, NULL, error) ||
-        !import_model(arguments->path, (ImportedLoss)arguments->loss, arguments->output,
-                      (Sink){print_warning}, error))
+        !import_model(arguments->path, (ImportOptions){(ImportedLoss)arguments->loss, arguments->family},
+                      arguments->output, (Sink){print_warning}, error))
         return false;
     fprintf(stderr, "wrote %s\n", arguments->output);
     return true;

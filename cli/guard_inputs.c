@@ -29,6 +29,7 @@ static void read_operands(const Arguments *arguments, FileUses *uses) {
                                           "expected.safetensors", "expected-train.safetensors"};
     const char *path = arguments->path;
     if (arguments->command == OPT) will_read(uses, path, "the dump");
+    if (arguments->family) will_read(uses, arguments->family, "the family");
     if (arguments->command == IMPORT || arguments->command == MERGE)
         will_read_weights(uses, path, "the source");
     if (arguments->command == IMPORT && !strcmp(path_name(path), "config.json"))

@@ -19,6 +19,16 @@ static bool same_values(const StoredTensor *a, const StoredTensor *b, Error *err
     return true;
 }
 
+// transformers has saved a body under several prefixes, and under none.
+static const char *find_prefix(const TensorFile *file, const Family *family, Arena *arena) {
+    const char *const prefixes[] = {"", family->prefix, "model.language_model.", "language_model.model.",
+                                    "language_model."};
+    for (int i = 0; i < COUNT_OF(prefixes); i++)
+        if (tensor_find(file, arena_format(arena, "%s%s.weight", prefixes[i], family->embedding)))
+            return prefixes[i];
+    return family->prefix;
+}
+
 // Without weights, names are those that transformers would save.
 static bool study_checkpoint(const char *folder, const Family *family, CheckpointFacts *facts, Arena *arena,
                              Error *error) {
@@ -30,10 +40,11 @@ static bool study_checkpoint(const char *folder, const Family *family, Checkpoin
         return !error->status;
     TensorFile file;
     if (tensor_file_open(&file, folder, AS_TENSORS, error)) {
-        if (tensor_find(&file, arena_format(arena, "%s.weight", family->table))) facts->prefix = "";
-        const StoredTensor *head = tensor_find(&file, "lm_head.weight"),
+        facts->prefix = find_prefix(&file, family, arena);
+        const StoredTensor *head = tensor_find(&file,
+                                               arena_format(arena, "%s.weight", head_beside(facts->prefix))),
                            *table = tensor_find(
-                               &file, arena_format(arena, "%s%s.weight", facts->prefix, family->table));
+                               &file, arena_format(arena, "%s%s.weight", facts->prefix, family->embedding));
         facts->head = !head                             ? HEAD_ABSENT
                       : !table                          ? HEAD_ALONE
                       : same_values(head, table, error) ? HEAD_SAME
@@ -43,25 +54,29 @@ static bool study_checkpoint(const char *folder, const Family *family, Checkpoin
     return !error->status;
 }
 
-static bool import_in(Arena *arena, const char *source, ImportedLoss loss, Text *model, Sink warnings,
+static bool import_in(Arena *arena, const char *source, ImportOptions options, Text *model, Sink warnings,
                       Error *error) {
     const char *path = path_is_folder(source) ? path_join(arena, source, "config.json") : source;
     if (!path_exists(source))
         return FAIL(error, "%s does not exist; download the model first, and name its folder", source);
     const Json *config = json_read(arena, path, error);
     if (is_keras_model(config))
-        return (!loss || FAIL(error, "--loss is for Hugging Face models")) &&
+        return ((!options.loss && !options.family) ||
+                FAIL(error, "--loss and --family are for Hugging Face models")) &&
                import_keras(config, model, warnings, error);
-    const Family *family = config ? find_family(config, error) : NULL;
+    const Json *own = options.family ? json_read(arena, options.family, error) : NULL;
+    Family family;
     CheckpointFacts facts;
-    return family && study_checkpoint(path_folder(arena, path), family, &facts, arena, error) &&
-           import_config(config, family, &facts, loss, model, warnings, error);
+    return !error->status && find_family(config, own, &family, arena, error) &&
+           study_checkpoint(path_folder(arena, path), &family, &facts, arena, error) &&
+           import_config(&family, &facts, options.loss, model, warnings, error);
 }
 
-bool import_model(const char *source, ImportedLoss loss, const char *output, Sink warnings, Error *error) {
+bool import_model(const char *source, ImportOptions options, const char *output, Sink warnings,
+                  Error *error) {
     Arena arena = {0};
     Text model = {0};
-    bool ok = import_in(&arena, source, loss, &model, warnings, error) &&
+    bool ok = import_in(&arena, source, options, &model, warnings, error) &&
               write_file(output, text_bytes(&model), error);
     text_free(&model);
     arena_free(&arena);

@@ -14,7 +14,8 @@ enum { CHECKPOINT_FORMAT_VERSION = 2 };
 // Something about the model or the data that must be the same when the run resumes.
 typedef struct {
     const char *key, *value;
-    const char *what; // for a message; NULL if the value is worth showing
+    const char *what;       // for a message; NULL if the value is worth showing
+    const char *former_key; // under which earlier releases saved it; may be NULL
 } Fact;
 
 // A VEC of them, and one thing more.

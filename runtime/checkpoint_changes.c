@@ -60,6 +60,7 @@ void list_rescaled_adapters(TensorFile *checkpoint, const Signature *signature, 
 
 static void list_fact(const TensorFile *checkpoint, Fact fact, Text *changes) {
     const char *saved = json_get_string(checkpoint->metadata, fact.key);
+    if (!saved && fact.former_key) saved = json_get_string(checkpoint->metadata, fact.former_key);
     if (!saved || !strcmp(saved, fact.value)) return;
     if (fact.what)
         text_printf(changes, "\n  %s", fact.what);

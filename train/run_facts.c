@@ -23,20 +23,33 @@ static void add_hash(Arena *arena, Facts *facts, const char *key, uint64_t hash,
     VEC_PUSH(arena, *facts, (Fact){key, arena_format(arena, "%" PRIx64, hash), what});
 }
 
+// The first release wrote other nodes for the same config. A run that it began goes on after a fresh import,
+// and is then held only to the dims, which have the config's values.
+static void add_graph(const Json *main, const Json *part, Fact fact, Arena *arena, Facts *facts) {
+    fact.value = arena_format(arena, "%" PRIx64, hash_json(part));
+    if (json_get(main, "family")) fact.former_key = NULL;
+    VEC_PUSH(arena, *facts, fact);
+}
+
 static void add_source(const Sources *sources, Arena *arena, Facts *facts) {
     const Json *main = sources->files.items[0].json;
     if (json_get(main, "nodes"))
-        add_hash(arena, facts, "model/nodes", hash_json(json_get(main, "nodes")),
-                 "the model's nodes have changed");
+        add_graph(
+            main, json_get(main, "nodes"),
+            (Fact){"graph/nodes", .what = "the model's nodes have changed", .former_key = "model/nodes"},
+            arena, facts);
     if (json_get_string(main, "loss"))
         VEC_PUSH(arena, *facts, (Fact){"model/loss", json_get_string(main, "loss")});
     for (const SourceFile *file = sources->files.items; file < END_OF(sources->files); file++) {
         const Json *modules =
             starts_with(file->name, LIBRARY_PREFIX) ? NULL : json_get(file->json, "modules");
-        for (int i = 0; modules && i < modules->count; i++)
-            add_hash(arena, facts, arena_format(arena, "module/%s", modules->items[i].key),
-                     hash_json(&modules->items[i]),
-                     arena_format(arena, "the module '%s' has changed", modules->items[i].key));
+        for (int i = 0; modules && i < modules->count; i++) {
+            const char *name = modules->items[i].key;
+            Fact fact = {arena_format(arena, "graph/module/%s", name),
+                         .what = arena_format(arena, "the module '%s' has changed", name),
+                         .former_key = arena_format(arena, "module/%s", name)};
+            add_graph(main, &modules->items[i], fact, arena, facts);
+        }
     }
 }
 
@@ -91,9 +104,11 @@ static Strings batch_dims(const Signature *signature, Arena *arena) {
 void gather_model_facts(const Engine *engine, Arena *arena, Facts *facts) {
     const Signature *signature = &engine->resident->signature;
     Strings varying = batch_dims(signature, arena);
-    for (const InputSpec *input = signature->inputs.items; input < END_OF(signature->inputs); input++)
+    for (const InputSpec *input = signature->inputs.items; input < END_OF(signature->inputs); input++) {
+        if (input->sets_dim) VEC_PUSH(arena, varying, input->sets_dim);
         for (int axis = 0; axis < input->tensor.shape.rank; axis++)
             if (input->axis_dims[axis]) VEC_PUSH(arena, varying, input->axis_dims[axis]);
+    }
     add_source(&engine->sources, arena, facts);
     add_flags(&engine->how, arena, facts);
     add_dims(engine, engine->resident, varying, arena, facts);

@@ -1,25 +1,8 @@
-// Reading a config's settings into a template's blanks.
-#include <math.h>
+// Reading a config's settings, and accounting for those that nothing read.
+#include <fnmatch.h>
+#include <string.h>
 
-#include "base/template.h"
 #include "frontend/import/importer.h"
-
-void fill(Importer *im, const char *blank, const char *text) {
-    fill_blank(&im->arena, &im->blanks, blank, text);
-}
-
-void fill_members(Importer *im, const char *blank, JsonTree *tree) {
-    Text text = {0};
-    json_print_inline(&text, tree);
-    fill(im, blank, arena_substring(&im->arena, text.data + 1, text.length - 2));
-    text_free(&text);
-    json_free(tree);
-}
-
-double fill_number(Importer *im, const char *blank, double number) {
-    fill(im, blank, arena_string(&im->arena, phrase_double(number).text));
-    return number;
-}
 
 const Json *setting_in(Importer *im, const Json *object, const char *key, JsonKind kind) {
     const Json *value = json_get(object, key);
@@ -30,61 +13,81 @@ const Json *setting_in(Importer *im, const Json *object, const char *key, JsonKi
                : NULL;
 }
 
-bool flag(Importer *im, const char *key, bool fallback) {
-    const Json *value = setting(im, key, JSON_BOOL);
-    return value ? value->number != 0 : fallback;
-}
-
-bool copy_flag(Importer *im, const char *key, bool fallback) {
-    return fill_number(im, key, flag(im, key, fallback)) != 0;
-}
-
-double copy_number(Importer *im, const char *key, double fallback) {
-    const Json *value = setting(im, key, JSON_NUMBER);
-    return fill_number(im, key, value ? value->number : fallback);
-}
-
-double copy_size(Importer *im, const char *key, double fallback) {
-    const Json *value = setting(im, key, JSON_NUMBER);
-    int64_t size;
-    if (value && (!json_count(value, &size) || !size))
-        error_set_at(im->error, value->pos, "'%s' must be a positive whole number", key);
-    return fill_number(im, key, value && !im->error->status ? value->number : fallback);
-}
-
-void copy_padding(Importer *im, double vocabulary, double fallback) {
-    const Json *value = setting(im, "pad_token_id", JSON_NUMBER);
-    if (value && (value->number >= vocabulary || value->number < -vocabulary))
-        error_set_at(im->error, value->pos, "'pad_token_id' is outside the vocabulary");
-    bool pads = value || (fallback >= 0 && !json_get(im->config, "pad_token_id"));
-    JsonTree *table = json_new_object();
-    json_add_string(table, "std", "std");
-    if (pads) json_add_double(table, "padding_idx", value ? value->number : fallback);
-    fill_members(im, "table_settings", table);
-}
-
-void choose_activation(Importer *im, const char *key, const char *fallback) {
-    static const char *const names[] = {"gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu", "relu", "silu",
-                                        "swish",    "tanh",      "sigmoid",           NULL};
-    static const char *const ops[] = {"gelu", "gelu", "gelu", "gelu",   "relu",
-                                      "silu", "silu", "tanh", "sigmoid"};
-    enum { TANH_FORMS = 3 };
-    const Json *value = setting(im, key, JSON_STRING);
-    int index = word_index(names, fallback);
-    if (value && !json_expect_word(value, names, arena_format(&im->arena, "'%s'", key), &index, im->error))
-        return;
-    JsonTree *node = json_new_object();
-    json_add_string(node, "op", ops[index]);
-    if (index < TANH_FORMS) json_add_string(node, "approximate", "tanh");
-    fill_members(im, "activation", node);
-}
-
-void require_multiple(Importer *im, double whole, const char *what, double part, const char *parts) {
-    if (fmod(whole, part) != 0)
-        error_set_at(im->error, im->config->pos, "the %s %g is not a multiple of the %g %s", what, whole,
-                     part, parts);
+const Json *setting(Importer *im, const char *key, JsonKind kind) {
+    const Json *value = setting_in(im, im->config, key, kind);
+    return value ? value : setting_in(im, family_part(im, "defaults"), key, kind);
 }
 
 void refuse_setting(Importer *im, const Json *value) {
-    error_set_at(im->error, value->key_pos, "tpcc does not implement '%s'", value->key);
+    error_set_at(im->error, value->key_pos, "tpcc does not implement '%s' in %s models", value->key,
+                 im->family->model_type);
+}
+
+static bool is_among(const char *patterns, const char *key, Arena *arena) {
+    for (size_t length; *patterns; patterns += length + (patterns[length] != '\0')) {
+        length = strcspn(patterns, " ");
+        if (!fnmatch(arena_substring(arena, patterns, length), key, 0)) return true;
+    }
+    return false;
+}
+
+static bool is_set(const Json *value) { return value->string || value->count || value->number != 0; }
+
+// What changes a model, in some family.
+static const char features[] =
+    "add_cross_attention is_encoder_decoder pruned_heads quantization_config compression_config auto_map "
+    "sliding_window attention_chunk_size *softcapping partial_rotary_factor rope_interleave* no_rope_layer* "
+    "use_mrope alibi use_qk_norm qk_layernorm clip_qkv *_multiplier logit*_scal* num_*experts* layerdrop "
+    "activation_dropout dual_chunk_attention_config use_bidirectional_attention enable_moe_block "
+    "per_layer_config layer_types lm_head_bias";
+
+static const char harmless[] =
+    "model_type architectures tie_word_embeddings _* *_version transformers* *dtype *_token_id use_cache "
+    "is_llama_config pretraining_tp is_decoder max_position_embeddings original_max_position_embeddings "
+    "n_ctx "
+    "summary_* task_specific_params reorder_and_upcast_attn gradient_checkpointing cache_implementation "
+    "id2label label2id problem_type prefix return_dict* output_* chunk_size_feed_forward tokenizer_class "
+    "do_sample "
+    "early_stopping m??_length max_sequence_length num_beam* num_return_sequences top_? typical_p "
+    "temperature "
+    "*_penalty *ngram_size";
+
+// transformers ignores these too, though published configs have them.
+static bool is_ignored(const Importer *im, const char *key) {
+    const Json *ignored = family_part(im, "ignores");
+    for (int i = 0; ignored && i < ignored->count; i++)
+        if (ignored->items[i].string && !strcmp(ignored->items[i].string, key)) return true;
+    return false;
+}
+
+static void review_wrapper(Importer *im, const Json *wrapper, Sink warnings) {
+    Text left = {0};
+    for (const Json *value = wrapper->items; value < END_OF(*wrapper); value++) {
+        if (!is_set(value) || value == im->config) continue;
+        if (is_among(features, value->key, &im->arena))
+            refuse_setting(im, value);
+        else if (ends_with(value->key, "_config"))
+            text_printf(&left, "%s%.*s", left.length ? " and " : "",
+                        (int)(strlen(value->key) - strlen("_config")), value->key);
+    }
+    sink_printf(warnings,
+                "only the language model of this %s checkpoint is imported; its %s parts are left out",
+                json_get_string(wrapper, "model_type"), left.length ? left.data : "other");
+    text_free(&left);
+}
+
+void review_unread_settings(Importer *im, Sink warnings) {
+    if (im->family->wrapper) review_wrapper(im, im->family->wrapper, warnings);
+    for (const Json *value = im->config->items; value < END_OF(*im->config); value++) {
+        if (!strcmp(value->key, "is_causal") && value->kind == JSON_BOOL && value->number == 0)
+            refuse_setting(im, value);
+        if (!is_set(value) || map_get(&im->read, value->key) || is_among(harmless, value->key, &im->arena) ||
+            is_ignored(im, value->key))
+            continue;
+        if (is_among(features, value->key, &im->arena))
+            refuse_setting(im, value);
+        else
+            sink_printf(warnings, "the config's '%s' means nothing to a %s model, in tpcc or in transformers",
+                        value->key, im->family->model_type);
+    }
 }

@@ -1,20 +1,9 @@
-// From a Hugging Face config.json to the text of a model file: each family fills the blanks of its template.
+// From a Hugging Face config.json to the text of a model file, by its family's definition.
 #pragma once
 
-#include "base/json.h"
-#include "base/json_writer.h"
-#include "base/map.h"
-
-typedef struct Importer Importer;
-
-typedef struct {
-    const char *model_type, *template;
-    const char *architectures[3];
-    const char *prefix; // of every name but the head's, when the model is saved with its head
-    const char *table;  // the token embedding's module, after that
-    bool tied;          // unless the config says
-    void (*read_config)(Importer *im);
-} Family;
+#include "base/json_edit.h"
+#include "frontend/dims.h"
+#include "frontend/import/family.h"
 
 // What the files beside the config show.
 typedef struct {
@@ -26,37 +15,43 @@ typedef struct {
 typedef enum { LOSS_CROSS_ENTROPY, LOSS_GRPO } ImportedLoss;
 extern const char *const imported_loss_names[];
 
-const Family *find_family(const Json *config, Error *error);
-MUST_USE bool import_config(const Json *config, const Family *family, const CheckpointFacts *facts,
-                            ImportedLoss loss, Text *model, Sink warnings, Error *error);
+// The head's module, beside a body that has that prefix.
+const char *head_beside(const char *prefix);
+MUST_USE bool import_config(const Family *family, const CheckpointFacts *facts, ImportedLoss loss,
+                            Text *model, Sink warnings, Error *error);
 
-// For the families.
-struct Importer {
+// The rest is for this folder. After an error, its functions give harmless values.
+typedef struct {
     Arena arena;
-    const Json *config;
+    const Family *family;
+    const Json *config; // the language model's
     Error *error;
-    Map blanks; // the template's, by name
-    Map read;   // the config's keys that have been looked at
-};
+    Map read;       // the config's keys that have been looked at
+    DimScope dims;  // the model's
+    int64_t refill; // the length past which a rope changes, or 0
+} Importer;
 
-extern const Family gpt2_family, llama_family, qwen2_family, opt_family;
-
-void fill(Importer *im, const char *blank, const char *text);
-// With the members of an object or list, for the template to enclose. It frees the tree.
-void fill_members(Importer *im, const char *blank, JsonTree *tree);
-double fill_number(Importer *im, const char *blank, double number);
-// NULL for an absent or null key, and after an error.
-const Json *setting_in(Importer *im, const Json *object, const char *key, JsonKind kind);
-static inline const Json *setting(Importer *im, const char *key, JsonKind kind) {
-    return setting_in(im, im->config, key, kind);
+static inline const Json *family_part(const Importer *im, const char *key) {
+    return json_get(&im->family->definition, key);
 }
-bool flag(Importer *im, const char *key, bool fallback);
-// These fill the blank of the key's name.
-bool copy_flag(Importer *im, const char *key, bool fallback);
-double copy_number(Importer *im, const char *key, double fallback);
-double copy_size(Importer *im, const char *key, double fallback);
-// The token whose embedding gets no gradient from being looked up. A negative fallback stands for none.
-void copy_padding(Importer *im, double vocabulary, double fallback);
-void choose_activation(Importer *im, const char *key, const char *fallback);
-void require_multiple(Importer *im, double whole, const char *what, double part, const char *parts);
+
+// config.c
+// NULL for an absent or null key.
+const Json *setting_in(Importer *im, const Json *object, const char *key, JsonKind kind);
+// The config's, or else the family's default, or else NULL.
+const Json *setting(Importer *im, const char *key, JsonKind kind);
 void refuse_setting(Importer *im, const Json *value);
+void review_unread_settings(Importer *im, Sink warnings);
+
+// tables.c
+// Adds the family's dims to those given, and defines them all in `im->dims`.
+void read_dims(Importer *im, Json *dims);
+// The dims of the module Block.
+Json read_layer_dims(Importer *im);
+double dim_value(Importer *im, const char *name);
+
+// rope.c: a module that takes x and positions.
+Json rope_module(Importer *im, const Json *spec);
+
+// print.c: with a line for each node.
+void print_model(Text *out, const Json *model);

@@ -80,6 +80,20 @@ static void wide_accesses_and_tensor_cores_reach_the_ptx(void **state) {
     shell(1, "grep -qE '[[:space:]](atom|red)[.].*f32' cuda.plan");
 }
 
+// Each family's smallest published size, packed, which takes the most registers.
+static void every_family_compiles_without_spills(void **state) {
+    Strings configs = find_sources("tests/files/published/*.json");
+    for (int i = 0; i < configs.count; i++) {
+        const char *report =
+            shell(0,
+                  "tpcc import '%s' -o m.json && tpcc inspect m.json --json --target cuda:sm_90 "
+                  "--autocast bf16 -D B=1 -D T=4096 -D packed=1",
+                  configs.items[i]);
+        if (json_figure(strchr(report, '{'), "spilled_bytes") != 0)
+            fail_test(FORMAT("%s spills", configs.items[i]));
+    }
+}
+
 int main(int count, char **words) {
     Nvrtc nvrtc;
     Error error = {0};
@@ -94,6 +108,7 @@ int main(int count, char **words) {
     }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gpt2_keeps_to_its_launches_and_traffic),
+        cmocka_unit_test(every_family_compiles_without_spills),
         cmocka_unit_test(inspect_lists_each_launch),
         cmocka_unit_test(wide_accesses_and_tensor_cores_reach_the_ptx),
     };

@@ -50,7 +50,7 @@ static void import_refuses_what_it_would_get_wrong(void **state) {
     static const char *const refusals[][2] = {
         {", 'add_cross_attention': true", "does not implement 'add_cross_attention'"},
         {", 'activation_function': 'mish'", "not 'mish'"},
-        {", 'architectures': ['GPT2ForSequenceClassification']", "not 'GPT2ForSequenceClassification'"},
+        {", 'architectures': ['GPT2ForTokenClassification']", "not 'GPT2ForTokenClassification'"},
         {"", "an lm_head.weight that differs from the embedding"},
     };
     write_config("hf", ", 'tie_word_embeddings': false");
@@ -92,17 +92,24 @@ static void rope_is_read_in_both_spellings(void **state) {
 
 static void a_feature_that_tpcc_lacks_is_named(void **state) {
     static const char *const cases[][3] = {
-        {"llama", "'rope_scaling': {'rope_type': 'yarn', 'factor': 4}", "not 'yarn'"},
+        {"llama", "'rope_scaling': {'rope_type': 'dynamic', 'factor': 4}", "not 'dynamic'"},
+        {"phi3", "'pad_token_id': 0, 'rope_scaling': {'type': 'su', 'short_factor': [1]}",
+         "2 positive numbers in 'long_factor'"},
+        {"gemma3_text", "'use_bidirectional_attention': true",
+         "does not implement 'use_bidirectional_attention'"},
+        {"gemma4_text", "'use_bidirectional_attention': 'all'", "not 'all'"},
+        {"gemma4_text", "'enable_moe_block': true", "does not implement 'enable_moe_block'"},
+        {"gemma4_text", "'per_layer_config': {'1': {'sliding_window': 3}}",
+         "does not implement 'sliding_window'"},
+        {"qwen3", "'layer_types': ['full_attention']", "lists 1 layers, but the model has 2"},
+        {"llama", "'head_dim': 2.5", "'head_dim' must be a positive whole number"},
         {"llama", "'rope_scaling': {'rope_type': 'linear'}", "needs a positive 'factor'"},
         {"llama", "'rope_parameters': {'mrope_section': [1]}", "does not implement 'mrope_section'"},
         {"llama", "'partial_rotary_factor': 0.5", "does not implement 'partial_rotary_factor'"},
         {"llama", "'sliding_window': 8", "does not implement 'sliding_window'"},
         {"llama", "'quantization_config': {'bits': 4}", "does not implement 'quantization_config'"},
-        {"qwen2", "'use_sliding_window': true, 'max_window_layers': 1",
-         "does not implement 'use_sliding_window'"},
-        {"qwen2", "'layer_types': ['full_attention', 'sliding_attention']", "not 'sliding_attention'"},
+        {"llama", "'layer_types': ['full_attention', 'sliding_attention']", "not 'sliding_attention'"},
         {"opt", "'layerdrop': 0.1", "does not implement 'layerdrop'"},
-        {"mamba", "'x': 1", "not 'mamba'"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++)
         expect_contains(import_llama(2, cases[i][0], cases[i][1]), cases[i][2]);
@@ -119,7 +126,7 @@ static void the_tie_flag_must_agree_with_the_checkpoint(void **state) {
     expect_contains(import_llama(2, "llama", "'tie_word_embeddings': false"), "has no lm_head.weight");
     write_tensors("model.safetensors", both + 1, 1);
     expect_contains(import_llama(0, "llama", "'tie_word_embeddings': true"),
-                    "\"Embedding\", \"name\": \"lm_head\"");
+                    "\"Tokens\", \"name\": \"lm_head\"");
     shell(0, "rm model.safetensors");
 }
 
@@ -134,6 +141,52 @@ static void every_family_takes_the_grpo_loss_and_stop_tokens(void **state) {
         expect_contains(shell(0, "tpcc inspect m.json -D beta=0.1 -D T=4"),
                         "reference_logprobs: f32[2, 8, 4]");
     }
+}
+
+static void an_unknown_family_is_not_a_misspelling(void **state) {
+    const char *refusal = import_llama(2, "qwen4", "'x': 1");
+    expect_contains(refusal, "qwen2, qwen3 or smollm3, but not 'qwen4'");
+    expect_contains(refusal, "from_torch");
+    assert_null(strstr(refusal, "did you mean"));
+}
+
+static void a_family_can_come_from_a_file(void **state) {
+    write_json("config.json", "{'model_type': 'mine', 'hidden_size': 8, 'num_attention_heads': 2, 'span': 3, "
+                              "'num_hidden_layers': 1, 'intermediate_size': 4, 'vocab_size': 9}");
+    write_json("mine.json", "{'model_type': 'mine', 'extends': 'llama', 'architectures': [], 'defaults': "
+                            "{'span': 0}, 'dims': {'window': {'key': 'span'}}, 'per_layer': {'sliding': 1}}");
+    expect_contains(shell(0, "tpcc import . --family mine.json -o m.json && tpcc inspect m.json"),
+                    "a window of 3");
+    expect_contains(shell(2, "tpcc import . --family mine.json -o mine.json"), "the family");
+    shell(0, "sed -i s/\\\"defaults/\\\"default/ mine.json");
+    expect_contains(shell(2, "tpcc import . --family mine.json -o m.json"), "did you mean 'defaults'");
+}
+
+static void position_ids_are_optional_and_part_documents(void **state) {
+    import_llama(0, "mistral", "'intermediate_size': 4, 'initializer_range': 0.5, 'sliding_window': 2");
+    WRITE_TENSORS("alone.safetensors", {"input_ids", I32, SHAPE(2, 3), VALUES(1, 2, 3, 4, 5, 6)});
+    WRITE_TENSORS("packed.safetensors", {"input_ids", I32, SHAPE(1, 6), VALUES(1, 2, 3, 4, 5, 6)},
+                  {"position_ids", I64, SHAPE(1, 6), VALUES(0, 1, 2, 0, 1, 2)});
+    const char *run = "tpcc run m.json -D V=7 --outputs logits -o out.safetensors --inputs";
+    shell(0, "%s alone.safetensors", run);
+    const double *alone = read_tensor("out.safetensors", "logits").values;
+    shell(0, "%s packed.safetensors", run);
+    expect_tensor("out.safetensors", (TestTensor){"logits", F32, SHAPE(1, 6, 7), alone}, 1e-5);
+    expect_contains(shell(2, "%s packed.safetensors -D packed=0", run), "contradicts -D packed=0");
+    expect_contains(shell(2, "%s alone.safetensors -D packed=1", run),
+                    "no tensor for the input 'position_ids'");
+}
+
+// The first release wrote other nodes for this config.
+static void a_released_run_resumes_after_a_fresh_import(void **state) {
+    shell(0, "cp -r '" FILES "/release-0.1.0/imported' . && tpcc import imported/config.json -o m.json");
+    const char *train =
+        "tpcc train m.json -D T=4 --data '" FILES "/tokens.npy' --steps 2 --resume -o imported/run";
+    expect_contains(shell(2, "%s -D eps=0.1", train), "eps was 1e-06");
+    shell(0, "%s", train);
+    const char *name = "model.layers.0.self_attn.q_proj.weight";
+    expect_tensor("imported/run/model.safetensors", read_tensor("imported/second-step.safetensors", name),
+                  1e-5);
 }
 
 // Keras itself wrote these files. tests/python holds the results to its own.
@@ -158,6 +211,10 @@ int main(void) {
         cmocka_unit_test(keras_models_import_with_their_defaults),
         cmocka_unit_test(rope_is_read_in_both_spellings),
         cmocka_unit_test(a_feature_that_tpcc_lacks_is_named),
+        cmocka_unit_test(an_unknown_family_is_not_a_misspelling),
+        cmocka_unit_test(a_family_can_come_from_a_file),
+        cmocka_unit_test(position_ids_are_optional_and_part_documents),
+        cmocka_unit_test(a_released_run_resumes_after_a_fresh_import),
         cmocka_unit_test(the_tie_flag_must_agree_with_the_checkpoint),
         cmocka_unit_test(every_family_takes_the_grpo_loss_and_stop_tokens),
     };

@@ -125,11 +125,27 @@ static bool fuzz_checkpoint(Input *in) {
 static bool fuzz_config(Input *in) {
     const Json *config = json_parse(&in->arena, "config.json", (Bytes){in->data, in->size}, &in->error);
     bool is_keras = is_keras_model(config);
-    const Family *family = config && !is_keras ? find_family(config, &in->error) : NULL;
+    Family family;
     Text model = {0};
     bool ok = is_keras ? import_keras(config, &model, (Sink){0}, &in->error)
-                       : family && import_config(config, family, &(CheckpointFacts){family->prefix},
-                                                 (ImportedLoss)(in->size % 2), &model, (Sink){0}, &in->error);
+                       : config && find_family(config, NULL, &family, &in->arena, &in->error) &&
+                             import_config(&family, &(CheckpointFacts){family.prefix},
+                                           (ImportedLoss)(in->size % 2), &model, (Sink){0}, &in->error);
+    INVARIANT(!ok || json_parse(&in->arena, "model.json", text_bytes(&model), &in->error));
+    text_free(&model);
+    return ok;
+}
+
+static bool fuzz_family(Input *in) {
+    const Json *own = json_parse(&in->arena, "family.json", (Bytes){in->data, in->size}, &in->error);
+    const char *type = json_get_string(own, "model_type");
+    Json config = {JSON_OBJECT};
+    json_set(&in->arena, &config, "model_type", json_string(type ? type : ""));
+    Family family;
+    Text model = {0};
+    bool ok = own && find_family(&config, own, &family, &in->arena, &in->error) &&
+              import_config(&family, &(CheckpointFacts){family.prefix}, LOSS_CROSS_ENTROPY, &model, (Sink){0},
+                            &in->error);
     INVARIANT(!ok || json_parse(&in->arena, "model.json", text_bytes(&model), &in->error));
     text_free(&model);
     return ok;
@@ -141,10 +157,11 @@ static void report_fatal(void *context, bool internal, const char *message) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static const char *const names[] = {"model", "dims",       "ir",     "plan", "safetensors",
-                                        "npy",   "checkpoint", "config", NULL};
-    static bool (*const targets[])(Input *) = {fuzz_model,       fuzz_dims, fuzz_ir,         fuzz_plan,
-                                               fuzz_safetensors, fuzz_npy,  fuzz_checkpoint, fuzz_config};
+    static const char *const names[] = {"model", "dims",       "ir",     "plan",   "safetensors",
+                                        "npy",   "checkpoint", "config", "family", NULL};
+    static bool (*const targets[])(Input *) = {fuzz_model,      fuzz_dims,        fuzz_ir,
+                                               fuzz_plan,       fuzz_safetensors, fuzz_npy,
+                                               fuzz_checkpoint, fuzz_config,      fuzz_family};
     on_fatal((FatalHandler){report_fatal});
     const char *name = getenv("FUZZ_TARGET");
     INVARIANT(name && word_index(names, name) >= 0);

@@ -158,7 +158,7 @@ static void resuming_names_each_change(void **state) {
              "model.json >other.json && tr e x <text >other");
     const char *resume = "--target cpu -D T=16 --steps 2 --resume -o first";
     expect_contains(shell(2, "tpcc train other.json --data text %s", resume),
-                    "the module 'Block' has changed");
+                    "the module 'Activation' has changed");
     expect_contains(shell(2, "tpcc train model.json --data text -D H=4 %s", resume), "H was 2, but is now 4");
     expect_contains(shell(2, "tpcc train model.json --data text -D L=2 %s", resume),
                     "it has no 'param/transformer.h.1");
