@@ -104,7 +104,8 @@ bool save_folder(tpcc_context *context, const char *folder, const char *note, co
     if (!spares_files(&context->model_files, path, error) || !make_folders(folder, 0777, error)) return false;
     TensorWriter writer = {0};
     if (note) writer_long_note(&writer, "tpcc/note", note);
-    return weights_write(&owner->resident->signature, owner->device, &writer, path, error) &&
+    return weights_write(&owner->resident->signature, owner->device, &context->provenance.sources, &writer,
+                         path, error) &&
            (!engine_leads(owner) || write_companions(context, folder, files, count)) &&
            wait_for_leader(owner, error);
 }

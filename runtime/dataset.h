@@ -33,7 +33,6 @@ typedef struct {
 
 // Close it after a failure too.
 MUST_USE bool dataset_open(Dataset *data, const char *path, DataUse use, Sink warnings, Error *error);
-typedef VEC(StoredTensor) StoredTensors;
 // The same for tensors whose values outlive it. `name` stands for a path in messages.
 MUST_USE bool dataset_of_tensors(Dataset *data, const char *name, const StoredTensors *tensors, DataUse use,
                                  Error *error);

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/encoding.h"
-#include "runtime/files/tensor_file.h"
 
 #define CONFIG "config.json"
 #define WEIGHTS "model.safetensors"
@@ -123,4 +122,28 @@ bool copy_hugging_face_files(const Strings *sources, const char *folder, Error *
               write_hugging_face_files(&files, folder, error);
     arena_free(&scratch);
     return ok;
+}
+
+// A stored copy of a tied head would be out of date.
+static bool is_of_other_tower(const StoredTensor *tensor, const Signature *signature) {
+    return !strstr(tensor->name, "language_model.") && !strstr(tensor->name, "lm_head.") &&
+           tensor->kind != STORED_UNSUPPORTED && signature_find_param(signature, tensor->name) < 0;
+}
+
+// A source that cannot be read any longer must not keep the trained weights from being saved.
+StoredTensors find_other_towers(const Strings *sources, const Signature *signature, TensorFile *file) {
+    Arena scratch = {0};
+    Error ignored = {0};
+    HuggingFaceFiles files;
+    StoredTensors towers = {0};
+    *file = (TensorFile){0};
+    bool is_multimodal = read_hugging_face_files(sources, &scratch, &files, &ignored) && files.count &&
+                         json_get(json_read(&scratch, files.items[0].path, &ignored), "text_config");
+    if (is_multimodal &&
+        tensor_file_open(file, path_folder(&scratch, files.items[0].path), AS_TENSORS, &ignored))
+        for (int i = 0; i < file->tensors.count; i++)
+            if (is_of_other_tower(file->tensors.items[i], signature))
+                VEC_PUSH(&file->arena, towers, *file->tensors.items[i]);
+    arena_free(&scratch);
+    return towers;
 }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "base/files.h"
+#include "model/signature.h"
+#include "runtime/files/tensor_file.h"
 
 typedef struct {
     const char *name, *path;
@@ -17,3 +19,6 @@ MUST_USE bool read_hugging_face_files(const Strings *sources, Arena *arena, Hugg
 MUST_USE bool write_hugging_face_files(const HuggingFaceFiles *files, const char *folder, Error *error);
 // Does both.
 MUST_USE bool copy_hugging_face_files(const Strings *sources, const char *folder, Error *error);
+// If that folder has a multimodal config: its tensors that are not the model's, such as a vision tower's.
+// transformers would otherwise load the saved folder with those at random. Close `file` afterwards.
+StoredTensors find_other_towers(const Strings *sources, const Signature *signature, TensorFile *file);

@@ -20,9 +20,10 @@ typedef struct {
 MUST_USE bool weights_load(const Signature *signature, const WeightSource *source, Device *device,
                            Sink warnings, Error *error);
 MUST_USE bool weights_save(const Signature *signature, Device *device, const char *path, Error *error);
-// The same, after any notes that `writer` has. It frees the writer.
-MUST_USE bool weights_write(const Signature *signature, Device *device, TensorWriter *writer,
-                            const char *path, Error *error);
+// The same, after any notes that `writer` has. It frees the writer. If `sources`, which are as --weights
+// gives them, have a multimodal model, its other towers are saved too.
+MUST_USE bool weights_write(const Signature *signature, Device *device, const Strings *sources,
+                            TensorWriter *writer, const char *path, Error *error);
 // Opens a file or a folder of weights, or a checkpoint as if it were one. Close it after a failure too.
 MUST_USE bool weights_open(TensorFile *file, const char *path, Error *error);
 // Every rank must call it before it overwrites anything, so that either all load or none does.

@@ -9,8 +9,8 @@ static bool save_weights(Trainer *t, const char *folder, Arena *scratch) {
     if (hooks->save_weights) return hooks->save_weights(hooks->context, folder);
     bool leads = engine_leads(t->engine);
     return (!leads || make_folders(folder, 0777, t->error)) &&
-           weights_save(signature_of_run(t), t->engine->device, path_join(scratch, folder, WEIGHTS_NAME),
-                        t->error) &&
+           weights_write(signature_of_run(t), t->engine->device, &t->options->weights, &(TensorWriter){0},
+                         path_join(scratch, folder, WEIGHTS_NAME), t->error) &&
            (!leads || copy_hugging_face_files(&t->options->weights, folder, t->error));
 }
 

@@ -28,6 +28,8 @@ typedef struct {
     FileStamp stamp;
 } StoredTensor;
 
+typedef VEC(StoredTensor) StoredTensors;
+
 typedef struct {
     Arena arena;
     const char *path;
