@@ -12,6 +12,7 @@ import argparse
 import copy
 import json
 import math
+import re
 import subprocess
 import sys
 import tempfile
@@ -74,8 +75,9 @@ def find_weights(name: str) -> Path:
     )
 
 
-def load_model(weights: Path) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32).eval()
+def load_model(weights: Path, kind: Any = AutoModelForCausalLM) -> PreTrainedModel:
+    """Only eager attention has Gemma 2's soft cap."""
+    return kind.from_pretrained(weights, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def rms(tensor: Tensor) -> float:
@@ -101,16 +103,21 @@ def forward(
 
 
 def without_prefix(name: str) -> str:
-    return name.replace("grad.transformer.", "grad.").replace("grad.model.", "grad.")
+    return re.sub(r"^grad\.((transformer|model|language_model)\.)*", "grad.", name)
+
+
+def gradients_of(model: PreTrainedModel) -> Tensors:
+    """A multimodal model's other towers have none."""
+    return {
+        without_prefix("grad." + name): p.grad for name, p in model.named_parameters() if p.grad is not None
+    }
 
 
 def gradients(model: PreTrainedModel, batch: Tensors, loss_dtype: torch.dtype) -> Tensors:
     model.zero_grad()
     logits, loss = forward(model, batch, loss_dtype)
     loss.backward()
-    return {without_prefix("grad." + name): p.grad for name, p in model.named_parameters()} | {
-        "logits": logits.detach()
-    }
+    return gradients_of(model) | {"logits": logits.detach()}
 
 
 def worst_gradient(got: Tensors, want: Tensors) -> float:
@@ -124,17 +131,22 @@ def worst_gradient(got: Tensors, want: Tensors) -> float:
     return float(torch.tensor(errors).max())
 
 
-def compare_gradients(setup: Setup, model: PreTrainedModel, with_f32: bool = True) -> list[bool]:
-    got = {without_prefix(name): tensor for name, tensor in setup.run(setup.weights, "--grads").items()}
-    exact = gradients(copy.deepcopy(model).double(), setup.batch(0), torch.float64)
-    results = [
-        verdict("logits, against float64", error(got["logits"], exact["logits"]), LOGITS_LIMIT),
+def judge(got: Tensors, exact: Tensors, what: str) -> list[bool]:
+    got = {without_prefix(name): tensor for name, tensor in got.items()}
+    return [
+        verdict(f"{what}logits, against float64", error(got["logits"], exact["logits"]), LOGITS_LIMIT),
         verdict(
-            f"worst of {len(exact) - 1} gradients, against float64",
+            f"{what}worst of {len(exact) - 1} gradients, against float64",
             worst_gradient(got, exact),
             GRADIENT_LIMIT,
         ),
     ]
+
+
+def compare_gradients(setup: Setup, model: PreTrainedModel, with_f32: bool = True) -> list[bool]:
+    got = {without_prefix(name): tensor for name, tensor in setup.run(setup.weights, "--grads").items()}
+    exact = gradients(copy.deepcopy(model).double(), setup.batch(0), torch.float64)
+    results = judge(got, exact, "")
     if with_f32:
         single = gradients(model, setup.batch(0), torch.float32)
         mixed = gradients(model, setup.batch(0), torch.float64)

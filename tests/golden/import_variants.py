@@ -1,9 +1,7 @@
 #!/usr/bin/env python3
-"""Hold `tpcc import` against small random checkpoints from transformers, one for each kind of config.
+"""Hold `tpcc import` against small random checkpoints from transformers, one for each kind of config."""
 
-import_variants.py [NAME...]
-"""
-
+import argparse
 import json
 import sys
 import tempfile
@@ -11,95 +9,136 @@ from pathlib import Path
 
 import torch
 import transformers
+from family_variants import SIZES, VARIANTS
+from safetensors.torch import load_file, save_file
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "python"))
-from compare_transformers import TPCC, Setup, compare_generation, compare_gradients, conclude, load_model
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "python"))
+import compare_transformers as compare  # noqa: E402
 
-SIZES = {
-    "vocab_size": 67,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 60,
-}
-LLAMA = {"model_type": "llama", "intermediate_size": 40}
-QWEN2 = {"model_type": "qwen2", "intermediate_size": 40, "num_key_value_heads": 2}
-OPT = {"model_type": "opt", "ffn_dim": 40}
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 48,
-}
-
-# Each has a config as it would be spelled in a file, and how to save the weights.
-VARIANTS = {
-    "llama2": (LLAMA | {"pad_token_id": 0}, {"dtype": torch.float16}),
-    "llama-grouped-tied": (
-        LLAMA | {"num_key_value_heads": 2, "tie_word_embeddings": True, "head_dim": 6, "rope_theta": 500.0},
-        {"dtype": torch.bfloat16, "shard": "10KB"},
-    ),
-    "llama-biases": (
-        LLAMA | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1, "hidden_act": "gelu"},
-        {},
-    ),
-    "linear-rope-old": (LLAMA | {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 3.0}}, {}),
-    "linear-rope-new": (
-        LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}},
-        {},
-    ),
-    "llama3-rope-old": (LLAMA | {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3"} | LLAMA3}, {}),
-    "llama3-rope-new": (
-        LLAMA | {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0} | LLAMA3},
-        {},
-    ),
-    "qwen2": (
-        QWEN2 | {"sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1},
-        {"shard": "10KB"},
-    ),
-    "qwen2-tied": (
-        QWEN2 | {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
-        {"dtype": torch.bfloat16},
-    ),
-    "opt": (OPT, {"dtype": torch.float16}),
-    "opt-350m-layout": (OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 16}, {"headless": True}),
-    "opt-no-final-norm": (
-        OPT | {"_remove_final_layer_norm": True, "tie_word_embeddings": False},
-        {"shard": "10KB"},
-    ),
-    "opt-bare": (
-        OPT | {"enable_bias": False, "layer_norm_elementwise_affine": False, "activation_function": "gelu"},
-        {},
-    ),
-}
+MESH = ("--fsdp", "2", "--tp", "2")
+DOCUMENTS = (5, 1, 14, 4)  # the lengths in a packed row
 
 
-def save_checkpoint(folder, config, dtype=torch.float32, shard="1GB", headless=False):
-    text = json.dumps(SIZES | config)
+def model_class(config, classifies):
+    if classifies:
+        return transformers.AutoModelForSequenceClassification
+    return (
+        transformers.AutoModelForImageTextToText
+        if "text_config" in config
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def save_checkpoint(folder, config, options):
+    text = json.dumps(config if "text_config" in config else SIZES | config)
     (folder / "config.json").write_text(text)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float(name.endswith("norm.weight")), std=0.25)
-    (model.model if headless else model).to(dtype).save_pretrained(folder, max_shard_size=shard)
-    if "rope_scaling" in config or "rope_theta" in config:  # transformers saves only the new spelling
+    model = model_class(config, options.get("classifies")).from_config(
+        transformers.AutoConfig.from_pretrained(folder)
+    )
+    for name, tensor in model.state_dict().items():
+        is_gain = name.endswith(("norm.weight", "layer_scalar")) and bool(tensor.all())
+        torch.nn.init.normal_(tensor, mean=float(is_gain), std=0.25)
+    saved = (model.model if options.get("headless") else model).to(options.get("dtype", torch.float32))
+    saved.save_pretrained(folder, max_shard_size=options.get("shard", "1GB"))
+    if options.get("as_written"):
         (folder / "config.json").write_text(text)
 
 
+def compare_packed(setup, model):
+    """Each document of a packed row gives what it gives alone, and the gradients add up."""
+    batch = setup.batch(0)
+    positions = torch.cat([torch.arange(length) for length in DOCUMENTS]).expand_as(batch["input_ids"])
+    inputs, output = setup.scratch / "packed.safetensors", setup.scratch / "out.safetensors"
+    save_file(
+        {name: rows.contiguous().clone() for name, rows in (batch | {"position_ids": positions}).items()},
+        inputs,
+    )
+    setup.call("run", setup.weights, "--inputs", inputs, "--grads", *MESH, "-o", output)
+    model.zero_grad()
+    logits = torch.cat([model(ids).logits for ids in batch["input_ids"].split(DOCUMENTS, 1)], 1)
+    torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten()).backward()
+    return compare.judge(
+        load_file(output), compare.gradients_of(model) | {"logits": logits}, "packed, on a mesh: "
+    )
+
+
+def compare_saved(setup, model):
+    """transformers loads what LoRA saves once it is merged, and that is the model that was trained."""
+    data, run, merged = (setup.scratch / name for name in ("data.safetensors", "run", "merged"))
+    save_file({name: rows.clone() for name, rows in setup.data.items()}, data)
+    lora = ("--lora", "*_proj", "--lora-rank", "2")
+    setup.call(
+        "train", setup.weights, *lora, "--data", data, "--steps", 2, "--lr", 0.05, "--quiet", "-o", run
+    )
+    compare.call(setup.tpcc, "merge", run, "-o", merged)
+    reloaded, report = type(model).from_pretrained(
+        merged, output_loading_info=True, attn_implementation="eager"
+    )
+    ids = setup.batch(0)["input_ids"]
+    with torch.no_grad():
+        before, after = model(ids).logits, reloaded.eval()(ids).logits
+    return [
+        compare.verdict(
+            "weights that transformers missed in the merged folder", sum(map(len, report.values())), 0
+        ),
+        compare.verdict(
+            "its logits there", compare.error(setup.run(run, *lora)["logits"], after), compare.LOGITS_LIMIT
+        ),
+        compare.verdict("the change that training made, inverted", 1 / compare.error(after, before), 1e3),
+    ]
+
+
+def compare_classifier(setup, model):
+    config, rows = model.config, len(setup.data["input_ids"])
+    setup.data["input_ids"][1, 9:] = config.pad_token_id
+    is_numbered = config.num_labels > 1 and config.problem_type is None
+    targets = (
+        torch.arange(rows) % config.num_labels
+        if is_numbered
+        else torch.rand(rows, config.num_labels).squeeze(1)
+    )
+    inputs, output = setup.scratch / "rows.safetensors", setup.scratch / "out.safetensors"
+    save_file({"input_ids": setup.data["input_ids"].clone(), "targets": targets}, inputs)
+    setup.call("run", setup.weights, "--inputs", inputs, "--grads", "-o", output)
+    result = model.double()(setup.data["input_ids"], labels=targets if is_numbered else targets.double())
+    result.loss.backward()
+    return compare.judge(load_file(output), compare.gradients_of(model) | {"logits": result.logits}, "")
+
+
+def compare_variant(name, weights, scratch, args):
+    config, options = VARIANTS[name]
+    torch.manual_seed(0)
+    tokens = torch.randint(SIZES["vocab_size"], (2, 4, sum(DOCUMENTS)))
+    tokens[0, 0, 3:5] = torch.tensor([0, 1])  # the padding tokens
+    save_checkpoint(weights, config, options)
+    setup = compare.Setup(compare.TPCC, weights, scratch, {"input_ids": tokens[0], "targets": tokens[1]})
+    model = compare.load_model(weights, model_class(config, options.get("classifies")))
+    if options.get("classifies"):
+        return compare_classifier(setup, model)
+    results = compare.compare_gradients(setup, model, with_f32=False) + compare.compare_generation(
+        setup, model
+    )
+    if args.all or (options.get("thorough") and not args.quick):
+        results += compare_saved(setup, model) + compare_packed(setup, model.double())
+    return results
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=VARIANTS)
+    parser.add_argument("--all", action="store_true", help="pack, shard, train and merge every variant")
+    parser.add_argument("--quick", action="store_true", help="do that to none")
+    args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
     results = []
-    for name in sys.argv[1:] or VARIANTS:
+    for name in args.names:
         print(name, flush=True)
-        torch.manual_seed(0)
-        tokens = torch.randint(SIZES["vocab_size"], (2, 4, 24))
-        tokens[0, 0, 3:5] = torch.tensor([0, 1])  # the padding tokens
         with tempfile.TemporaryDirectory() as weights, tempfile.TemporaryDirectory() as scratch:
-            save_checkpoint(Path(weights), VARIANTS[name][0], **VARIANTS[name][1])
-            setup = Setup(TPCC, Path(weights), Path(scratch), {"input_ids": tokens[0], "targets": tokens[1]})
-            model = load_model(Path(weights))
-            results += compare_gradients(setup, model, with_f32=False) + compare_generation(setup, model)
-    return conclude(results)
+            results += compare_variant(name, Path(weights), Path(scratch), args)
+    return compare.conclude(results)
 
 
 if __name__ == "__main__":
