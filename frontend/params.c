@@ -28,6 +28,17 @@ static bool read_option(Lowering *l, const Scope *scope, const Json *sets, Input
            FAIL_AT(l->error, sets->pos, "an optional input needs the batch as its first axis");
 }
 
+// Generated text has no padding and is one document, so the inputs that would say otherwise need no values.
+static Node *input_node(Lowering *l, int index, TensorSpec tensor) {
+    Builder *b = l->b;
+    if (l->options->generating && tensor.shape.rank == 2) {
+        if (!strcmp(tensor.name, "attention_mask")) return ir_full(b, tensor.shape, tensor.dtype, 1);
+        if (!strcmp(tensor.name, "position_ids"))
+            return ir_cast(b, ir_coordinates(b, tensor.shape, 1), tensor.dtype);
+    }
+    return ir_stored(b, &op_input, index, tensor);
+}
+
 bool declare_inputs(Lowering *l, Scope *scope, const Json *inputs) {
     static const char *const keys[] = {"shape", "dtype", "sets", NULL};
     if (inputs && !json_expect(inputs, JSON_OBJECT, "'inputs'", l->error)) return false;
@@ -46,7 +57,7 @@ bool declare_inputs(Lowering *l, Scope *scope, const Json *inputs) {
             signature->batch_dim && input.axis_dims[0] && !strcmp(input.axis_dims[0], signature->batch_dim);
         if (!read_option(l, scope, json_get(json, "sets"), &input)) return false;
         VEC_PUSH(l->arena, signature->inputs, input);
-        bind_value(l, scope, json->key, value_of(l->b, ir_stored(l->b, &op_input, i, input.tensor)));
+        bind_value(l, scope, json->key, value_of(l->b, input_node(l, i, input.tensor)));
     }
     return true;
 }

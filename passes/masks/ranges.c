@@ -126,18 +126,28 @@ static Form as_stored(Form x, DType dtype, Region r) {
     return is_exact ? x : between(rounded(range.low, dtype), rounded(range.high, dtype));
 }
 
+static Form form_of(Access access, Shape scores) {
+    Interval rest = {(double)access.first, (double)access.first};
+    for (int c = BY_EXAMPLE; c <= BY_HEAD; c++)
+        rest = plus(rest, times((Interval){0, (double)scores.dims[c] - 1}, (double)access.steps[c]));
+    return (Form){(double)access.steps[BY_QUERY], (double)access.steps[BY_KEY], rest};
+}
+
+// As on the diagonal, where a query's document is its key's, whatever the documents are.
+static bool compares_with_itself(const Mask *mask, const Term *term, Region region) {
+    if (term->count != 2 || term->node->dtype != BOOL || term->node->op->kind != KIND_POINTWISE) return false;
+    const Term *x = &mask->terms.items[term->in[0]], *y = &mask->terms.items[term->in[1]];
+    Interval gap = range_of(form_of(add_access(x->access, y->access, -1), mask->scores), region);
+    return x->node == y->node && dtype_is_integer(x->node->dtype) && gap.low == 0 && gap.high == 0;
+}
+
 static Form leaf_form(const Term *term, Shape scores) {
     const Node *node = term->node;
     if (node->op->kind == KIND_FULL) {
         double value = dtype_is_float(node->dtype) ? full_value(node).f : (double)full_value(node).i;
         return between(value, value);
     }
-    if (node->op->kind != KIND_IOTA) return within(ANYTHING);
-    const int64_t *steps = term->access.steps;
-    Interval rest = {(double)term->access.first, (double)term->access.first};
-    for (int c = BY_EXAMPLE; c <= BY_HEAD; c++)
-        rest = plus(rest, times((Interval){0, (double)scores.dims[c] - 1}, (double)steps[c]));
-    return (Form){(double)steps[BY_QUERY], (double)steps[BY_KEY], rest};
+    return node->op->kind == KIND_IOTA ? form_of(term->access, scores) : within(ANYTHING);
 }
 
 Region whole_region(const Mask *mask) {
@@ -152,6 +162,7 @@ Interval bound_term(const Mask *mask, int term, Region region) {
         const Term *own = &mask->terms.items[t];
         Form in[3] = {0};
         for (int i = 0; i < own->count; i++) in[i] = forms[own->in[i]];
+        if (compares_with_itself(mask, own, region)) in[0] = in[1] = between(0, 0);
         Form exact = own->count ? apply(own->node, in, region) : leaf_form(own, mask->scores);
         forms[t] = as_stored(exact, own->node->dtype, region);
     }

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tpcc.torch_export.counting import counted_order
 from tpcc.torch_export.dtypes import NARROW_TYPES, converted
 from tpcc.torch_export.graph import Graph, Value, dtype_name
 from tpcc.torch_export.problems import Unsupported
@@ -288,6 +289,8 @@ def look_up(g: Graph, x: Value, indices: dict[int, Value], in_place: bool) -> Va
 @rule("index _unsafe_index")
 def index(g: Graph, y: Any, x: Value, listed: list[Value | None]) -> Value:
     indices = {axis: index for axis, index in enumerate(listed) if index is not None}
+    if order := counted_order(g, x, indices):
+        return reshaped(g, g.add("permute", x, dims=order), y.shape)
     return reshaped(g, look_up(g, x, indices, max(indices) - min(indices) < len(indices)), y.shape)
 
 
