@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Time a LoRA step in bf16 beside peft's, in interleaved rounds. Prints Markdown.
+"""Time a LoRA step beside peft's, in interleaved rounds. Prints Markdown.
 
 Every linear layer but the head is adapted. Both start from the same adapters and must give the same losses.
+On a processor with no bf16 instructions, PyTorch takes minutes for a bf16 step, so use --autocast none there.
 """
 
 import argparse
@@ -29,10 +30,10 @@ def prepare(args: argparse.Namespace, folder: Path) -> tuple[list[object], list[
     (folder / "lora.json").write_text(json.dumps(lora))
     ids = np.random.default_rng(0).integers(1000, size=(2, args.batch, args.length), dtype=np.int32)
     save_file({"input_ids": ids[0], "targets": ids[1]}, folder / "batch.safetensors")
-    step: list[object] = [folder / "model.json", f"-DB={args.batch}", f"-DT={args.length}", "--weights", base]
+    step: list[object] = [folder / "model.json", f"-DB={args.batch}", f"-DT={args.length}"]
     step += [*(f"--lora={layer}" for layer in LAYERS), "--lora-rank", args.rank, "--threads", args.threads]
-    step += ["--target", "cpu", "--autocast", "bf16", "--quantize", "bf16"]
-    train = [args.tpcc, "train", *step, "--data", folder / "batch.safetensors", "--quiet"]
+    step += ["--target", "cpu", "--autocast", args.autocast, "--quantize", "bf16"]
+    train = [args.tpcc, "train", *step, "--weights", base, "--data", folder / "batch.safetensors", "--quiet"]
     run(*train, "--steps", 0, "-o", folder / "first")
     run(*train, "--steps", CHECKED_STEPS, "--log", folder / "log.jsonl", "-o", folder / "later")
     return step, [json.loads(line)["loss"] for line in (folder / "log.jsonl").read_text().splitlines()]
@@ -46,13 +47,14 @@ def main() -> None:
     )
     for name, default in {"rank": 16, "batch": 4, "length": 256, "rounds": 5, "threads": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--autocast", choices=["bf16", "none"], default="bf16")
     parser.add_argument("--tpcc", type=Path, default=ROOT / "build" / "tpcc")
     args = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         step, losses = prepare(args, folder)
-        peers = [Peer(name, folder, CHECKED_STEPS, args.threads, stack) for name in args.peers]
-        gaps = [loss_gap(losses, peer, "bf16") for peer in peers]
+        peers = [Peer(name, folder, CHECKED_STEPS, args.threads, stack, args.autocast) for name in args.peers]
+        gaps = [loss_gap(losses, peer, args.autocast) for peer in peers]
         ours: list[Any] = []
         for _ in range(args.rounds):
             ours.append(figures(args.tpcc, "bench", *step, "--json", "--steps", TIMED_STEPS))

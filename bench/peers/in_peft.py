@@ -1,4 +1,4 @@
-"""A LoRA step in peft, at its quickest on a CPU: a bf16 base under autocast, with fused AdamW."""
+"""A LoRA step in peft, at its quickest on a CPU: with fused AdamW, and under autocast a bf16 base."""
 
 import json
 from collections.abc import Callable
@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 
-def make_step(folder: Path, compiled: bool) -> Callable[[], float]:
+def make_step(folder: Path, compiled: bool, autocast: bool) -> Callable[[], float]:
     settings = json.loads((folder / "lora.json").read_text())
     train = json.loads((folder / "model.json").read_text())["train"]
-    base = AutoModelForCausalLM.from_pretrained(settings.pop("base"), dtype=torch.bfloat16)
+    dtype = torch.bfloat16 if autocast else torch.float32
+    base = AutoModelForCausalLM.from_pretrained(settings.pop("base"), dtype=dtype)
     model = peft.get_peft_model(base, peft.LoraConfig(**settings)).train()
     first = load_file(folder / "first" / "model.safetensors")
     adapters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -26,7 +27,7 @@ def make_step(folder: Path, compiled: bool) -> Callable[[], float]:
     )
 
     def forward() -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             logits = model(batch["input_ids"], use_cache=False).logits
             return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
 

@@ -33,7 +33,7 @@ def make_step(peer: str, folder: Path, autocast: bool) -> Callable[[], float]:
     if peer.startswith("peft"):
         from peers import in_peft
 
-        return in_peft.make_step(folder, compiled=peer == "peft-compile")
+        return in_peft.make_step(folder, compiled=peer == "peft-compile", autocast=autocast)
     from peers import in_torch
 
     return in_torch.make_step(folder, compiled=peer == "compile", autocast=autocast)
