@@ -215,7 +215,7 @@ const Command commands[COMMAND_COUNT] = {
                "not flow.\n" PLAN_OR_MODEL,
                check_command},
     [IMPORT] = {"import", "(HF_MODEL_DIR | keras.json) -o model.json",
-                "write the model file for a Hugging Face GPT-2, Llama, Qwen2 or OPT, or a Keras model",
+                "write the model file for a Hugging Face config or a Keras model",
                 "Reads config.json, and writes a model whose parameters have the checkpoint's names, so "
                 "that\n--weights HF_MODEL_DIR works. Or reads what a Keras 3 model's to_json() gave.",
                 import_command},

@@ -39,7 +39,7 @@ static const char features[] =
     "sliding_window attention_chunk_size *softcapping partial_rotary_factor rope_interleave* no_rope_layer* "
     "use_mrope alibi use_qk_norm qk_layernorm clip_qkv *_multiplier logit*_scal* num_*experts* layerdrop "
     "activation_dropout dual_chunk_attention_config use_bidirectional_attention enable_moe_block "
-    "per_layer_config layer_types lm_head_bias";
+    "rope_scaling per_layer_config layer_types lm_head_bias";
 
 static const char harmless[] =
     "model_type architectures tie_word_embeddings _* *_version transformers* *dtype *_token_id use_cache "
@@ -60,7 +60,7 @@ static bool is_ignored(const Importer *im, const char *key) {
     return false;
 }
 
-static void review_wrapper(Importer *im, const Json *wrapper, Sink warnings) {
+static void review_wrapper(Importer *im, const Json *wrapper) {
     Text left = {0};
     for (const Json *value = wrapper->items; value < END_OF(*wrapper); value++) {
         if (!is_set(value) || value == im->config) continue;
@@ -70,14 +70,14 @@ static void review_wrapper(Importer *im, const Json *wrapper, Sink warnings) {
             text_printf(&left, "%s%.*s", left.length ? " and " : "",
                         (int)(strlen(value->key) - strlen("_config")), value->key);
     }
-    sink_printf(warnings,
+    sink_printf(im->warnings,
                 "only the language model of this %s checkpoint is imported; its %s parts are left out",
                 json_get_string(wrapper, "model_type"), left.length ? left.data : "other");
     text_free(&left);
 }
 
-void review_unread_settings(Importer *im, Sink warnings) {
-    if (im->family->wrapper) review_wrapper(im, im->family->wrapper, warnings);
+void review_unread_settings(Importer *im) {
+    if (im->family->wrapper) review_wrapper(im, im->family->wrapper);
     for (const Json *value = im->config->items; value < END_OF(*im->config); value++) {
         if (!strcmp(value->key, "is_causal") && value->kind == JSON_BOOL && value->number == 0)
             refuse_setting(im, value);
@@ -87,7 +87,8 @@ void review_unread_settings(Importer *im, Sink warnings) {
         if (is_among(features, value->key, &im->arena))
             refuse_setting(im, value);
         else
-            sink_printf(warnings, "the config's '%s' means nothing to a %s model, in tpcc or in transformers",
+            sink_printf(im->warnings,
+                        "the config's '%s' means nothing to a %s model, in tpcc or in transformers",
                         value->key, im->family->model_type);
     }
 }

@@ -1,10 +1,12 @@
 #include "frontend/import/family.h"
 
+#include <ctype.h>
 #include <string.h>
 
 #include "base/embedded.h"
 #include "base/files.h"
 #include "base/json_edit.h"
+#include "base/map.h"
 
 #define FOLDER "families/"
 
@@ -92,6 +94,36 @@ static bool resolve(const Json *file, Json *whole, Arena *arena, Error *error) {
     return true;
 }
 
+static bool is_in_name(char c) { return isalnum((unsigned char)c) || c == '_'; }
+
+// As a whole word, in any string but a comment.
+static bool mentions(const Json *value, const char *name) {
+    if (value->key && !strcmp(value->key, "comment")) return false;
+    for (const char *at = value->string; at && *at && (at = strstr(at, name)) && *at; at++)
+        if ((at == value->string || !is_in_name(at[-1])) && !is_in_name(at[strlen(name)])) return true;
+    for (int i = 0; value->items && i < value->count; i++)
+        if (mentions(&value->items[i], name)) return true;
+    return false;
+}
+
+// A misspelt member would replace nothing, and leave the model as its parent's.
+static bool check_all_used(const Json *own, const Json *whole, Error *error) {
+    static const char *const tables[] = {"dims", "per_layer", "ropes", "modules"};
+    static const char *const read_by_import[] = {"V", "L", "P", "std", "pad", NULL};
+    for (int t = 0; t < COUNT_OF(tables); t++) {
+        const Json *table = json_get(own, tables[t]), *merged = json_get(whole, tables[t]);
+        for (int i = 0; table && i < table->count; i++) {
+            Suggestion near = {table->items[i].key};
+            if (mentions(whole, near.wanted) || word_index(read_by_import, near.wanted) >= 0) continue;
+            for (const Json *other = merged->items; other < END_OF(*merged); other++)
+                if (strcmp(other->key, near.wanted) != 0) suggest(&near, other->key);
+            return FAIL_AT(error, table->items[i].key_pos, "nothing in this family uses '%s'%s", near.wanted,
+                           did_you_mean(&near).text);
+        }
+    }
+    return true;
+}
+
 static const Json *definition_of(const char *model_type, const Json *own, Arena *arena, Error *error) {
     const char *own_type = json_get_string(own, "model_type");
     if (!model_type) return NULL;
@@ -117,10 +149,19 @@ bool find_family(const Json *config, const Json *own, Family *family, Arena *are
     if (own && file != own)
         return FAIL_AT(error, own->pos, "this family's model_type is not the config's, which is '%s'",
                        type->string);
+    const char *inner = json_get_string(json_get(config, "text_config"), "model_type");
+    if (!file && definition_of(inner, NULL, arena, error))
+        return FAIL_AT(
+            error, type->pos,
+            "import knows '%s', but not within '%s'\n"
+            "  export the model with tpcc.from_torch, or add it to 'within' in a file for --family",
+            inner, type->string);
     if (!file) return refuse_type(type, arena, error);
     *family = (Family){.config = alone ? config : json_get(config, "text_config"),
                        .wrapper = alone ? NULL : config};
-    if (!resolve(file, &family->definition, arena, error)) return false;
+    if (!resolve(file, &family->definition, arena, error) ||
+        (own && !check_all_used(own, &family->definition, error)))
+        return false;
     family->model_type = json_get_string(&family->definition, "model_type");
     family->embedding = json_get_string(&family->definition, "embedding");
     family->prefix = alone ? json_get_string(&family->definition, "prefix")

@@ -119,6 +119,11 @@ const char *head_beside(const char *prefix) {
 static bool is_tied(Importer *im, const CheckpointFacts *facts) {
     const Json *flag = outermost(im, "tie_word_embeddings", JSON_BOOL);
     bool tied = flag && flag->number != 0;
+    // Each multimodal type has a default of its own, or heeds either flag, so there the checkpoint decides.
+    const Json *outer = json_get(im->family->wrapper, "tie_word_embeddings"),
+               *inner = setting(im, "tie_word_embeddings", JSON_BOOL);
+    if (im->family->wrapper && (!outer || (inner && inner->number != 0)))
+        tied = facts->head == HEAD_ABSENT || (tied && (outer || facts->head != HEAD_DISTINCT));
     if (facts->head == (tied ? HEAD_DISTINCT : HEAD_ABSENT))
         error_set_at(im->error, im->config->pos,
                      "tie_word_embeddings is %s, but the checkpoint has %s; correct the config",
@@ -188,7 +193,7 @@ static Json generation_settings(Importer *im, const CheckpointFacts *facts) {
     return json_from_tree(&im->arena, settings);
 }
 
-static Json assemble(Importer *im, const Json *task, const CheckpointFacts *facts, Sink warnings) {
+static Json assemble(Importer *im, const Json *task, const CheckpointFacts *facts) {
     Arena *arena = &im->arena;
     Json model = written(im, "{'tpcc': 1}"), includes = written(im, "['std/nn', 'std/masks']"),
          dims = *json_get(task, "dims");
@@ -203,7 +208,7 @@ static Json assemble(Importer *im, const Json *task, const CheckpointFacts *fact
     json_set(arena, &model, "batch", json_string("B"));
     json_set(arena, &model, "inputs", *json_get(task, "inputs"));
     json_set(arena, &model, "modules", all_modules(im));
-    if (!im->error->status) review_unread_settings(im, warnings);
+    if (!im->error->status) review_unread_settings(im);
     json_set(arena, &model, "nodes", all_nodes(im, task, facts));
     json_set(arena, &model, "outputs", *json_get(task, "outputs"));
     json_set(arena, &model, "loss", json_string("loss"));
@@ -215,14 +220,14 @@ static Json assemble(Importer *im, const Json *task, const CheckpointFacts *fact
 
 bool import_config(const Family *family, const CheckpointFacts *facts, ImportedLoss loss, Text *model,
                    Sink warnings, Error *error) {
-    Importer im = {.family = family, .config = family->config, .error = error};
+    Importer im = {.family = family, .config = family->config, .error = error, .warnings = warnings};
     im.dims = (DimScope){&im.arena, error};
     bool classifies = is_classifier(&im);
     if (classifies && loss)
         error_set(error, STATUS_BAD_INPUT, "--loss %s is for language models, and this is a classifier",
                   imported_loss_names[loss]);
     Json task = classifies ? classifier_task(&im) : loss_file(&im, imported_loss_names[loss]);
-    Json whole = assemble(&im, &task, facts, warnings);
+    Json whole = assemble(&im, &task, facts);
     if (!error->status) print_model(model, &whole);
     arena_free(&im.arena);
     return !error->status;

@@ -26,6 +26,7 @@ typedef struct {
     const Family *family;
     const Json *config; // the language model's
     Error *error;
+    Sink warnings;
     Map read;       // the config's keys that have been looked at
     DimScope dims;  // the model's
     int64_t refill; // the length past which a rope changes, or 0
@@ -41,7 +42,7 @@ const Json *setting_in(Importer *im, const Json *object, const char *key, JsonKi
 // The config's, or else the family's default, or else NULL.
 const Json *setting(Importer *im, const char *key, JsonKind kind);
 void refuse_setting(Importer *im, const Json *value);
-void review_unread_settings(Importer *im, Sink warnings);
+void review_unread_settings(Importer *im);
 
 // tables.c
 // Adds the family's dims to those given, and defines them all in `im->dims`.

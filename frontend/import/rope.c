@@ -48,22 +48,57 @@ static void gather_key(Rope *r, const char *key, const char *as) {
     if (value) json_set(&r->im->arena, &r->settings, as, *value);
 }
 
-// Older configs have rope_theta beside rope_scaling, and newer ones have everything under rope_parameters.
-static void gather_settings(Rope *r, const Json *spec) {
-    Importer *im = r->im;
-    const char *layers = json_get_string(spec, "layers"), *own_theta = json_get_string(spec, "theta");
-    const Json *parameters = setting(im, "rope_parameters", JSON_OBJECT),
-               *scaling = setting(im, "rope_scaling", JSON_OBJECT);
-    gather_key(r, own_theta ? own_theta : "rope_theta", "rope_theta");
+static bool reads_older_keys(Rope *r, const Json *spec) {
+    const Json *flag = setting_in(r->im, spec, "older_keys", JSON_BOOL);
+    return !flag || flag->number != 0;
+}
+
+// A family that never had the older spelling takes only its defaults from those keys.
+static void gather_older_keys(Rope *r, const Json *spec) {
+    const char *own_theta = json_get_string(spec, "theta"), *theta = own_theta ? own_theta : "rope_theta";
+    const Json *usual_theta = setting_in(r->im, family_part(r->im, "defaults"), theta, JSON_NUMBER);
+    if (usual_theta) json_set(&r->im->arena, &r->settings, "rope_theta", *usual_theta);
+    if (!reads_older_keys(r, spec)) return;
+    gather_key(r, theta, "rope_theta");
     gather_key(r, "partial_rotary_factor", "partial_rotary_factor");
-    if (!parameters) gather(r, setting_in(im, spec, "defaults", JSON_OBJECT));
-    for (int i = 0; layers && parameters && i < parameters->count; i++)
+}
+
+static void gather_for_layers(Rope *r, const Json *parameters, const Json *scaling, const char *layers) {
+    Importer *im = r->im;
+    for (int i = 0; parameters && i < parameters->count; i++)
         if (!ends_with(parameters->items[i].key, "_attention"))
             error_set_at(im->error, parameters->pos,
                          "'rope_parameters' must have an object for each type of layer");
-    gather(r, layers ? setting_in(im, parameters, layers, JSON_OBJECT) : parameters);
-    if (!own_theta) gather(r, scaling);
-    if (!layers) gather_key(r, "original_max_position_embeddings", "original_max_position_embeddings");
+    if (json_get(scaling, "type") && !json_get(scaling, "rope_type"))
+        error_set_at(im->error, scaling->pos,
+                     "write 'rope_type' for 'type', which transformers 5 passes over in %s models",
+                     im->family->model_type);
+    gather(r, setting_in(im, parameters, layers, JSON_OBJECT));
+    gather(r, scaling);
+}
+
+static void gather_for_all_layers(Rope *r, const Json *parameters, const Json *scaling) {
+    bool scaling_wins = scaling && scaling->count;
+    if (scaling_wins && parameters)
+        sink_printf(r->im->warnings, "as in transformers, 'rope_scaling' replaces all of 'rope_parameters', "
+                                     "its rope_theta too");
+    gather(r, scaling_wins ? scaling : parameters);
+    gather_key(r, "original_max_position_embeddings", "original_max_position_embeddings");
+}
+
+// Older configs have rope_theta beside rope_scaling, and newer ones have everything under rope_parameters.
+static void gather_settings(Rope *r, const Json *spec) {
+    Importer *im = r->im;
+    const char *layers = json_get_string(spec, "layers");
+    bool is_scaled = reads_older_keys(r, spec) && !json_get(spec, "theta");
+    const Json *parameters = setting(im, "rope_parameters", JSON_OBJECT),
+               *scaling = is_scaled ? setting(im, "rope_scaling", JSON_OBJECT) : NULL;
+    gather_older_keys(r, spec);
+    if (!parameters) gather(r, setting_in(im, spec, "defaults", JSON_OBJECT));
+    if (layers)
+        gather_for_layers(r, parameters, scaling, layers);
+    else
+        gather_for_all_layers(r, parameters, scaling);
 }
 
 // A fallback of 0 means that it is required.
@@ -222,7 +257,8 @@ static void choose_width(Rope *r, const Json *spec) {
 }
 
 Json rope_module(Importer *im, const Json *spec) {
-    static const char *const keys[] = {"size", "layers", "theta", "defaults", "partial", "synonyms", NULL};
+    static const char *const keys[] = {"size",     "layers",  "theta",    "older_keys",
+                                       "defaults", "partial", "synonyms", NULL};
     Rope r = {im, {JSON_OBJECT}};
     if (!json_expect_keys(spec, keys, "a rope", im->error)) return (Json){JSON_OBJECT};
     gather_settings(&r, spec);

@@ -130,6 +130,8 @@ static void check_requirements(Importer *im, const Json *dims) {
     }
     if (map_get(&im->dims.dims, "pad") && fabs(dim_value(im, "pad")) > dim_value(im, "V"))
         error_set_at(im->error, im->config->pos, "'pad_token_id' is outside the vocabulary");
+    if (map_get(&im->dims.dims, "window") && dim_value(im, "window") < 0)
+        error_set_at(im->error, im->config->pos, "a window cannot be negative");
 }
 
 void read_dims(Importer *im, Json *dims) {

@@ -88,6 +88,12 @@ static void rope_is_read_in_both_spellings(void **state) {
                                  "'low_freq_factor': 1, "
                                  "'high_freq_factor': 4, 'original_max_position_embeddings': 64}"),
                     "1, 0.025]");
+    const char *both = import_llama(0, "llama",
+                                    "'rope_theta': 400, 'rope_parameters': {'rope_theta': 9}, "
+                                    "'rope_scaling': {'type': 'linear', 'factor': 2}");
+    expect_contains(both, "0.5, 0.025]");
+    expect_contains(both, "'rope_scaling' replaces all of 'rope_parameters'");
+    expect_contains(import_llama(0, "gemma4_text", "'rope_theta': 400"), "'rope_theta' means nothing");
 }
 
 static void a_feature_that_tpcc_lacks_is_named(void **state) {
@@ -109,6 +115,10 @@ static void a_feature_that_tpcc_lacks_is_named(void **state) {
         {"llama", "'sliding_window': 8", "does not implement 'sliding_window'"},
         {"llama", "'quantization_config': {'bits': 4}", "does not implement 'quantization_config'"},
         {"llama", "'layer_types': ['full_attention', 'sliding_attention']", "not 'sliding_attention'"},
+        {"gemma3_text", "'rope_scaling': {'type': 'linear', 'factor': 2}", "write 'rope_type' for 'type'"},
+        {"gemma4_text", "'rope_scaling': {'factor': 2}", "does not implement 'rope_scaling'"},
+        {"mistral", "'sliding_window': -3", "a window cannot be negative"},
+        {"llava", "'text_config': {'model_type': 'olmo2'}", "knows 'olmo2', but not within 'llava'"},
         {"opt", "'layerdrop': 0.1", "does not implement 'layerdrop'"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++)
@@ -158,6 +168,9 @@ static void a_family_can_come_from_a_file(void **state) {
     expect_contains(shell(0, "tpcc import . --family mine.json -o m.json && tpcc inspect m.json"),
                     "a window of 3");
     expect_contains(shell(2, "tpcc import . --family mine.json -o mine.json"), "the family");
+    expect_contains(
+        shell(2, "sed s/sliding/slidng/ mine.json >typo.json && tpcc import . --family typo.json -o m.json"),
+        "nothing in this family uses 'slidng'; did you mean 'sliding'");
     shell(0, "sed -i s/\\\"defaults/\\\"default/ mine.json");
     expect_contains(shell(2, "tpcc import . --family mine.json -o m.json"), "did you mean 'defaults'");
 }
@@ -175,6 +188,24 @@ static void position_ids_are_optional_and_part_documents(void **state) {
     expect_contains(shell(2, "%s packed.safetensors -D packed=0", run), "contradicts -D packed=0");
     expect_contains(shell(2, "%s alone.safetensors -D packed=1", run),
                     "no tensor for the input 'position_ids'");
+    WRITE_TENSORS("typo.safetensors", {"input_ids", I32, SHAPE(1, 1), VALUES(1)},
+                  {"positions_ids", I64, SHAPE(1, 1), VALUES(0)});
+    expect_contains(shell(0, "%s typo.safetensors", run), "is not used; did you mean 'position_ids'");
+}
+
+static void other_towers_outlive_a_resume_without_weights(void **state) {
+    shell(0, "mkdir -p whole");
+    write_json(
+        "whole/config.json",
+        "{'model_type': 'llava', 'text_config': {'model_type': 'llama', 'hidden_size': 2, "
+        "'num_attention_heads': 1, 'num_hidden_layers': 1, 'intermediate_size': 1, 'vocab_size': 256}}");
+    shell(0, "tpcc import whole -o m.json");
+    const TestTensor tower = {"vision_tower.gain", F32, SHAPE(2), VALUES(3, 4)};
+    write_tensors("whole/model.safetensors", &tower, 1);
+    const char *train = "tpcc train m.json -D T=4 --data '" FILES "/tokens.npy' -o whole-run";
+    shell(0, "%s --steps 1 --weights whole --init-missing '*'", train);
+    shell(0, "%s --steps 2 --resume", train);
+    expect_tensor("whole-run/model.safetensors", tower, 0);
 }
 
 // The first release wrote other nodes for this config.
@@ -214,6 +245,7 @@ int main(void) {
         cmocka_unit_test(an_unknown_family_is_not_a_misspelling),
         cmocka_unit_test(a_family_can_come_from_a_file),
         cmocka_unit_test(position_ids_are_optional_and_part_documents),
+        cmocka_unit_test(other_towers_outlive_a_resume_without_weights),
         cmocka_unit_test(a_released_run_resumes_after_a_fresh_import),
         cmocka_unit_test(the_tie_flag_must_agree_with_the_checkpoint),
         cmocka_unit_test(every_family_takes_the_grpo_loss_and_stop_tokens),
