@@ -4,12 +4,21 @@
 #include "runtime/hugging_face_files.h"
 #include "train/trainer.h"
 
+// A run that resumes needs no --weights, and then has its other towers only in what it saved last.
+static Strings sources_of_towers(const Trainer *t, Arena *arena) {
+    Strings sources = t->options->weights;
+    sources.capacity = sources.count; // so that adding to it makes a copy
+    if (t->options->resume) VEC_PUSH(arena, sources, t->options->folder);
+    return sources;
+}
+
 static bool save_weights(Trainer *t, const char *folder, Arena *scratch) {
     const TrainHooks *hooks = &t->job->hooks;
     if (hooks->save_weights) return hooks->save_weights(hooks->context, folder);
     bool leads = engine_leads(t->engine);
+    Strings sources = sources_of_towers(t, scratch);
     return (!leads || make_folders(folder, 0777, t->error)) &&
-           weights_write(signature_of_run(t), t->engine->device, &t->options->weights, &(TensorWriter){0},
+           weights_write(signature_of_run(t), t->engine->device, &sources, &(TensorWriter){0},
                          path_join(scratch, folder, WEIGHTS_NAME), t->error) &&
            (!leads || copy_hugging_face_files(&t->options->weights, folder, t->error));
 }
