@@ -182,11 +182,26 @@ const Op op_cached_attention = {
     .evaluate = evaluate_attention,
     .factor = attention_factor};
 
+// Whole numbers are integers however they are spelled, so where(seen, 0.0, -1e9) is one. Other integers might
+// be ones for the keys that are seen.
+static bool chooses_a_penalty(const Node *mask) {
+    const Node *choice = beneath_views(mask);
+    for (int i = 1; choice->op == &op_where && i < 3; i++) {
+        const Node *branch = beneath_views(choice->in[i]);
+        if (branch->op->kind == KIND_FULL && full_value(branch).i < 0) return true;
+    }
+    return false;
+}
+
 // The number 0 adds nothing, so it stands for no mask where sinks follow.
 static Node *bias_from_mask(Builder *b, Node *mask, Shape scores) {
     if (is_absent(mask) && mask->dtype != BOOL && is_full_of(mask, 0)) return ir_absent(b, F32);
+    if (dtype_is_integer(mask->dtype) && chooses_a_penalty(mask)) mask = ir_convert(b, mask, F32);
     if (dtype_is_integer(mask->dtype))
-        return reject(b, "the mask must be bool or floating point, not %s", dtype_names[mask->dtype]);
+        return reject(b,
+                      "the mask must be bool or floating point, not %s; cast it to bool to choose keys, or "
+                      "to f32 to add it",
+                      dtype_names[mask->dtype]);
     if (mask->dtype == BOOL) mask = ir_zero_if(b, mask, ir_full(b, mask->shape, F32, -INFINITY));
     return ir_broadcast(b, mask, scores);
 }

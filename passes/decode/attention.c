@@ -102,9 +102,12 @@ Node *attend_to_cache(Decoder *d, const Node *old) {
         return refuse_mixing(d, TIME);
     bool causal = old->attrs[FLASH_CAUSAL].i;
     Band band = mask->terms.count ? find_band(mask, causal) : (Band){.causal = causal, .is_all = true};
+    // Later keys do not exist yet, so a penalty on them is enough, whatever a query is left with.
+    if (!band.causal && mask->terms.count) band.causal = penalises_later_keys(mask);
     if (!band.causal && mask->terms.count)
         return reject(b, "cannot generate from this model, because this node mixes positions: it is not "
-                         "\"causal\", and tpcc cannot prove that its mask hides every later key");
+                         "\"causal\", and tpcc cannot prove that its mask hides every later key; if it does, "
+                         "say \"causal\": true");
     if (!band.causal) return refuse_mixing(d, TIME);
 
     // A step writes all its keys before its first query reads the oldest.

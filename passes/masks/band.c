@@ -4,8 +4,9 @@
 #include "passes/masks/mask.h"
 
 // Many models hide a score with a huge number in place of minus infinity. Its weight is zero just the same,
-// provided that the query sees some other key.
-static const double HUGE_PENALTY = -1e9, MODEST_PENALTY = -1e6;
+// provided that the query sees some other key. -1e9 counts, also when rounded to bf16.
+static const double HUGE_PENALTY = -9.9e8, MODEST_PENALTY = -1e6;
+static const double LEAST_PENALTY_IN_USE = -9.9e3; // older models have -1e4
 
 static Interval bound_bias(const Mask *mask, Region region) {
     return bound_term(mask, mask->terms.count - 1, region);
@@ -63,6 +64,12 @@ Band find_band(const Mask *mask, bool causal) {
     band.is_all = inside.low == 0 && inside.high == 0;
     band.may_hide = inside.low <= band.hiding && has_hiding_source(mask, band.hiding);
     return band;
+}
+
+bool penalises_later_keys(const Mask *mask) {
+    Region later = at_lags(mask, -INFINITY, -1);
+    later.has_modest_data = true;
+    return hides(mask, later, LEAST_PENALTY_IN_USE);
 }
 
 static Interval block_from(int64_t first, int64_t size) {

@@ -56,6 +56,7 @@ typedef struct {
 // Some of the scores. A distance is a query's number less a key's.
 typedef struct {
     Interval queries, keys, distances;
+    bool has_modest_data; // an assumption: learned slopes and biases are far smaller than a penalty
 } Region;
 
 Region whole_region(const Mask *mask);
@@ -75,6 +76,8 @@ typedef struct {
 
 // `causal` says that attention hides later keys whatever the mask is.
 Band find_band(const Mask *mask, bool causal);
+// Whether the mask is meant to be causal. A query that it leaves no key at all would still see later ones.
+bool penalises_later_keys(const Mask *mask);
 // Of the blocks of scores, the share that the positions alone prove to be hidden.
 double hidden_share(const Mask *mask, Band band);
 

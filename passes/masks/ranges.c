@@ -12,7 +12,7 @@ typedef struct {
     Interval rest;
 } Form;
 
-static const Interval ANYTHING = {-INFINITY, INFINITY}, EITHER = {0, 1};
+static const Interval ANYTHING = {-INFINITY, INFINITY}, EITHER = {0, 1}, MODEST = {-1e3, 1e3};
 
 static Form between(double low, double high) {
     return (Form){.rest = isnan(low) || isnan(high) ? ANYTHING : (Interval){low, high}};
@@ -102,7 +102,7 @@ static Form apply(const Node *node, const Form *in, Region r) {
     if (op == &op_not) return between(1 - a.high, 1 - a.low);
     if (op == &op_lt || op == &op_le || op == &op_eq || op == &op_ne) return compared(op, x, y, r);
     if (op == &op_where) return chosen(a, y, in[2], r);
-    if (op == &op_cast) return converted(node, x, r);
+    if (op == &op_cast || op == &op_convert) return converted(node, x, r);
     return op == &op_check_index ? y : within(ANYTHING);
 }
 
@@ -164,6 +164,8 @@ Interval bound_term(const Mask *mask, int term, Region region) {
         for (int i = 0; i < own->count; i++) in[i] = forms[own->in[i]];
         if (compares_with_itself(mask, own, region)) in[0] = in[1] = between(0, 0);
         Form exact = own->count ? apply(own->node, in, region) : leaf_form(own, mask->scores);
+        bool is_data = own->count ? own->node->op->kind == KIND_GATHER : !is_generated(own->node);
+        if (is_data && region.has_modest_data && dtype_is_float(own->node->dtype)) exact = within(MODEST);
         forms[t] = as_stored(exact, own->node->dtype, region);
     }
     return range_of(forms[term], region);

@@ -178,12 +178,18 @@ static void a_window_decodes_from_a_ring(void **state) {
 static void other_masks_decode_as_they_run(void **state) {
     static const char *const masks[] = {
         "{'out': 'm', 'op': 'where', 'in': ['m', 0, -3e38]},",
+        "{'out': 'm', 'op': 'where', 'in': ['m', 0.0, -1e4]},",
+        // Learned slopes, with a finite penalty added.
+        "{'out': 'far', 'op': 'full', 'shape': [2, 1], 'value': 0, 'dtype': 'i32'}, {'out': 'far', 'op': "
+        "'Embedding', 'name': 's', 'in': ['far'], 'Count': 1, 'Width': 1}, {'out': 'far', 'op': 'mul', 'in': "
+        "['far', 'lag']},"
+        "{'out': 'm', 'op': 'where', 'in': ['m', 0, -1e9]}, {'out': 'm', 'op': 'add', 'in': ['far', 'm']},",
         // A table of biases by distance.
         WINDOW "{'out': 'far', 'op': 'clamp', 'in': ['lag'], 'min': 0, 'max': 4}, {'out': 'far', 'op': "
                "'Embedding', 'name': "
                "'r', 'in': ['far'], 'Count': 5, 'Width': 2}, {'out': 'far', 'op': 'permute', 'in': ['far'], "
                "'dims': [2, 0, 1]},"
-               "{'out': 'm', 'op': 'where', 'in': ['m', 'far', -1e39]},",
+               "{'out': 'm', 'op': 'where', 'in': ['m', 'far', -1e9]},",
         // A token sees only those that are no larger.
         "{'out': 'own', 'op': 'reshape', 'in': ['input_ids'], 'shape': ['B', 1, 'T', 1]}, {'out': 'other', "
         "'op': 'transpose', "

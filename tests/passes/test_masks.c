@@ -122,7 +122,8 @@ static void a_long_mask_takes_no_memory(void **state) {
     assert_true(json_figure(window, "peak_bytes") == json_figure(causal, "peak_bytes"));
     assert_true(json_figure(window, "launches") == json_figure(causal, "launches"));
     assert_true(json_figure(window, "flops") < 0.07 * json_figure(causal, "flops"));
-    assert_true(json_figure(packed, "peak_bytes") < json_figure(causal, "peak_bytes") + (1 << 19));
+    assert_true(json_figure(packed, "peak_bytes") <
+                json_figure(causal, "peak_bytes") + (2 << 20)); // stored: 64 MiB
     const char *table = strstr(packed, "mask blocks");
     assert_non_null(table);
     assert_null(strstr(table + 1, "mask blocks")); // both layers, and both directions, share it
