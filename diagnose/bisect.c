@@ -164,6 +164,11 @@ static Elements read_stored(Bisector *b, Fusion *f, const Node *node) {
     return (Elements){NULL, values, node->dtype};
 }
 
+static double root_mean_square(const Node *node, const Scalar *values) {
+    return sqrt(sum_of_squares((Elements){NULL, values, node->dtype}, NULL, node_size(node)) /
+                (double)max64(node_size(node), 1));
+}
+
 // All values are roots, so a value's number among them is its id. A scatter overwrites its base, and a
 // loop its carries.
 static void check_kernels(Bisector *b, Fusion *f, const Program *program, const EmitNotes *notes) {
@@ -183,10 +188,11 @@ static void check_kernels(Bisector *b, Fusion *f, const Program *program, const 
         while (launch + 1 < notes->times.count && notes->times.items[launch] < group->time) launch++;
         for (int m = 0; m < group->members.count && !is_over(b); m++) {
             const Node *node = group->members.items[m], *first = node->in[0];
-            if (dtype_is_float(first->dtype))
-                floor = 0.01 * sqrt(sum_of_squares((Elements){NULL, values[first->id], first->dtype}, NULL,
-                                                   node_size(first)) /
-                                    (double)max64(node_size(first), 1));
+            if (dtype_is_float(first->dtype)) {
+                double size = root_mean_square(first, values[first->id]);
+                bool has_cancelled = m && beneath_views(first) == group->members.items[m - 1] && size < floor;
+                if (!has_cancelled) floor = 0.01 * size;
+            }
             if (!f->of[node->id].stored || overwritten[node->id]) continue;
             Distance d =
                 distance_between(read_stored(b, f, node), (Elements){NULL, values[node->id], node->dtype},
