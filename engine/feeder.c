@@ -48,12 +48,23 @@ static bool has_tensor(const Dataset *data, const char *name) {
     return false;
 }
 
+static void warn_of_misspelling(const Feeder *feeder, const char *optional) {
+    const TensorFile *file = &feeder->data.shards.items[0].file;
+    Suggestion near = {optional};
+    suggest_keys(&near, &file->by_name);
+    if (*did_you_mean(&near).text && signature_find_input(&feeder->model->signature, near.best) < 0)
+        sink_printf(feeder->engine->warnings, "%s has '%s', which is not used; did you mean '%s'?",
+                    file->path, near.best, optional);
+}
+
 static bool take_optional_inputs(Feeder *feeder, Error *error) {
     const Signature *signature = &feeder->model->signature;
     Arena *arena = &feeder->data.arena;
     int known = feeder->request.bound.count;
     for (const InputSpec *input = signature->inputs.items; input < END_OF(signature->inputs); input++) {
         double value;
+        if (input->sets_dim && !has_tensor(&feeder->data, input->tensor.name))
+            warn_of_misspelling(feeder, input->tensor.name);
         if (!input->sets_dim || !has_tensor(&feeder->data, input->tensor.name) ||
             !dims_get(&feeder->model->dims, input->sets_dim, &value) || value != 0)
             continue;

@@ -103,7 +103,11 @@ class Model:
                 values[free[0]] = given
         if y is not None:
             values |= name_targets(y, [name for name in self.inputs if name not in values], self._ranks)
-        return {name: self._fitted(name, as_array(name, value)) for name, value in values.items()}
+        return {
+            name: self._fitted(name, as_array(name, value))
+            for name, value in values.items()
+            if value is not None or name not in self.optional_inputs
+        }
 
     def _data(self, ordered: Sequence[Any], named: Mapping[str, Any], keras: Mapping[str, Any]) -> Arrays:
         return self._named(_positional(ordered, keras), named, keras.get("y"))
