@@ -61,6 +61,9 @@ class Decoders(unittest.TestCase):
             random_decoder("gemma3_text", "eager", sliding_window=5, sliding_window_pattern=2)
         )
 
+    def test_exported_gemma2_generates_with_its_soft_cap(self):
+        self.expect_same_tokens(random_decoder("gemma2", "eager", sliding_window=5, attn_logit_softcapping=2.0))
+
     def test_position_ids_are_optional_and_given_by_name(self):
         random_decoder("qwen3").save_pretrained(self.folder)
         ids, targets = np.random.default_rng(0).integers(50, size=(2, 4, 6))
@@ -76,5 +79,5 @@ class Decoders(unittest.TestCase):
             alone = model.run(ids, targets)["loss"]
             np.testing.assert_allclose(model.run(**packed)["loss"], alone, rtol=1e-5)
             np.testing.assert_allclose(model.evaluate(**packed, batch_size=1)["loss"], alone, rtol=1e-5)
-            self.assertEqual(model.run(ids, targets)["loss"], alone)
+            self.assertEqual(model.run(ids, targets, position_ids=None)["loss"], alone)
             np.testing.assert_allclose(model.fit(**packed, steps=1)["loss"][0], alone, rtol=1e-5)

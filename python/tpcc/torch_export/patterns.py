@@ -35,10 +35,17 @@ def match_rms_norm(g: Graph, y: Value) -> None:
             become(y, g.add("rms_norm", x, eps=eps))
 
 
+def without_factor(x: Value) -> tuple[Value, float]:
+    """x as something times a number."""
+    if (is_op(x, "mul") or is_op(x, "div")) and is_number(x.operands[1]) and x.operands[1]:
+        return x.operands[0], x.operands[1] ** (1 if x.op == "mul" else -1)
+    return x, 1.0
+
+
 def match_attention(g: Graph, y: Value) -> None:
-    """dropout(softmax(q @ keys * scale + biases..., -1)) @ v, where all but the products are optional."""
+    """dropout(softmax(cap(q @ keys * scale) + biases..., -1)) @ v, where all but the products are optional."""
     weights, v = y.operands
-    dropout, scale, biases = None, 1.0, []
+    dropout, biases = None, []
     if is_op(weights, "dropout"):
         dropout, weights = weights.attributes["p"], weights.operands[0]
     if not is_op(weights, "softmax") or not over_last_axis(weights) or weights.rank != 4:
@@ -47,13 +54,13 @@ def match_attention(g: Graph, y: Value) -> None:
     while is_op(scores, "add") and all(isinstance(x, Value) for x in scores.operands):
         biases.append(scores.operands[1])
         scores = scores.operands[0]
-    if (
-        (is_op(scores, "mul") or is_op(scores, "div"))
-        and is_number(scores.operands[1])
-        and scores.operands[1]
-    ):
-        scale = scores.operands[1] ** (1 if scores.op == "mul" else -1)
-        scores = scores.operands[0]
+    scores, scale = without_factor(scores)
+    softcap = None
+    if is_op(scores, "tanh") and scale > 0:
+        softcap = scale
+        scores, by_cap = without_factor(scores.operands[0])
+        scores, by_size = without_factor(scores)
+        scale = softcap * by_cap * by_size
     if not is_op(scores, "matmul"):
         return
     q, keys = scores.operands
@@ -63,7 +70,7 @@ def match_attention(g: Graph, y: Value) -> None:
     while biases:
         bias = g.add("add", bias, biases.pop())
     k = g.add("transpose", keys, dim0=2, dim1=3)
-    become(y, g.add("attention", q, k, v, bias, scale=scale, dropout=dropout))
+    become(y, g.add("attention", q, k, v, bias, scale=scale, dropout=dropout, softcap=softcap))
 
 
 def use_own_ops(g: Graph) -> None:
