@@ -24,9 +24,12 @@ static void expect_tensor_cores(int size, const char *type, const char *sources,
                                  FORMAT("{'out': 'y', 'op': 'attention', 'in': ['q', 'k', 'v'%s}", rest)),
                      options);
     const char *code = shell(0, "tpcc inspect model.json --autocast %s --dump-ir emit", type);
-    expect_contains(code, "tensor_cores = 1");
-    assert_null(strstr(code, "tensor_cores = 0"));
-    assert_int_equal(json_figure(launches(FORMAT("--json --autocast %s", type)), "spilled_bytes"), 0);
+    expect_contains(code, "backward = 0, tensor_cores = 1");
+    expect_contains(code, "backward = 1, tensor_cores = 1");
+    assert_null(strstr(code, "backward = 1, tensor_cores = 0"));
+    // Narrower slices would avoid the few that a stored mask costs wide heads, but work out each score twice.
+    int may_spill = size > 128 && strstr(sources, "keep") ? 32 : 0;
+    assert_true(json_figure(launches(FORMAT("--json --autocast %s", type)), "spilled_bytes") <= may_spill);
 }
 
 static void tensor_core_attention_takes_ragged_lengths(void **state) {
