@@ -4,6 +4,7 @@
 #include "api/library.h"
 #include "base/json_writer.h"
 #include "engine/generate.h"
+#include "runtime/schedule.h"
 
 #define GRADIENT_PREFIX "grad."
 
@@ -200,8 +201,10 @@ static bool step(tpcc_plan *plan, const tpcc_tensor *results, size_t count) {
     tpcc_context *context = plan->context;
     if (!owner_of(context, true) || !outside_training(context, "tpcc_step") || !allocate_state(context))
         return false;
-    if (plan->settings.rates.schedule != SCHEDULE_CONSTANT && plan->settings.total_steps < 0)
-        return FAIL(&context->error, "a decaying schedule needs the run's length; compile with --steps");
+    if (needs_run_length(plan->settings.rates) && plan->settings.total_steps < 0)
+        return FAIL(
+            &context->error,
+            "a decaying schedule needs the run's length, as --warmup-share does; compile with --steps");
     Request request = request_for(plan, GOAL_TRAIN);
     plan->settings.step = context->standing.steps + 1;
     plan->engine.scaler = context->standing.scaler;

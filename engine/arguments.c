@@ -7,7 +7,7 @@ static void *field_of(Arguments *arguments, const Flag *flag) { return (char *)a
 static void mark_absent(Arguments *arguments) {
     for (const Flag *flag = all_flags; flag->name; flag++) {
         if (!flag->absent) continue;
-        if (flag->kind == FLAG_NUMBER)
+        if (flag->kind == FLAG_NUMBER || flag->kind == FLAG_SHARE)
             *(double *)field_of(arguments, flag) = flag->absent;
         else
             *(int64_t *)field_of(arguments, flag) = flag->absent;
@@ -70,7 +70,8 @@ bool parse_arguments(CommandId command, const char *name, const char *const *wor
         if (flag->kind != FLAG_SWITCH && !value) value = *++words;
         if (!add_flag(arguments, flag, value, error)) return false;
     }
-    return true;
+    return arguments->train.warmup < 0 || arguments->train.warmup_share < 0 ||
+           FAIL(error, "give either --warmup or --warmup-share");
 }
 
 static Intent intent_of(const Arguments *arguments) {

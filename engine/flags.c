@@ -84,6 +84,8 @@ static bool parse_number(const Flag *flag, const char *text, double *number, Err
         return FAIL(error, "%s takes a number from 0 up, not '%s'", flag->name, text);
     if (flag->kind == FLAG_POSITIVE_NUMBER && *number == 0)
         return FAIL(error, "%s must be over 0", flag->name);
+    if (flag->kind == FLAG_SHARE && *number > 1)
+        return FAIL(error, "%s takes a share from 0 to 1, not '%s'", flag->name, text);
     return true;
 }
 
@@ -129,6 +131,7 @@ bool parse_flag(const Flag *flag, const char *text, void *field, Arena *arena, E
     case FLAG_POSITIVES: return append_count(flag, text, field, arena, error);
     case FLAG_SIZE: return parse_size(flag, text, field, error);
     case FLAG_NUMBER:
+    case FLAG_SHARE:
     case FLAG_POSITIVE_NUMBER: return parse_number(flag, text, field, error);
     case FLAG_DIMS: return append_dim(text, field, arena, error);
     }

@@ -16,6 +16,7 @@ typedef enum {
     FLAG_SIZE,
     FLAG_NUMBER,
     FLAG_POSITIVE_NUMBER,
+    FLAG_SHARE,
     FLAG_DIMS,
 } FlagKind;
 

@@ -16,6 +16,7 @@
 #define FIELD_SIZE int64_t  // in bytes
 #define FIELD_NUMBER double // from 0
 #define FIELD_POSITIVE_NUMBER double
+#define FIELD_SHARE double // from 0 to 1
 #define FIELD_DIMS DimSettings
 
 #define DECLARE_FIELD(field, kind, ...) FIELD_##kind field;

@@ -11,6 +11,13 @@ static bool read_below(Lowering *l, const Json *json, const char *what, double l
     return *value < limit || FAIL_AT(l->error, json->pos, "%s must be less than %g", what, limit);
 }
 
+static bool read_share(Lowering *l, const Json *train, const char *key, double *share) {
+    const Json *json = json_get(train, key);
+    const char *what = arena_format(l->arena, "'%s'", key);
+    return read_below(l, json, what, INFINITY, share) &&
+           (*share <= 1 || FAIL_AT(l->error, json->pos, "%s is a share, and so at most 1", what));
+}
+
 static bool read_optimizer(Lowering *l, const Json *train, TrainSpec *spec) {
     const Json *optimizer = json_get(train, "optimizer"), *betas = json_get(train, "betas");
     const Json *momentum = json_get(train, "momentum"), *eps = json_get(train, "eps"),
@@ -39,8 +46,13 @@ static bool read_rates(Lowering *l, const Json *train, Rates *rates) {
     int index = SCHEDULE_CONSTANT;
     if (schedule && !json_expect_word(schedule, schedule_names, "'schedule'", &index, l->error)) return false;
     rates->schedule = (LrSchedule)index;
+    if (warmup && json_get(train, "warmup_share"))
+        return FAIL_AT(l->error, warmup->key_pos, "give either 'warmup' or 'warmup_share'");
     double in_range;
-    return read_below(l, json_get(train, "lr"), "'lr'", INFINITY, &rates->lr) &&
+    return read_share(l, train, "warmup_share", &rates->warmup_share) &&
+           read_share(l, train, "lr_floor", &rates->floor) &&
+           read_share(l, train, "decay_share", &rates->decay_share) &&
+           read_below(l, json_get(train, "lr"), "'lr'", INFINITY, &rates->lr) &&
            read_below(l, json_get(train, "weight_decay"), "'weight_decay'", INFINITY, &rates->weight_decay) &&
            read_below(l, warmup, "'warmup'", INT32_MAX, &in_range) &&
            (!warmup || eval_integer(&l->model->dims, warmup, "'warmup'", &rates->warmup));
@@ -64,12 +76,13 @@ static bool exempt_from_decay(Lowering *l, const Json *patterns) {
 }
 
 bool declare_training(Lowering *l, const Json *train) {
-    static const char *const keys[] = {"optimizer", "lr",           "momentum",  "betas",
-                                       "eps",       "weight_decay", "clip_norm", "warmup",
-                                       "schedule",  "no_decay",     "eps_first", NULL};
+    static const char *const keys[] = {"optimizer",    "lr",           "momentum", "betas",       "eps",
+                                       "weight_decay", "clip_norm",    "warmup",   "schedule",    "no_decay",
+                                       "eps_first",    "warmup_share", "lr_floor", "decay_share", NULL};
     if (train && !json_expect_keys(train, keys, "'train'", l->error)) return false;
     TrainSpec *spec = &l->model->signature.train;
-    *spec = (TrainSpec){.betas = {0.9, 0.999}, .eps = 1e-8, .clip_norm = INFINITY, .rates.lr = 1e-3};
+    *spec = (TrainSpec){
+        .betas = {0.9, 0.999}, .eps = 1e-8, .clip_norm = INFINITY, .rates = {.lr = 1e-3, .decay_share = 0.2}};
     if (!read_optimizer(l, train, spec) || !read_rates(l, train, &spec->rates) ||
         !exempt_from_decay(l, json_get(train, "no_decay")))
         return false;

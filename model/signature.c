@@ -3,7 +3,7 @@
 #include <string.h>
 
 const char *const optimizer_names[] = {"sgd", "adam", "adamw", NULL};
-const char *const schedule_names[] = {"constant", "linear", "cosine", NULL};
+const char *const schedule_names[] = {"constant", "linear", "cosine", "wsd", NULL};
 
 void signature_add_state(Signature *signature, Arena *arena) {
     // PyTorch's names, which checkpoints keep.

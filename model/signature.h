@@ -11,15 +11,18 @@ typedef struct {
 } InputSpec;
 
 typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAM, OPTIMIZER_ADAMW } Optimizer;
-typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } LrSchedule;
+typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE, SCHEDULE_WSD } LrSchedule;
 
 extern const char *const optimizer_names[], *const schedule_names[];
 
 // These are data to a compiled step, so they change without recompiling.
 typedef struct {
     double lr, weight_decay;
-    int64_t warmup;
+    int64_t warmup;      // in steps,
+    double warmup_share; // or of the run, if this is not 0
     LrSchedule schedule;
+    double floor;       // the share of `lr` that decay ends at
+    double decay_share; // of the run, for SCHEDULE_WSD
 } Rates;
 
 typedef struct {
@@ -55,10 +58,7 @@ typedef struct Signature {
 // The four-byte cells that the runtime fills before each step. The keys for random draws follow them.
 typedef enum {
     SETTING_STEP, // from 1
-    SETTING_TOTAL_STEPS,
-    SETTING_WARMUP,
-    SETTING_SCHEDULE,
-    SETTING_LR,
+    SETTING_LR,   // as scheduled
     SETTING_WEIGHT_DECAY,
     SETTING_LOSS_SCALE,
     SETTING_HALT, // 0, until a CUDA kernel finds an index out of range

@@ -1,4 +1,4 @@
-// Turns gradient roots into updates: the global norm, clipping, the learning rate's schedule and the rule.
+// Turns gradient roots into updates: the global norm, clipping and the rule.
 #include <math.h>
 
 #include "ir/build.h"
@@ -16,20 +16,6 @@ typedef struct {
 static Node *setting(Builder *b, Setting which, const char *name) {
     DType dtype = which == SETTING_LR || which == SETTING_WEIGHT_DECAY ? F32 : I32;
     return ir_cast(b, ir_stored(b, &op_setting, (int)which, (TensorSpec){name, dtype}), F32);
-}
-
-// Warm-up reaches the full rate at its last step. Decay would reach zero one step after the run's last.
-static Node *learning_rate(Builder *b) {
-    Node *step = setting(b, SETTING_STEP, "step"), *warmup = setting(b, SETTING_WARMUP, "warmup");
-    Node *schedule = setting(b, SETTING_SCHEDULE, "schedule"), *one = ir_like(b, step, 1);
-    Node *span =
-        ir_binary(b, &op_maximum, ir_sub(b, setting(b, SETTING_TOTAL_STEPS, "total_steps"), warmup), one);
-    Node *progress = ir_binary(b, &op_minimum, ir_div(b, ir_sub(b, ir_sub(b, step, one), warmup), span), one);
-    Node *cosine = ir_square(b, ir_unary(b, &op_cos, ir_scale(b, progress, M_PI_2)));
-    Node *decayed = ir_where(b, ir_with(b, &op_eq, schedule, SCHEDULE_LINEAR), ir_sub(b, one, progress), one);
-    decayed = ir_where(b, ir_with(b, &op_eq, schedule, SCHEDULE_COSINE), cosine, decayed);
-    Node *factor = ir_where(b, ir_binary(b, &op_le, step, warmup), ir_div(b, step, warmup), decayed);
-    return ir_mul(b, setting(b, SETTING_LR, "base_lr"), factor);
 }
 
 // 1 - beta^step, through tanh: subtracting from 1 would lose most of f32's digits in the first steps.
@@ -67,7 +53,7 @@ static Node *global_norm(Rewriter *r, Node *const *gradients) {
 static Node *is_finite(Builder *b, Node *x) { return ir_with(b, &op_lt, ir_unary(b, &op_abs, x), INFINITY); }
 
 static Step shared_scalars(Builder *b, const TrainSpec *train, Node *loss, Node *norm) {
-    Step step = {train, node_name(learning_rate(b), "lr"), setting(b, SETTING_WEIGHT_DECAY, "weight_decay")};
+    Step step = {train, setting(b, SETTING_LR, "lr"), setting(b, SETTING_WEIGHT_DECAY, "weight_decay")};
     step.healthy =
         node_name(ir_binary(b, &op_and, is_finite(b, ir_total(b, loss)), is_finite(b, norm)), "healthy");
     step.gradient_scale = ir_like(b, norm, 1);

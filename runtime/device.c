@@ -1,6 +1,7 @@
 #include "runtime/device.h"
 
 #include "base/hash.h"
+#include "runtime/schedule.h"
 
 const DeviceKind *const device_kinds[TARGET_KINDS] = {
     [TARGET_CPU] = &cpu_device, [TARGET_CUDA] = &cuda_device};
@@ -41,11 +42,9 @@ Executable *device_load(Device *device, const Program *program, Error *error) {
 static void write_settings(const Executable *executable, const StepSettings *step) {
     int32_t *cells = executable->settings;
     cells[SETTING_STEP] = (int32_t)min64(step->step, INT32_MAX);
-    cells[SETTING_TOTAL_STEPS] = (int32_t)min64(step->total_steps, INT32_MAX);
-    cells[SETTING_WARMUP] = (int32_t)min64(step->rates.warmup, INT32_MAX);
-    cells[SETTING_SCHEDULE] = (int32_t)step->rates.schedule;
     cells[SETTING_HALT] = 0;
-    scalar_store(F32, cells, SETTING_LR, (Scalar){.f = step->rates.lr});
+    scalar_store(F32, cells, SETTING_LR,
+                 (Scalar){.f = scheduled_lr(step->rates, step->step, step->total_steps)});
     scalar_store(F32, cells, SETTING_WEIGHT_DECAY, (Scalar){.f = step->rates.weight_decay});
     scalar_store(F32, cells, SETTING_LOSS_SCALE, (Scalar){.f = step->loss_scale});
     uint64_t stream = hash_combine(hash_combine(hash_string("dropout"), step->seed), (uint64_t)step->step);

@@ -1,4 +1,5 @@
 // All that comes before a run's first step. Whatever could fail is tried here, and not hours later.
+#include <math.h>
 #include <string.h>
 
 #include "train/run_facts.h"
@@ -7,7 +8,12 @@
 Rates chosen_rates(const TrainOptions *options, Rates rates) {
     if (options->lr >= 0) rates.lr = options->lr;
     if (options->weight_decay >= 0) rates.weight_decay = options->weight_decay;
-    if (options->warmup >= 0) rates.warmup = options->warmup;
+    if (options->warmup >= 0 || options->warmup_share >= 0) {
+        rates.warmup = max64(options->warmup, 0);
+        rates.warmup_share = fmax(options->warmup_share, 0);
+    }
+    if (options->lr_floor >= 0) rates.floor = options->lr_floor;
+    if (options->decay_share >= 0) rates.decay_share = options->decay_share;
     if (options->schedule >= 0) rates.schedule = (LrSchedule)options->schedule;
     return rates;
 }

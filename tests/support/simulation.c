@@ -20,7 +20,7 @@ static int64_t index_of(const Node *source) { return source->attrs[SOURCE_VALUE]
 
 static const Scalar *setting_value(const Node *source) {
     static const double settings[SETTING_FIRST_RANDOM_KEY] = {[SETTING_STEP] = 3,
-                                                              [SETTING_TOTAL_STEPS] = 10,
+
                                                               [SETTING_LR] = 0.1,
                                                               [SETTING_WEIGHT_DECAY] = 0.1,
                                                               [SETTING_LOSS_SCALE] = 1};
