@@ -10,8 +10,15 @@
 // A pattern names a parameter, or a module that holds it. With `anywhere` it may leave out the enclosing
 // modules.
 static bool matches(Arena *arena, const char *pattern, const char *name, bool anywhere) {
+    if (!strpbrk(pattern, "*?[\\") && !strstr(name, pattern)) return false; // there may be one for each layer
     return !fnmatch(pattern, name, 0) || !fnmatch(arena_format(arena, "%s.*", pattern), name, 0) ||
            (anywhere && matches(arena, arena_format(arena, "*.%s", pattern), name, false));
+}
+
+// As in peft, all-linear leaves out a language model's head, and a classifier's.
+static bool asks_for_adapter(Arena *arena, const char *pattern, const char *name) {
+    if (strcmp(pattern, "all-linear") != 0) return matches(arena, pattern, name, true);
+    return !matches(arena, "lm_head", name, true) && !matches(arena, "score", name, false);
 }
 
 static Node *declare_adapter(Lowering *l, const Value *weight, char letter, Shape shape, Variable spec) {
@@ -42,7 +49,7 @@ static Node *low_rank_product(Lowering *l, Node *x, const Value *weight, Lora lo
 static bool wants_adapter(Lowering *l, const char *name) {
     const Strings *patterns = &l->options->adaptation.lora;
     for (int i = 0; i < patterns->count; i++)
-        if (matches(l->arena, patterns->items[i], name, true)) return true;
+        if (asks_for_adapter(l->arena, patterns->items[i], name)) return true;
     return false;
 }
 
@@ -67,29 +74,39 @@ bool adapt_node(Lowering *l, const Op *op, Values operands, Value *result) {
     return !builder_failed(l->b);
 }
 
-typedef enum { ADAPTED, FROZEN, UNFROZEN } Mark;
-
 // No flag changes a parameter that the model itself updates.
 static void set_trained(Variable *param, bool trains) {
     if (param->role != VARIABLE_UPDATED) param->role = trains ? VARIABLE_TRAINED : VARIABLE_FROZEN;
 }
 
-static bool mark_matches(Lowering *l, const Strings *patterns, Mark mark) {
-    static const char *const flags[] = {"--lora", "--freeze", "--unfreeze"};
+static bool check_lora_patterns(Lowering *l, const Strings *patterns) {
+    const Variables *params = &l->model->signature.params;
+    for (int i = 0; i < patterns->count; i++) {
+        bool matched = l->options->adaptation.inherited;
+        for (const Variable *param = params->items; !matched && param < END_OF(*params); param++)
+            matched =
+                param->lora.scale != 0 && asks_for_adapter(l->arena, patterns->items[i], param->tensor.name);
+        if (!matched)
+            return FAIL(l->error, "--lora '%s' matches no linear layer with a weight of its own",
+                        patterns->items[i]);
+    }
+    return true;
+}
+
+static bool mark_matches(Lowering *l, const Strings *patterns, bool trains) {
     Signature *signature = &l->model->signature;
     for (int i = 0; i < patterns->count; i++) {
         bool matched = l->options->adaptation.inherited;
         Suggestion near = {.wanted = patterns->items[i]};
         for (Variable *param = signature->params.items; param < END_OF(signature->params); param++) {
             if (!matched) suggest(&near, param->tensor.name);
-            if (!matches(l->arena, patterns->items[i], param->tensor.name, mark == ADAPTED)) continue;
-            matched |= mark != ADAPTED || param->lora.scale != 0;
-            if (mark != ADAPTED) set_trained(param, mark == UNFROZEN);
+            if (!matches(l->arena, patterns->items[i], param->tensor.name, false)) continue;
+            matched = true;
+            set_trained(param, trains);
         }
         if (!matched)
-            return FAIL(l->error, "%s '%s' matches no %s%s", flags[mark], patterns->items[i],
-                        mark == ADAPTED ? "linear layer with a weight of its own" : "parameter",
-                        mark == ADAPTED ? "" : did_you_mean(&near).text);
+            return FAIL(l->error, "%s '%s' matches no parameter%s", trains ? "--unfreeze" : "--freeze",
+                        patterns->items[i], did_you_mean(&near).text);
     }
     return true;
 }
@@ -99,8 +116,8 @@ bool choose_trainable(Lowering *l) {
     Signature *signature = &l->model->signature;
     for (int i = 0; i < signature->params.count && adaptation->lora.count; i++)
         set_trained(&signature->params.items[i], signature->params.items[i].adapter);
-    if (!mark_matches(l, &adaptation->lora, ADAPTED) || !mark_matches(l, &adaptation->freeze, FROZEN) ||
-        !mark_matches(l, &adaptation->unfreeze, UNFROZEN))
+    if (!check_lora_patterns(l, &adaptation->lora) || !mark_matches(l, &adaptation->freeze, false) ||
+        !mark_matches(l, &adaptation->unfreeze, true))
         return false;
     for (int i = 0; l->quantized && i < signature->params.count; i++)
         signature->params.items[i].role = l->quantized->items[i].role;
