@@ -25,6 +25,7 @@ static const char *single_value(const Flag *flag, const void *field, Arena *aren
         int64_t count = *(const int64_t *)field;
         return count ? arena_format(arena, "%" PRId64, count) : NULL;
     }
+    case FLAG_SHARE:
     case FLAG_POSITIVE_NUMBER: {
         double number = *(const double *)field;
         return number != 0 ? arena_string(arena, phrase_double(number).text) : NULL;
