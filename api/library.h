@@ -45,8 +45,9 @@ struct tpcc_context {
     Strings model_files;    // the real paths of those that were read
     Provenance provenance;
     bool has_weights, has_state;
-    bool broken;   // a call was abandoned halfway
-    bool training; // so any other call comes from a callback
+    bool broken;     // a call was abandoned halfway
+    bool training;   // so any other call comes from a callback
+    bool keeps_base; // that run leaves the frozen parameters out of its saves
     Standing standing;
     locale_t plain_locale;
     OpenCall call;
@@ -90,8 +91,14 @@ ScoreList list_scores(const Scores *scores, Arena *arena);
 
 // weights.c
 MUST_USE bool check_files(tpcc_context *context, const tpcc_file *files, size_t count);
-MUST_USE bool save_folder(tpcc_context *context, const char *folder, const char *note, const tpcc_file *files,
-                          size_t count);
+// What goes into a folder with the weights, and what stays out. Each part is optional.
+typedef struct {
+    const char *note;
+    const tpcc_file *files;
+    size_t file_count;
+    const Base *left_out;
+} Saving;
+MUST_USE bool save_folder(tpcc_context *context, const char *folder, Saving saving);
 
 // inputs.c
 // Adds the file's real path to the list, if it exists.

@@ -84,10 +84,11 @@ static bool ask_poll(void *context) {
     return poll.should_stop && poll.should_stop(poll.context);
 }
 
-static bool save_weights(void *context, const char *folder) {
+static bool save_weights(void *context, const char *folder, const Base *left_out) {
     const Caller *caller = context;
     const tpcc_training *training = caller->training;
-    return save_folder(caller->plan->context, folder, training->note, training->files, training->file_count);
+    return save_folder(caller->plan->context, folder,
+                       (Saving){training->note, training->files, training->file_count, left_out});
 }
 
 static bool read_tensors(tpcc_plan *plan, const tpcc_data *data, Arena *arena, StoredTensors *tensors) {
@@ -169,8 +170,9 @@ static bool run_job(tpcc_plan *plan, const TrainJob *job) {
     plan->engine.weights = context->provenance.sources;
     plan->engine.scaler = context->standing.scaler;
     context->training = true;
+    context->keeps_base = job->options.adapters_only;
     bool ok = train(&plan->engine, job, &context->error);
-    context->training = false;
+    context->training = context->keeps_base = false;
     plan->engine.weights = (Strings){0};
     return ok;
 }

@@ -95,28 +95,29 @@ static bool write_companions(tpcc_context *context, const char *folder, const tp
 
 // The folder may be the one that the weights came from. They go first, as the likeliest to find the disk
 // full.
-bool save_folder(tpcc_context *context, const char *folder, const char *note, const tpcc_file *files,
-                 size_t count) {
+bool save_folder(tpcc_context *context, const char *folder, Saving saving) {
     Engine *owner = owner_of(context, true);
     Error *error = &context->error;
-    if (!owner || !given(context, folder, "the folder") || !check_files(context, files, count)) return false;
+    if (!owner || !given(context, folder, "the folder") ||
+        !check_files(context, saving.files, saving.file_count))
+        return false;
     const char *path = path_join(&context->scratch, folder, WEIGHTS_NAME);
     if (!spares_files(&context->model_files, path, error) || !make_folders(folder, 0777, error)) return false;
     TensorWriter writer = {0};
-    if (note) writer_long_note(&writer, "tpcc/note", note);
-    return weights_write(&owner->resident->signature, owner->device, &context->provenance.sources, &writer,
-                         path, error) &&
-           (!engine_leads(owner) || write_companions(context, folder, files, count)) &&
+    if (saving.note) writer_long_note(&writer, "tpcc/note", saving.note);
+    return weights_write(&owner->resident->signature, owner->device, &context->provenance.sources,
+                         saving.left_out, &writer, path, error) &&
+           (!engine_leads(owner) || write_companions(context, folder, saving.files, saving.file_count)) &&
            wait_for_leader(owner, error);
 }
 
 tpcc_status tpcc_save(tpcc_context *context, const char *folder) {
-    RETURN_STATUS(context, save_folder(context, folder, NULL, NULL, 0));
+    RETURN_STATUS(context, save_folder(context, folder, (Saving){0}));
 }
 
 tpcc_status tpcc_save_with(tpcc_context *context, const char *folder, const char *note,
                            const tpcc_file *files, size_t count) {
-    RETURN_STATUS(context, save_folder(context, folder, note, files, count));
+    RETURN_STATUS(context, save_folder(context, folder, ((Saving){note, files, count})));
 }
 
 static Progress progress_of(tpcc_context *context, const Engine *owner) {
@@ -212,6 +213,10 @@ static bool write_param(tpcc_context *context, const tpcc_tensor *from) {
     TensorSpec spec;
     Engine *owner = find_param(context, from, &param, &spec);
     if (!owner) return false;
+    if (context->keeps_base && param->role == VARIABLE_FROZEN)
+        return FAIL(&context->error,
+                    "'%s' is frozen, so a run with --adapters-only would not save a change to it",
+                    from->name);
     StoredTensor stored = as_stored(spec, from->data);
     return store_fill(owner->device, param, (PieceHandler){read_piece, &stored}, &context->error);
 }

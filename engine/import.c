@@ -4,7 +4,7 @@
 
 #include "base/files.h"
 #include "frontend/keras/keras.h"
-#include "runtime/files/tensor_file.h"
+#include "runtime/base_weights.h"
 
 static bool same_values(const StoredTensor *a, const StoredTensor *b, Error *error) {
     enum { PIECE = 4096 };
@@ -40,6 +40,7 @@ static bool study_checkpoint(const char *folder, const Family *family, Checkpoin
         return !error->status;
     TensorFile file;
     if (tensor_file_open(&file, folder, AS_TENSORS, error)) {
+        peek_at_base(&file);
         facts->prefix = find_prefix(&file, family, arena);
         const StoredTensor *head = tensor_find(&file,
                                                arena_format(arena, "%s.weight", head_beside(facts->prefix))),

@@ -77,7 +77,7 @@ static bool merge_file(TensorFile *file, const char *folder, TensorWriter *write
         return FAIL(error,
                     "%s does not record its adapters' scale; put it back beside its run's model.safetensors",
                     file->path);
-    if (!adapters.count)
+    if (!adapters.count && !has_base(file))
         return FAIL(error, "%s has no adapters; merge takes what `train --lora` saved", file->path);
     if (path_exists(path)) return FAIL(error, "%s exists already; remove it, or name another folder", path);
     for (int i = 0; i < file->tensors.count; i++)

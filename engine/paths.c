@@ -3,15 +3,8 @@
 #include <string.h>
 
 #include "base/bounds.h"
-#include "runtime/files/tensor_file.h"
 #include "runtime/shards.h"
 #include "runtime/weights.h"
-
-// A path that exists is never taken apart.
-const char *weights_path(const char *given) {
-    const char *equals = path_exists(given) ? NULL : strchr(given, '=');
-    return equals ? equals + 1 : given;
-}
 
 void will_read(FileUses *uses, const char *path, const char *role) {
     if (path) VEC_PUSH(&uses->arena, uses->read, (UsedFile){arena_string(&uses->arena, path), role});
@@ -54,6 +47,7 @@ void will_read_weights(FileUses *uses, const char *path, const char *role) {
     TensorFile weights;
     Error later = {0};
     bool opened = tensor_file_open(&weights, path, AS_TENSORS, &later);
+    if (opened) peek_at_base(&weights);
     for (int i = 0; opened && i < weights.tensors.count; i++)
         if (!i || weights.tensors.items[i]->file != weights.tensors.items[i - 1]->file)
             will_read(uses, weights.tensors.items[i]->file, role);

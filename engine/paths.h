@@ -3,9 +3,7 @@
 
 #include "base/files.h"
 #include "frontend/sources.h"
-
-// The PATH of a --weights [PREFIX=]PATH.
-const char *weights_path(const char *given);
+#include "runtime/files/tensor_file.h"
 
 typedef struct {
     const char *path;

@@ -8,12 +8,13 @@
 #include "runtime/checkpoint_changes.h"
 
 // Under their names in the file.
-static Variables list_variables(const Signature *signature, Arena *arena) {
+static Variables list_variables(const Signature *signature, const Base *left_out, Arena *arena) {
     Variables variables = {0};
     for (int i = 0; i < signature->params.count; i++) {
-        VEC_PUSH(arena, variables, signature->params.items[i]);
-        variables.items[i].tensor.name =
-            arena_format(arena, PARAM_PREFIX "%s", signature->params.items[i].tensor.name);
+        Variable param = signature->params.items[i];
+        if (base_has(left_out, param.tensor.name)) continue;
+        param.tensor.name = arena_format(arena, PARAM_PREFIX "%s", param.tensor.name);
+        VEC_PUSH(arena, variables, param);
     }
     for (int i = 0; i < signature->states.count; i++) VEC_PUSH(arena, variables, signature->states.items[i]);
     return variables;
@@ -39,16 +40,10 @@ static uint32_t counters_checksum(const Progress *progress) {
     return sum;
 }
 
-static bool sum_piece(void *context, const Variable *variable, Piece piece, Error *error) {
-    uint32_t *sum = context;
-    *sum = checksum(*sum, piece.data, (size_t)(piece.count * dtype_bytes(variable->tensor.dtype)));
-    return true;
-}
-
 bool checkpoint_save(const char *path, const Signature *signature, Device *device, const Progress *progress,
                      Error *error) {
     TensorWriter writer = {0};
-    Variables variables = list_variables(signature, &writer.arena);
+    Variables variables = list_variables(signature, progress->base, &writer.arena);
     writer_seal(&writer);
     writer_note(&writer, "tpcc_checkpoint", "%d", CHECKPOINT_FORMAT_VERSION);
     writer_note(&writer, "optimizer", "%s", optimizer_names[signature->train.optimizer]);
@@ -63,14 +58,15 @@ bool checkpoint_save(const char *path, const Signature *signature, Device *devic
     writer_long_note(&writer, "curve", text_finish(&curve, &writer.arena).data);
     writer_note(&writer, "best", "%" PRId64 " %.17g", progress->best_step, progress->best_loss);
     note_training(&writer, signature);
+    note_base(&writer, progress->base);
     for (const Fact *fact = progress->facts.items; fact < END_OF(progress->facts); fact++)
         writer_long_note(&writer, fact->key, fact->value);
     for (int i = 0; i < progress->sum_names.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "sum/%s", progress->sum_names.items[i]), "%.17g",
                     progress->sums[i]);
     for (int i = 0; i < variables.count; i++) {
-        uint32_t sum = 0;
-        if (!store_visit(device, &variables.items[i], (PieceHandler){sum_piece, &sum}, error))
+        uint32_t sum;
+        if (!checksum_variable(device, &variables.items[i], &sum, error))
             return writer_finish(&writer, false, error);
         writer_note(&writer, arena_format(&writer.arena, "crc32/%s", variables.items[i].tensor.name),
                     "%" PRIu32, sum);
@@ -160,12 +156,13 @@ static bool check_variable(TensorFile *file, const Variable *variable, Error *er
     const char *name = variable->tensor.name;
     const StoredTensor *tensor = tensor_find(file, name);
     if (!tensor) return FAIL(error, "%s is from another model: it has no '%s'", file->path, name);
+    bool is_of_base = tensor->name_in_base; // so it has been checked, and converts as it did at first
     if (!shape_equal(tensor->shape, variable->tensor.shape) ||
-        stored_dtype(tensor) != dtype_unpacked(variable->tensor.dtype))
+        (!is_of_base && stored_dtype(tensor) != dtype_unpacked(variable->tensor.dtype)))
         return FAIL(error, "%s is from another model: '%s' is %s %s there, but %s %s now", file->path, name,
                     tensor->type_name, phrase_shape(tensor->shape).text, dtype_names[variable->tensor.dtype],
                     phrase_shape(variable->tensor.shape).text);
-    return is_intact(file, tensor, error);
+    return is_of_base || is_intact(file, tensor, error);
 }
 
 static bool has_no_others(TensorFile *file, Variables variables, Error *error) {
@@ -173,7 +170,7 @@ static bool has_no_others(TensorFile *file, Variables variables, Error *error) {
     for (int i = 0; i < variables.count; i++)
         map_put(&file->arena, &wanted, variables.items[i].tensor.name, file);
     for (int i = 0; i < file->tensors.count; i++)
-        if (!map_get(&wanted, file->tensors.items[i]->name))
+        if (!map_get(&wanted, file->tensors.items[i]->name) && !file->tensors.items[i]->name_in_base)
             return FAIL(error, "%s is from another model: it has '%s', which this one lacks", file->path,
                         file->tensors.items[i]->name);
     return true;
@@ -193,6 +190,17 @@ static bool review_changes(TensorFile *file, const Signature *signature, const P
     return ok;
 }
 
+// All but any parameter that is now to change.
+static void take_base(const TensorFile *file, const Signature *signature, Base *base) {
+    for (int i = 0; i < file->tensors.count; i++) {
+        const StoredTensor *tensor = file->tensors.items[i];
+        if (!tensor->name_in_base) continue;
+        const char *name = tensor->name + strlen(PARAM_PREFIX);
+        int param = signature_find_param(signature, name);
+        if (param < 0 || signature->params.items[param].role == VARIABLE_FROZEN) base_add(base, name, tensor);
+    }
+}
+
 bool checkpoint_load(const char *path, const Signature *signature, Device *device, Progress *progress,
                      Text *changes, Error *error) {
     return checkpoint_load_if(path, signature, device, progress, changes, (CheckpointJudge){0}, error);
@@ -204,9 +212,10 @@ bool checkpoint_load_if(const char *path, const Signature *signature, Device *de
     LossScaler scaler = *progress->scaler;
     Progress saved = *progress;
     saved.scaler = &scaler;
-    bool ok =
-        tensor_file_open(&file, path, AS_TENSORS, error) && read_progress(&file, signature, &saved, error);
-    Variables variables = list_variables(signature, &file.arena);
+    bool ok = tensor_file_open(&file, path, AS_TENSORS, error) &&
+              read_progress(&file, signature, &saved, error) &&
+              attach_base(&file, PARAM_PREFIX, &progress->facts.base_weights, error);
+    Variables variables = list_variables(signature, NULL, &file.arena);
     for (int i = 0; ok && i < variables.count; i++) ok = check_variable(&file, &variables.items[i], error);
     ok = ok && has_no_others(&file, variables, error) &&
          review_changes(&file, signature, &saved, changes, device->warnings, error);
@@ -217,6 +226,7 @@ bool checkpoint_load_if(const char *path, const Signature *signature, Device *de
                         (PieceHandler){read_piece, (void *)tensor_find(&file, variable->tensor.name)}, error);
     if (ok) {
         read_sums(&file, &saved);
+        if (progress->base) take_base(&file, signature, progress->base);
         saved.scaler = progress->scaler;
         *saved.scaler = scaler;
         *progress = saved;

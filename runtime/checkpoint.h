@@ -3,8 +3,8 @@
 #pragma once
 
 #include "model/signature.h"
+#include "runtime/base_weights.h"
 #include "runtime/curve.h"
-#include "runtime/files/tensor_file.h"
 #include "runtime/loss_scale.h"
 
 enum { CHECKPOINT_FORMAT_VERSION = 2 };
@@ -40,6 +40,7 @@ typedef struct {
     double best_loss; // the lowest that an evaluation has given, if `best_step` is not 0
     int64_t best_step;
     Facts facts;
+    Base *base; // optional: what a save leaves out. Loading adds what the checkpoint left out.
 } Progress;
 
 MUST_USE bool checkpoint_save(const char *path, const Signature *signature, Device *device,

@@ -68,6 +68,18 @@ static void list_fact(const TensorFile *checkpoint, Fact fact, Text *changes) {
         text_printf(changes, "\n  %s was %s, but is now %s", path_name(fact.key), saved, fact.value);
 }
 
+// As the model now holds it. True if that cannot be told.
+static bool has_checksum(TensorFile *checkpoint, const Variable *param, int64_t wanted) {
+    const StoredTensor *tensor =
+        tensor_find(checkpoint, arena_format(&checkpoint->arena, PARAM_PREFIX "%s", param->tensor.name));
+    const char *noted =
+        json_get_string(checkpoint->metadata,
+                        arena_format(&checkpoint->arena, "crc32/" PARAM_PREFIX "%s", param->tensor.name));
+    if (noted && strtoll(noted, NULL, 10) == wanted) return true;
+    uint32_t sum;
+    return !tensor || !checksum_tensor(tensor, param->tensor.dtype, &sum, &(Error){0}) || sum == wanted;
+}
+
 // The checkpoint's values replace those of --weights, so another base would be passed over. One that cannot
 // be read any longer does not matter.
 static void list_other_base(TensorFile *checkpoint, const Signature *signature, const Strings *base,
@@ -76,9 +88,7 @@ static void list_other_base(TensorFile *checkpoint, const Signature *signature, 
     if (!base->count || !checksum_frozen_weights(signature, base, sums, &(Error){0})) return;
     for (int i = 0; i < signature->params.count; i++) {
         const char *name = signature->params.items[i].tensor.name;
-        const char *saved = json_get_string(
-            checkpoint->metadata, arena_format(&checkpoint->arena, "crc32/" PARAM_PREFIX "%s", name));
-        if (sums[i] < 0 || !saved || strtoll(saved, NULL, 10) == sums[i]) continue;
+        if (sums[i] < 0 || has_checksum(checkpoint, &signature->params.items[i], sums[i])) continue;
         text_printf(changes,
                     "\n  --weights has other values for the frozen '%s'; the checkpoint's are the ones used",
                     name);

@@ -3,12 +3,13 @@
 #include <string.h>
 
 #include "base/encoding.h"
+#include "runtime/base_weights.h"
 
 #define CONFIG "config.json"
 #define WEIGHTS "model.safetensors"
 
-// transformers would pass over the adapters, and load the untuned model. So the config sends it to a file
-// that does not exist, whose name it shows in its error.
+// transformers would pass over adapters, and draw a base that was left out at random. So the config sends it
+// to a file that does not exist, whose name it shows in its error.
 #define WEIGHTS_KEY "\"transformers_weights\""
 #define MERGE_FIRST "these-weights-have-LoRA-adapters--run-tpcc-merge-first.safetensors"
 
@@ -80,7 +81,7 @@ static bool holds_adapters(const char *folder, Arena *arena) {
     bool found = false;
     if (tensor_file_open(&file, path_join(arena, folder, WEIGHTS), AS_TENSORS, &(Error){0}) && file.metadata)
         for (const Json *note = file.metadata->items; note < END_OF(*file.metadata); note++)
-            found |= note->key && starts_with(note->key, "lora/");
+            found |= note->key && (starts_with(note->key, "lora/") || starts_with(note->key, "base/"));
     tensor_file_close(&file);
     return found;
 }
@@ -140,7 +141,8 @@ StoredTensors find_other_towers(const Strings *sources, const Signature *signatu
     bool is_multimodal = read_hugging_face_files(sources, &scratch, &files, &ignored) && files.count &&
                          json_get(json_read(&scratch, files.items[0].path, &ignored), "text_config");
     if (is_multimodal &&
-        tensor_file_open(file, path_folder(&scratch, files.items[0].path), AS_TENSORS, &ignored))
+        tensor_file_open(file, path_folder(&scratch, files.items[0].path), AS_TENSORS, &ignored) &&
+        attach_base(file, "", sources, &ignored))
         for (int i = 0; i < file->tensors.count; i++)
             if (is_of_other_tower(file->tensors.items[i], signature))
                 VEC_PUSH(&file->arena, towers, *file->tensors.items[i]);

@@ -59,17 +59,22 @@ void note_adapters(TensorWriter *writer, const Signature *signature) {
                         param->lora.scale, param->lora.transposed ? " transposed" : "");
 }
 
-bool weights_write(const Signature *signature, Device *device, const Strings *sources, TensorWriter *writer,
-                   const char *path, Error *error) {
+bool weights_write(const Signature *signature, Device *device, const Strings *sources, const Base *base,
+                   TensorWriter *writer, const char *path, Error *error) {
     TensorFile source;
-    StoredTensors towers = find_other_towers(sources, signature, &source);
+    StoredTensors all_towers = find_other_towers(sources, signature, &source), towers = {0};
+    for (const StoredTensor *tower = all_towers.items; tower < END_OF(all_towers); tower++)
+        if (!base_has(base, tower->name)) VEC_PUSH(&writer->arena, towers, *tower);
+    Variables params = {0};
+    for (const Variable *param = signature->params.items; param < END_OF(signature->params); param++)
+        if (!base_has(base, param->tensor.name)) VEC_PUSH(&writer->arena, params, *param);
     note_adapters(writer, signature);
-    bool ok =
-        write_all(device, signature->params.items, signature->params.count, towers, writer, path, error);
+    note_base(writer, base);
+    bool ok = write_all(device, params.items, params.count, towers, writer, path, error);
     tensor_file_close(&source);
     return ok;
 }
 
 bool weights_save(const Signature *signature, Device *device, const char *path, Error *error) {
-    return weights_write(signature, device, &(Strings){0}, &(TensorWriter){0}, path, error);
+    return weights_write(signature, device, &(Strings){0}, NULL, &(TensorWriter){0}, path, error);
 }

@@ -56,6 +56,17 @@ bool checksum_tensor(const StoredTensor *tensor, DType held, uint32_t *sum, Erro
     return ok;
 }
 
+static bool sum_piece(void *context, const Variable *variable, Piece piece, Error *error) {
+    uint32_t *sum = context;
+    *sum = checksum(*sum, piece.data, (size_t)(piece.count * dtype_bytes(variable->tensor.dtype)));
+    return true;
+}
+
+bool checksum_variable(Device *device, const Variable *variable, uint32_t *sum, Error *error) {
+    *sum = 0;
+    return store_visit(device, variable, (PieceHandler){sum_piece, sum}, error);
+}
+
 bool all_ranks_can_load(Device *device, bool this_one_can, Error *error) {
     int64_t any_cannot = !this_one_can;
     return ranks_largest(device->ranks, &any_cannot, error) && this_one_can &&
@@ -131,7 +142,7 @@ static const char *file_to_open(const char *path, Arena *arena) {
     return !has_weights && path_exists(checkpoint) ? checkpoint : path;
 }
 
-bool weights_open(TensorFile *file, const char *path, Error *error) {
+bool weights_open_alone(TensorFile *file, const char *path, Error *error) {
     Arena scratch = {0};
     bool ok = tensor_file_open(file, file_to_open(path, &scratch), AS_TENSORS, error) &&
               (!is_checkpoint(file) || checkpoint_as_weights(file, error));
@@ -139,22 +150,25 @@ bool weights_open(TensorFile *file, const char *path, Error *error) {
     return ok;
 }
 
-// A path that exists is never taken apart.
-static bool mount(Loader *l, const char *given, Error *error) {
-    const char *equals = path_exists(given) ? NULL : strchr(given, '='), *path = equals ? equals + 1 : given;
-    Mount m = {arena_substring(&l->arena, given, equals ? (size_t)(equals - given) : 0),
+bool weights_open(TensorFile *file, const char *path, Error *error) {
+    return weights_open_alone(file, path, error) && attach_base(file, "", &(Strings){0}, error);
+}
+
+static bool mount(Loader *l, const char *given, const Strings *all, Error *error) {
+    const char *path = weights_path(given);
+    Mount m = {arena_substring(&l->arena, given, path > given ? (size_t)(path - given - 1) : 0),
                NEW(&l->arena, TensorFile), NEW(&l->arena, Map)};
     if (*m.prefix && !ends_with(m.prefix, ".")) m.prefix = arena_format(&l->arena, "%s.", m.prefix);
     for (const Mount *other = l->mounts.items; other < END_OF(l->mounts); other++)
         if (!strcmp(other->file->path, path)) m = (Mount){m.prefix, other->file, other->used, true};
     VEC_PUSH(&l->arena, l->mounts, m);
-    return m.repeats || weights_open(m.file, path, error);
+    return m.repeats || (weights_open_alone(m.file, path, error) && attach_base(m.file, "", all, error));
 }
 
 static bool loader_open(Loader *l, const Strings *paths, Error *error) {
     *l = (Loader){0};
     for (int i = 0; i < paths->count; i++)
-        if (!mount(l, paths->items[i], error)) return false;
+        if (!mount(l, paths->items[i], paths, error)) return false;
     return true;
 }
 
@@ -283,19 +297,60 @@ bool weights_load(const Signature *signature, const WeightSource *source, Device
     return ok;
 }
 
+static const StoredTensor *match_frozen(Loader *l, const Variable *param, const Signature *signature) {
+    return param->role == VARIABLE_FROZEN ? match_param(l, param, &(WeightSource){0}, signature->params.count)
+                                          : NULL;
+}
+
 bool checksum_frozen_weights(const Signature *signature, const Strings *paths, int64_t *sums, Error *error) {
     Loader l;
     bool ok = loader_open(&l, paths, error);
     for (int i = 0; ok && i < signature->params.count; i++) {
         const Variable *param = &signature->params.items[i];
-        const StoredTensor *tensor =
-            param->role != VARIABLE_FROZEN
-                ? NULL
-                : match_param(&l, param, &(WeightSource){0}, signature->params.count);
+        const StoredTensor *tensor = match_frozen(&l, param, signature);
         uint32_t sum = 0;
         ok = !tensor || checksum_tensor(tensor, param->tensor.dtype, &sum, error);
         sums[i] = tensor ? (int64_t)sum : -1;
     }
+    loader_close(&l);
+    return ok;
+}
+
+static bool lies_in(const StoredTensor *tensor, const char *folder, Arena *scratch) {
+    const char *around = path_resolve(scratch, path_folder(scratch, tensor->file));
+    return starts_with(arena_format(scratch, "%s/", around),
+                       arena_format(scratch, "%s/", path_resolve(scratch, folder)));
+}
+
+// A library's caller may have changed it since it was loaded.
+static bool is_as_stored(Device *device, const Variable *param, const StoredTensor *tensor, bool *same,
+                         Error *error) {
+    uint32_t held, stored = 0;
+    if (!checksum_variable(device, param, &held, error) ||
+        (!device->mesh.rank && !checksum_tensor(tensor, param->tensor.dtype, &stored, error)))
+        return false;
+    *same = held == stored;
+    return ranks_broadcast(device->ranks, same, sizeof *same, error);
+}
+
+bool find_base(const Signature *signature, Device *device, const Strings *sources, const char *run_folder,
+               Base *base, Error *error) {
+    Loader l;
+    bool ok = all_ranks_can_load(device, loader_open(&l, sources, error), error);
+    for (const Variable *param = signature->params.items; ok && param < END_OF(signature->params); param++) {
+        const StoredTensor *tensor = match_frozen(&l, param, signature);
+        if (!tensor || !shape_equal(tensor->shape, param->tensor.shape) ||
+            lies_in(tensor, run_folder, &l.arena))
+            continue;
+        bool same;
+        ok = is_as_stored(device, param, tensor, &same, error);
+        if (ok && same) base_add(base, param->tensor.name, tensor);
+    }
+    TensorFile source;
+    StoredTensors towers = find_other_towers(sources, signature, &source);
+    for (const StoredTensor *tower = towers.items; ok && tower < END_OF(towers); tower++)
+        if (!lies_in(tower, run_folder, &l.arena)) base_add(base, tower->name, tower);
+    tensor_file_close(&source);
     loader_close(&l);
     return ok;
 }

@@ -1,8 +1,7 @@
 // Filling and saving the store of weights.
 #pragma once
 
-#include "runtime/files/safetensors.h"
-#include "runtime/files/tensor_file.h"
+#include "runtime/base_weights.h"
 #include "runtime/hugging_face_files.h"
 #include "runtime/stores.h"
 
@@ -21,11 +20,21 @@ MUST_USE bool weights_load(const Signature *signature, const WeightSource *sourc
                            Sink warnings, Error *error);
 MUST_USE bool weights_save(const Signature *signature, Device *device, const char *path, Error *error);
 // The same, after any notes that `writer` has. It frees the writer. If `sources`, which are as --weights
-// gives them, have a multimodal model, its other towers are saved too.
+// gives them, have a multimodal model, its other towers are saved too. Whatever is in `base`, unless that is
+// NULL, is left out.
 MUST_USE bool weights_write(const Signature *signature, Device *device, const Strings *sources,
-                            TensorWriter *writer, const char *path, Error *error);
-// Opens a file or a folder of weights, or a checkpoint as if it were one. Close it after a failure too.
+                            const Base *base, TensorWriter *writer, const char *path, Error *error);
+// Opens a file or a folder of weights, or a checkpoint as if it were one, without any base. Close it after a
+// failure too.
+MUST_USE bool weights_open_alone(TensorFile *file, const char *path, Error *error);
+// The same, with its base.
 MUST_USE bool weights_open(TensorFile *file, const char *path, Error *error);
+// Adds the frozen parameters that are on the device as `sources` have them, and the other towers there. Files
+// in `run_folder` will be replaced, and so are no base. Every rank must call it.
+MUST_USE bool find_base(const Signature *signature, Device *device, const Strings *sources,
+                        const char *run_folder, Base *base, Error *error);
+// The CRC-32 of a variable's values, on the first rank. Every rank must call it.
+MUST_USE bool checksum_variable(Device *device, const Variable *variable, uint32_t *sum, Error *error);
 // Every rank must call it before it overwrites anything, so that either all load or none does.
 MUST_USE bool all_ranks_can_load(Device *device, bool this_one_can, Error *error);
 // The CRC-32 of the tensor's values in that type.

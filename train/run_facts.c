@@ -115,7 +115,6 @@ void gather_model_facts(const Engine *engine, Arena *arena, Facts *facts) {
 }
 
 bool gather_facts(const Batches *batches, Arena *arena, Facts *facts, Error *error) {
-    facts->base_weights = batches->engine->weights;
     if (batches->maker.make) {
         gather_model_facts(batches->engine, arena, facts);
         return true;

@@ -14,11 +14,11 @@ static Strings sources_of_towers(const Trainer *t, Arena *arena) {
 
 static bool save_weights(Trainer *t, const char *folder, Arena *scratch) {
     const TrainHooks *hooks = &t->job->hooks;
-    if (hooks->save_weights) return hooks->save_weights(hooks->context, folder);
+    if (hooks->save_weights) return hooks->save_weights(hooks->context, folder, &t->base);
     bool leads = engine_leads(t->engine);
     Strings sources = sources_of_towers(t, scratch);
     return (!leads || make_folders(folder, 0777, t->error)) &&
-           weights_write(signature_of_run(t), t->engine->device, &sources, &(TensorWriter){0},
+           weights_write(signature_of_run(t), t->engine->device, &sources, &t->base, &(TensorWriter){0},
                          path_join(scratch, folder, WEIGHTS_NAME), t->error) &&
            (!leads || copy_hugging_face_files(&t->options->weights, folder, t->error));
 }

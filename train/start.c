@@ -30,7 +30,7 @@ static bool check_options(const Trainer *t) {
     if (options->eval_every > 0 && !evaluates) return FAIL(t->error, "--eval-every needs --eval-data");
     if (options->keep_best && !evaluates) return FAIL(t->error, "--keep-best needs --eval-data");
     bool saves = options->resume || options->overwrite || options->keep_best || options->keep > 0 ||
-                 options->save_every > 0 || options->save_minutes > 0;
+                 options->adapters_only || options->save_every > 0 || options->save_minutes > 0;
     return options->folder || !saves || FAIL(t->error, "to save or resume a run, give it a folder (-o)");
 }
 
@@ -79,6 +79,7 @@ static bool open_data(Trainer *t) {
     if (!batches_open(&t->batches, t->engine, &t->job->data, (Request){GOAL_TRAIN}, t->error)) return false;
     if (t->options->profile && t->options->steps == 1) executable_start_timing(t->batches.feeder.full);
     name_values(t);
+    t->progress.facts.base_weights = t->engine->weights;
     bool notes_facts = t->options->folder && engine_leads(t->engine);
     return !notes_facts || gather_facts(&t->batches, &t->arena, &t->progress.facts, t->error);
 }
@@ -134,6 +135,17 @@ static bool start_afresh(Trainer *t) {
     }
     WeightSource source = {options->weights, options->init_missing, (uint64_t)at->seed};
     return weights_load(signature_of_run(t), &source, t->engine->device, t->engine->warnings, t->error);
+}
+
+// A run that resumes has its base from the checkpoint.
+static bool choose_base(Trainer *t) {
+    if (!t->options->adapters_only || t->base.tensors.count) return true;
+    return find_base(signature_of_run(t), t->engine->device, &t->engine->weights, t->options->folder,
+                     &t->base, t->error) &&
+           (t->base.tensors.count ||
+            FAIL(t->error,
+                 "--adapters-only has nothing to leave out: it needs --weights from outside the run's "
+                 "folder, and --lora or --freeze"));
 }
 
 static int64_t end_of_epoch(const Trainer *t) {
@@ -193,7 +205,7 @@ static bool open_log(Trainer *t) {
 bool start_run(Trainer *t) {
     bool resumes = false;
     if (!check_options(t) || !take_folder(t, &resumes) || !open_data(t)) return false;
-    if (!(resumes ? resume(t) : start_afresh(t)) || !find_last_step(t)) return false;
+    if (!(resumes ? resume(t) : start_afresh(t)) || !choose_base(t) || !find_last_step(t)) return false;
     choose_settings(t);
     return load_remaining_programs(t) && wait_for_all(t) &&
            all_ranks_succeed(ranks_of(t), open_log(t), t->error);

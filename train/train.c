@@ -167,6 +167,7 @@ bool train(Engine *engine, const TrainJob *job, Error *error) {
                  .options = &job->options,
                  .error = error,
                  .progress.scaler = &engine->scaler};
+    if (job->options.adapters_only) t.progress.base = &t.base;
     bool ok = start_run(&t) && run_steps(&t);
     if (t.log.final_path)
         error_append(error, "\nthe earlier run is as it was, and this one's log is %s", t.log.path);
@@ -174,6 +175,7 @@ bool train(Engine *engine, const TrainJob *job, Error *error) {
     run_folder_release(&t.folder);
     batches_close(&t.batches);
     batches_close(&t.evaluation);
+    arena_free(&t.base.arena);
     arena_free(&t.scores_arena);
     arena_free(&t.arena);
     return ok;

@@ -23,6 +23,7 @@ typedef struct {
 
     RunFolder folder; // the leader's
     TrainLog log;
+    Base base; // empty without --adapters-only
     const char *checkpoint;
     bool replaces_run; // until its first save
     double saved_at;

@@ -126,7 +126,14 @@ bool tensor_file_open(TensorFile *file, const char *path, Opening as, Error *err
 }
 
 void tensor_file_close(TensorFile *file) {
+    for (int i = 0; i < file->others.count; i++) tensor_file_close(file->others.items[i]);
     for (int i = 0; i < file->mappings.count; i++) unmap_file(file->mappings.items[i]);
     arena_free(&file->arena);
     *file = (TensorFile){0};
+}
+
+// A path that exists is never taken apart.
+const char *weights_path(const char *given) {
+    const char *equals = path_exists(given) ? NULL : strchr(given, '=');
+    return equals ? equals + 1 : given;
 }

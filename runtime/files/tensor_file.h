@@ -26,11 +26,12 @@ typedef struct {
     const char *data; // NULL if it is read from its file each time, by the next two
     int64_t offset;
     FileStamp stamp;
+    const char *name_in_base; // NULL unless its file is the base of the one that shows it
 } StoredTensor;
 
 typedef VEC(StoredTensor) StoredTensors;
 
-typedef struct {
+typedef struct TensorFile {
     Arena arena;
     const char *path;
     VEC(StoredTensor *) tensors;
@@ -41,6 +42,7 @@ typedef struct {
     const Json *metadata; // this and the next are of a safetensors file
     Bytes header;
     VEC(Bytes) mappings;
+    VEC(struct TensorFile *) others; // whose tensors it shows; they close with it
 } TensorFile;
 
 // Data may also be text or a .bin of tokens. Large data, and any shard, takes no memory until it is read.
@@ -49,6 +51,8 @@ typedef enum { AS_TENSORS, AS_DATA, AS_SHARD } Opening;
 // Close it after a failure too.
 MUST_USE bool tensor_file_open(TensorFile *file, const char *path, Opening as, Error *error);
 void tensor_file_close(TensorFile *file);
+// The PATH of a --weights [PREFIX=]PATH.
+const char *weights_path(const char *given);
 static inline const StoredTensor *tensor_find(const TensorFile *file, const char *name) {
     return map_get(&file->by_name, name);
 }
