@@ -197,6 +197,7 @@ static bool open_plan(tpcc_plan *plan, const char *path, Arguments *arguments) {
                FAIL(error, "the mesh has %d ranks, so start this program through mpirun or srun",
                     mesh_size(plan->engine.device->mesh))) &&
               engine_settle(&plan->engine, error);
+    plan->engine.weights = (Strings){0}; // they may never be loaded
     plan->has_length = arguments->train.steps >= 0;
     plan->has_seed = arguments->train.seed >= 0;
     if (ok)

@@ -6,6 +6,7 @@
 #include "base/process.h"
 #include "engine/choose_target.h"
 #include "engine/engine.h"
+#include "engine/saved_adapters.h"
 #include "runtime/cpu/pool.h"
 
 static bool read_source(Engine *engine, const char *path, Error *error) {
@@ -41,6 +42,11 @@ static bool merge_flags(Engine *engine, const EngineOptions *options, Error *err
     engine->intent = engine->owner ? engine->owner->intent : plan->inference ? NEVER_TRAINS : options->intent;
     keep_dims(plan, &options->dims);
     keep_how(plan, given);
+    if (!read_how(plan, &engine->how, &engine->dims, error)) return false;
+    if (engine->how.lora.count || engine->owner) return true;
+    How implied = flags_of_saved_adapters(&options->weights, &plan->arena);
+    if (!implied.lora.count) return true;
+    keep_how(plan, &implied);
     return read_how(plan, &engine->how, &engine->dims, error);
 }
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/bounds.h"
+#include "runtime/peft.h"
 #include "runtime/shards.h"
 #include "runtime/weights.h"
 
@@ -42,8 +43,10 @@ void will_read_weights(FileUses *uses, const char *path, const char *role) {
         const char *file = path_join(&uses->arena, path, beside_weights[i]);
         if (path_exists(file)) will_read(uses, file, role);
     }
-    if (!path_exists(path_join(&uses->arena, path, WEIGHTS_NAME)))
+    if (!path_exists(path_join(&uses->arena, path, WEIGHTS_NAME))) {
         will_read(uses, path_join(&uses->arena, path, CHECKPOINT_NAME), role);
+        will_read(uses, path_join(&uses->arena, path, PEFT_WEIGHTS_NAME), role);
+    }
     TensorFile weights;
     Error later = {0};
     bool opened = tensor_file_open(&weights, path, AS_TENSORS, &later);

@@ -1,12 +1,14 @@
 #include "runtime/weights.h"
 
 #include <fnmatch.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/hash.h"
 #include "runtime/checkpoint.h"
 #include "runtime/hugging_face_files.h"
+#include "runtime/peft.h"
 #include "runtime/random.h"
 
 static bool initialize(void *seed, const Variable *param, Piece piece, Error *error) {
@@ -95,6 +97,11 @@ static const StoredTensor *find_param(TensorFile *file, const char *name, int pa
         found = tensor_find(file, starts_with(name, prefixes[i])
                                       ? name + strlen(prefixes[i])
                                       : arena_format(&file->arena, "%s%s", prefixes[i], name));
+    // It saves some multimodal models under other names than they have in memory, where peft takes its own.
+    static const char as_saved[] = "language_model.model.";
+    if (!found && starts_with(name, as_saved))
+        found =
+            tensor_find(file, arena_format(&file->arena, "model.language_model.%s", name + strlen(as_saved)));
     return found;
 }
 
@@ -132,26 +139,43 @@ typedef struct {
     VEC(Mount) mounts;
     Listing faults;
     bool missing;
+    double adapters_scale; // the model's, which all of them have
 } Loader;
 
 // A run that was killed during its first save has only its checkpoint.
 static const char *file_to_open(const char *path, Arena *arena) {
-    const char *checkpoint = path_join(arena, path, "checkpoint.safetensors");
+    const char *checkpoint = path_join(arena, path, CHECKPOINT_NAME),
+               *peft = path_join(arena, path, PEFT_WEIGHTS_NAME);
     bool has_weights = path_exists(path_join(arena, path, "model.safetensors")) ||
                        path_exists(path_join(arena, path, "model.safetensors.index.json"));
-    return !has_weights && path_exists(checkpoint) ? checkpoint : path;
+    return has_weights ? path : path_exists(checkpoint) ? checkpoint : path_exists(peft) ? peft : path;
 }
 
-bool weights_open_alone(TensorFile *file, const char *path, Error *error) {
+static bool open_as_stored(TensorFile *file, const char *path, Error *error) {
     Arena scratch = {0};
-    bool ok = tensor_file_open(file, file_to_open(path, &scratch), AS_TENSORS, error) &&
-              (!is_checkpoint(file) || checkpoint_as_weights(file, error));
+    bool ok = tensor_file_open(file, file_to_open(path, &scratch), AS_TENSORS, error);
     arena_free(&scratch);
     return ok;
 }
 
+static bool view_as_weights(TensorFile *file, Error *error) {
+    if (is_checkpoint(file)) return checkpoint_as_weights(file, error);
+    return !is_peft(file) || peft_as_weights(file, error);
+}
+
+bool open_if_adapters_alone(TensorFile *file, const char *path) {
+    Error ignored = {0};
+    return open_as_stored(file, path, &ignored) && (has_base(file) || is_peft(file)) &&
+           view_as_weights(file, &ignored);
+}
+
+static bool open_among(TensorFile *file, const char *path, const Strings *sources, Error *error) {
+    return open_as_stored(file, path, error) && view_as_weights(file, error) &&
+           attach_base(file, "", sources, error);
+}
+
 bool weights_open(TensorFile *file, const char *path, Error *error) {
-    return weights_open_alone(file, path, error) && attach_base(file, "", &(Strings){0}, error);
+    return open_among(file, path, &(Strings){0}, error);
 }
 
 static bool mount(Loader *l, const char *given, const Strings *all, Error *error) {
@@ -162,7 +186,7 @@ static bool mount(Loader *l, const char *given, const Strings *all, Error *error
     for (const Mount *other = l->mounts.items; other < END_OF(l->mounts); other++)
         if (!strcmp(other->file->path, path)) m = (Mount){m.prefix, other->file, other->used, true};
     VEC_PUSH(&l->arena, l->mounts, m);
-    return m.repeats || (weights_open_alone(m.file, path, error) && attach_base(m.file, "", all, error));
+    return m.repeats || open_among(m.file, path, all, error);
 }
 
 static bool loader_open(Loader *l, const Strings *paths, Error *error) {
@@ -184,6 +208,17 @@ Lora noted_lora(TensorFile *file, const char *weight) {
     return note ? (Lora){strtod(note, NULL), ends_with(note, "transposed")} : (Lora){0};
 }
 
+// The scale that a file notes for an adapter's matrix, or 0.
+static double scale_of_adapter(TensorFile *file, const char *name) {
+    const char *ending = strstr(name, ".lora_");
+    if (!ending) return 0;
+    return noted_lora(file, arena_format(&file->arena, "%.*s.weight", (int)(ending - name), name)).scale;
+}
+
+static bool scales_differ(double noted, double wanted) {
+    return noted != 0 && fabs(noted - wanted) > 1e-9 * noted;
+}
+
 // Running without the adapter that a weight was trained with, or with it scaled otherwise, would be quietly
 // wrong.
 static void check_tensor(Loader *l, const Variable *param, TensorFile *file, const StoredTensor *tensor) {
@@ -195,11 +230,15 @@ static void check_tensor(Loader *l, const Variable *param, TensorFile *file, con
     else if (tensor->kind == STORED_UNSUPPORTED)
         list(&l->faults, arena_format(&l->arena, "'%s' has the type %s, which tpcc does not read",
                                       param->tensor.name, tensor->type_name));
-    else if (scale != 0 && scale != param->lora.scale)
+    else if (scales_differ(scale, param->lora.scale))
         list(&l->faults, arena_format(&l->arena,
                                       "'%s' has an adapter with alpha / rank = %g; repeat the run's --lora "
                                       "flags, or use `tpcc merge`",
                                       param->tensor.name, scale));
+    else if (param->adapter && scales_differ(scale_of_adapter(file, tensor->name), l->adapters_scale))
+        list(&l->faults,
+             arena_format(&l->arena, "'%s' was trained with alpha / rank = %g, not %g", param->tensor.name,
+                          scale_of_adapter(file, tensor->name), l->adapters_scale));
 }
 
 // NULL for one to initialise.
@@ -238,15 +277,23 @@ static bool report_faults(const Loader *l, const Strings *paths, Error *error) {
 
 static bool is_adapter_name(const char *name) { return strstr(name, ".lora_A") || strstr(name, ".lora_B"); }
 
-// The model would run untuned.
+// The model would run untuned, or tuned in part.
 static bool uses_its_adapters(const Mount *m, Error *error) {
     const char *unused = NULL;
+    bool uses_any = false;
     for (int i = m->file->tensors.count - 1; i >= 0; i--) {
         const char *name = m->file->tensors.items[i]->name;
         if (!is_adapter_name(name)) continue;
-        if (map_get(m->used, name)) return true;
-        unused = name;
+        if (map_get(m->used, name))
+            uses_any = true;
+        else
+            unused = name;
     }
+    if (unused && uses_any)
+        return !is_peft(m->file) || FAIL(error,
+                                         "%s has the adapter '%s', which the model does not use; leave "
+                                         "--lora out, to have them all",
+                                         m->file->path, unused);
     return !unused || FAIL(error,
                            "%s holds adapters, such as '%s', and the model uses none of them; it needs the "
                            "run's --lora flags, and names of the form LAYER.lora_A.weight",
@@ -270,8 +317,10 @@ static void warn_of_random_base(const Signature *signature, const StoredTensor *
 static void report_on_file(const Mount *m, Sink warnings) {
     TensorFile *file = m->file;
     warn_of_unused(file, m->used, warnings);
-    const char *peft = path_join(&file->arena, file->path, "adapter_model.safetensors");
-    if (path_exists(peft)) sink_printf(warnings, "the adapters in %s are not loaded", peft);
+    const char *peft = path_join(&file->arena, file->path, PEFT_WEIGHTS_NAME);
+    if (path_exists(peft))
+        sink_printf(warnings, "the adapters in %s are not loaded, unless that file is one more --weights",
+                    peft);
 }
 
 bool weights_load(const Signature *signature, const WeightSource *source, Device *device, Sink warnings,
@@ -279,6 +328,8 @@ bool weights_load(const Signature *signature, const WeightSource *source, Device
     Loader l;
     bool ok = loader_open(&l, &source->paths, error);
     int count = signature->params.count;
+    for (int i = 0; i < count; i++)
+        l.adapters_scale = fmax(l.adapters_scale, signature->params.items[i].lora.scale);
     const StoredTensor **tensors = NEW_ARRAY(&l.arena, const StoredTensor *, count);
     for (int i = 0; ok && i < count; i++)
         tensors[i] = match_param(&l, &signature->params.items[i], source, count);

@@ -24,11 +24,11 @@ MUST_USE bool weights_save(const Signature *signature, Device *device, const cha
 // NULL, is left out.
 MUST_USE bool weights_write(const Signature *signature, Device *device, const Strings *sources,
                             const Base *base, TensorWriter *writer, const char *path, Error *error);
-// Opens a file or a folder of weights, or a checkpoint as if it were one, without any base. Close it after a
-// failure too.
-MUST_USE bool weights_open_alone(TensorFile *file, const char *path, Error *error);
-// The same, with its base.
+// Opens a file or a folder of weights with its base, or a checkpoint or peft's adapters as if they were one.
+// Close it after a failure too.
 MUST_USE bool weights_open(TensorFile *file, const char *path, Error *error);
+// The same, but only if it needs a base, and without that.
+bool open_if_adapters_alone(TensorFile *file, const char *path);
 // Adds the frozen parameters that are on the device as `sources` have them, and the other towers there. Files
 // in `run_folder` will be replaced, and so are no base. Every rank must call it.
 MUST_USE bool find_base(const Signature *signature, Device *device, const Strings *sources,

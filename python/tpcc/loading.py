@@ -133,7 +133,7 @@ def compile(
         file = _import(folder, loss, Path(scratch, MODEL)) if imports else folder / settings.model
         known_dims = json.loads(file.read_bytes())["dims"] if settings.dims else {}  # they vary with `loss`
         all_dims = {name: v for name, v in settings.dims.items() if name in known_dims} | dict(dims or {})
-        words = [*as_flags(flags), *(f"-D{name}={value}" for name, value in all_dims.items())]
+        words = [*as_flags(flags | {"weights": weight_paths}), *(f"-D{name}={value}" for name, value in all_dims.items())]
         plan, names = session.compile(str(file), words)
     if not share:
         session.load(
