@@ -17,6 +17,7 @@ tpcc_context *tpcc_create(void) {
 static void close_plan(tpcc_plan *plan) {
     tally_free(&plan->evaluation);
     arena_free(&plan->scores);
+    arena_free(&plan->kept.arena);
     engine_close(&plan->engine);
 }
 

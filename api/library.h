@@ -19,6 +19,7 @@ struct tpcc_plan {
     Map executables;           // by what was asked for
     Tally evaluation;
     Arena scores; // of the last one
+    KeptCache kept;
 };
 
 // Where the weights were loaded from.

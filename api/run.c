@@ -1,9 +1,8 @@
-// Running, training and sampling on the caller's buffers.
+// Running and training on the caller's buffers.
 #include <string.h>
 
 #include "api/library.h"
 #include "base/json_writer.h"
-#include "engine/generate.h"
 #include "runtime/schedule.h"
 
 #define GRADIENT_PREFIX "grad."
@@ -294,37 +293,4 @@ static bool set_steps_left(tpcc_plan *plan, int64_t steps) {
 
 tpcc_status tpcc_set_steps_left(tpcc_plan *plan, int64_t steps) {
     RETURN_STATUS(context_of(plan), set_steps_left(plan, steps));
-}
-
-static bool complete(tpcc_plan *plan, const tpcc_prompt *prompts, size_t count, const tpcc_sampling *sampling,
-                     const tpcc_completions *completions) {
-    tpcc_context *context = plan->context;
-    if (!owner_of(context, true) || !given(context, prompts, "the list of prompts") ||
-        !given(context, sampling, "the sampling") ||
-        !given(context, completions, "the place for completions") ||
-        !given(context, completions->tokens, "the place for tokens"))
-        return false;
-    if (count > INT32_MAX || sampling->stop_count > INT32_MAX)
-        return FAIL(&context->error, "there are too many prompts or stop tokens");
-    Prompts own = {0};
-    for (size_t i = 0; i < count; i++) {
-        if (!given(context, prompts[i].tokens, "a prompt's tokens")) return false;
-        VEC_PUSH(&context->scratch, own, (Prompt){prompts[i].tokens, (int64_t)prompts[i].length});
-    }
-    Tokens stop = {(int32_t *)sampling->stop, (int)sampling->stop_count};
-    GenerateOptions options = {
-        own,
-        {sampling->temperature, sampling->top_k, sampling->top_p == 0 ? 1 : sampling->top_p},
-        sampling->seed,
-        sampling->stop ? &stop : NULL,
-        .poll = context->poll};
-    return generate(&plan->engine, &options,
-                    &(Completions){(int64_t)completions->max_tokens, completions->tokens,
-                                   completions->logprobs, completions->mask},
-                    &context->error);
-}
-
-tpcc_status tpcc_generate(tpcc_plan *plan, const tpcc_prompt *prompts, size_t count,
-                          const tpcc_sampling *sampling, const tpcc_completions *completions) {
-    RETURN_STATUS(context_of(plan), complete(plan, prompts, count, sampling, completions));
 }

@@ -219,6 +219,24 @@ typedef struct {
 tpcc_status tpcc_generate(tpcc_plan *plan, const tpcc_prompt *prompts, size_t count,
                           const tpcc_sampling *sampling, const tpcc_completions *completions);
 
+// Zeroed, it changes nothing.
+typedef struct {
+    double repetition_penalty; // as in transformers: over 1, it discourages the tokens so far
+    double min_p;              // sample only those with this share of the likeliest token's probability
+    // It is told of each token as it is sampled, and returns nonzero to end that completion. It may not call
+    // the library.
+    int (*on_token)(void *user, size_t prompt, int32_t token);
+    void *user;
+    // For one prompt. If that continues the last such call's prompt and completion, and nothing else has run
+    // since, only the rest of it is read.
+    int keeps_cache;
+    size_t reused; // set to how many of the prompt's tokens were in the cache
+} tpcc_decoding;
+
+tpcc_status tpcc_generate_with(tpcc_plan *plan, const tpcc_prompt *prompts, size_t count,
+                               const tpcc_sampling *sampling, tpcc_decoding *decoding,
+                               const tpcc_completions *completions);
+
 #ifdef __cplusplus
 }
 #endif

@@ -120,18 +120,20 @@ static bool write_completions(const Completions *all, int64_t count, const char 
 
 static bool read_options(Reader *r, Tokens *stop, GenerateOptions *options) {
     const Arguments *arguments = r->arguments;
-    bool truncates = arguments->top_k || arguments->top_p >= 0;
+    bool truncates = arguments->top_k || arguments->top_p >= 0 || arguments->min_p > 0;
     for (int i = 0; i < arguments->stop.count; i++)
         if (strcmp(arguments->stop.items[i], "none") != 0 &&
             !parse_ids(arguments->stop.items[i], "--stop", &r->arguments->arena, stop, r->error))
             return false;
     if (!read_prompts(r)) return false;
-    *options = (GenerateOptions){r->prompts,
-                                 {arguments->temperature >= 0 ? arguments->temperature : truncates,
-                                  arguments->top_k, arguments->top_p >= 0 ? arguments->top_p : 1},
-                                 (uint64_t)max64(arguments->train.seed, 0),
-                                 arguments->stop.count ? stop : NULL,
-                                 !arguments->max_tokens};
+    *options =
+        (GenerateOptions){r->prompts,
+                          {arguments->temperature >= 0 ? arguments->temperature : truncates, arguments->top_k,
+                           arguments->top_p >= 0 ? arguments->top_p : 1, arguments->min_p},
+                          (uint64_t)max64(arguments->train.seed, 0),
+                          arguments->stop.count ? stop : NULL,
+                          !arguments->max_tokens,
+                          .repetition_penalty = arguments->repetition_penalty};
     return true;
 }
 

@@ -8,6 +8,8 @@
 #include "runtime/random.h"
 
 enum { LARGEST_BATCH = 64, CAPACITY_UNIT = 64, SHORTEST_WINDOW = 8, MOST_PREFILL_TOKENS = 2048 };
+// A conversation grows, and each new size would be compiled and start with an empty cache.
+enum { LEAST_KEPT_CAPACITY = 2048, SHORTEST_KEPT_WINDOW = 32 };
 
 // A prompt, and what has been generated after it.
 typedef struct {
@@ -34,6 +36,9 @@ typedef struct {
     Candidate *candidates;
     int32_t *tokens, *positions; // of the next step
     Sample *samples;             // by example
+    bool *seen;                  // by example and token, if there is a repetition penalty
+    float *penalised;
+    int64_t cached; // positions of the one prompt that the kept cache has
 } Generator;
 
 static bool check_options(Generator *g) {
@@ -48,6 +53,11 @@ static bool check_options(Generator *g) {
     if (!(s.temperature >= 0 && isfinite(s.temperature)) || s.top_k < 0 || !(s.top_p > 0 && s.top_p <= 1))
         return FAIL(g->error,
                     "the temperature and top-k must not be negative, and top-p must be over 0 and at most 1");
+    double penalty = g->options->repetition_penalty;
+    if (!(s.min_p >= 0 && s.min_p <= 1 && penalty >= 0 && isfinite(penalty)))
+        return FAIL(g->error, "min-p must be from 0 to 1, and a repetition penalty must be over 0");
+    if (g->options->kept && g->options->prompts.count != 1)
+        return FAIL(g->error, "the cache is kept only for one prompt at a time");
     if (g->out->max_tokens < 1 || g->out->max_tokens > MOST_POSITIONS)
         return FAIL(g->error, "the number of tokens to generate must be from 1 to %d", MOST_POSITIONS);
     for (int i = 0; i < g->options->prompts.count; i++) {
@@ -97,10 +107,18 @@ static Model *resize(Generator *g, const Model *from, Sizes sizes, int axis, Err
     return NULL;
 }
 
-// Lengths are rounded up, so that similar requests share their programs. Returns the model at the one chosen.
+// So that similar requests share their programs.
+static int64_t rounded_capacity(const Generator *g) {
+    if (!g->options->kept) return round_up(g->needed, CAPACITY_UNIT);
+    int64_t capacity = LEAST_KEPT_CAPACITY;
+    while (capacity < g->needed) capacity *= 2;
+    return capacity;
+}
+
+// Returns the model at the one chosen.
 static Model *choose_capacity(Generator *g, const Model *own, int64_t own_length) {
     const int64_t *dims = g->ids->tensor.shape.dims, needed = g->needed;
-    const int64_t capacities[] = {min64(round_up(needed, CAPACITY_UNIT), g->most_length), needed, own_length};
+    const int64_t capacities[] = {min64(rounded_capacity(g), g->most_length), needed, own_length};
     Error first = {0};
     for (int i = 0; i < COUNT_OF(capacities); i++) {
         g->capacity = capacities[i];
@@ -146,19 +164,42 @@ static bool choose_shape(Generator *g) {
     return found;
 }
 
+static int64_t vocabulary_of(const Generator *g) {
+    return shape_last(g->decode->program->results.items[0].tensor.shape);
+}
+static bool penalises(const Generator *g) {
+    return g->options->repetition_penalty != 0 && g->options->repetition_penalty != 1;
+}
+
+// All of the kept cache or none: a ring, or a recurrence's state, cannot be wound back.
+static int64_t count_cached(const Generator *g) {
+    const KeptCache *kept = g->options->kept;
+    Prompt text = g->running.items[0]->text;
+    bool goes_on = kept && kept->decode == g->decode && kept->device_changes == g->engine->device->changes &&
+                   kept->tokens.count < text.length &&
+                   !memcmp(kept->tokens.items, text.tokens, (size_t)kept->tokens.count * sizeof *text.tokens);
+    return goes_on ? kept->tokens.count : 0;
+}
+
 static bool load_programs(Generator *g) {
-    int64_t window = SHORTEST_WINDOW;
-    while (window < min64(g->longest - 1, LONGEST_WINDOW) && 2 * window * g->batch <= MOST_PREFILL_TOKENS)
-        window *= 2;
     Sizes sizes = {g->batch, g->capacity};
-    Request decode = request_at(g, sizes, 1), prefill = request_at(g, sizes, window);
+    Request decode = request_at(g, sizes, 1);
     if (!(g->decode = engine_load(g->engine, &decode, g->error))) return false;
-    g->candidates =
-        NEW_ARRAY(&g->arena, Candidate, shape_last(g->decode->program->results.items[0].tensor.shape));
+    g->cached = count_cached(g);
+    int64_t unread = g->longest - 1 - g->cached,
+            window = g->options->kept ? SHORTEST_KEPT_WINDOW : SHORTEST_WINDOW;
+    while (window < min64(unread, LONGEST_WINDOW) && 2 * window * g->batch <= MOST_PREFILL_TOKENS)
+        window *= 2;
+    g->candidates = NEW_ARRAY(&g->arena, Candidate, vocabulary_of(g));
     g->tokens = NEW_ARRAY(&g->arena, int32_t, g->batch * window);
     g->positions = NEW_ARRAY(&g->arena, int32_t, g->batch * window);
     g->samples = NEW_ARRAY(&g->arena, Sample, g->batch);
-    bool prefills = g->longest > 1 && g->decode->program->cache_bytes;
+    if (penalises(g)) {
+        g->seen = NEW_ARRAY(&g->arena, bool, g->batch *vocabulary_of(g));
+        g->penalised = NEW_ARRAY(&g->arena, float, vocabulary_of(g));
+    }
+    Request prefill = request_at(g, sizes, window);
+    bool prefills = unread > 0 && g->decode->program->cache_bytes;
     g->prefill = prefills ? engine_load(g->engine, &prefill, g->error) : NULL;
     return !g->error->status;
 }
@@ -203,7 +244,7 @@ static bool run_step(Generator *g, Executable *executable) {
 static bool prefill(Generator *g, Sequence *const *batch, int64_t count) {
     int64_t window = g->prefill->program->inputs.items[0].tensor.shape.dims[1], longest = 0;
     for (int64_t i = 0; i < count; i++) longest = max64(longest, batch[i]->text.length);
-    for (int64_t start = 0; start < longest - 1; start += window) {
+    for (int64_t start = g->cached; start < longest - 1; start += window) {
         for (int64_t i = 0; i < g->batch * window; i++) {
             int64_t example = i / window, position = start + i % window;
             bool is_token = example < count && position < batch[example]->text.length - 1;
@@ -222,16 +263,24 @@ static bool is_stop(const Generator *g, int32_t token) {
     return false;
 }
 
+static void mark_seen(Generator *g, int64_t example, int32_t token) {
+    if (g->seen && token >= 0 && token < vocabulary_of(g)) g->seen[example * vocabulary_of(g) + token] = true;
+}
+
+static Sample sample_for(Generator *g, int64_t example, const Sequence *sequence) {
+    int32_t vocabulary = (int32_t)vocabulary_of(g);
+    const float *logits = (const float *)g->decode->results[0] + example * vocabulary;
+    double uniform = (double)(hash_combine(sequence->stream, (uint64_t)sequence->made) >> 11) * 0x1p-53;
+    if (!g->seen) return sample_token(logits, vocabulary, g->options->sampling, uniform, g->candidates);
+    mark_seen(g, example, g->tokens[example]);
+    Repetition repetition = {g->seen + example * vocabulary, g->options->repetition_penalty, g->penalised};
+    return sample_with_penalty(logits, vocabulary, g->options->sampling, repetition, uniform, g->candidates);
+}
+
 // The first rank's choices hold for all, since another kind of processor could round a logit otherwise.
 static bool sample_step(Generator *g, Sequence *const *batch) {
-    int64_t vocabulary = shape_last(g->decode->program->results.items[0].tensor.shape);
     for (int64_t i = 0; i < g->batch; i++)
-        if (g->positions[i] >= 0)
-            g->samples[i] = sample_token(
-                (const float *)g->decode->results[0] + i * vocabulary, (int32_t)vocabulary,
-                g->options->sampling,
-                (double)(hash_combine(batch[i]->stream, (uint64_t)batch[i]->made) >> 11) * 0x1p-53,
-                g->candidates);
+        if (g->positions[i] >= 0) g->samples[i] = sample_for(g, i, batch[i]);
     return ranks_broadcast(g->engine->device->ranks, g->samples, g->batch * (int64_t)sizeof(Sample),
                            g->error);
 }
@@ -249,6 +298,11 @@ static bool keep_sample(Generator *g, Sequence *sequence, Sample sample, int32_t
     if (out->mask) out->mask[at] = true;
     bool is_cut = position + 1 == g->capacity && g->capacity < g->most_length;
     sequence->has_ended = is_stop(g, sample.token) || sequence->made == out->max_tokens || is_cut;
+    Listener listener = g->options->listener;
+    if (!listener.on_token) return true;
+    int64_t is_enough = listener.on_token(listener.context, (size_t)sequence->row, sample.token) != 0;
+    if (!ranks_largest(g->engine->device->ranks, &is_enough, g->error)) return false;
+    sequence->has_ended |= is_enough != 0;
     return true;
 }
 
@@ -257,6 +311,9 @@ static bool decode_batch(Generator *g, Sequence *const *batch, int64_t count) {
         g->tokens[i] = i < count ? batch[i]->text.tokens[batch[i]->text.length - 1] : 0;
         g->positions[i] = i < count ? (int32_t)batch[i]->text.length - 1 : -1;
     }
+    if (g->seen) memset(g->seen, 0, (size_t)(g->batch * vocabulary_of(g)));
+    for (int64_t i = 0; g->seen && i < count; i++)
+        for (int64_t t = 0; t < batch[i]->text.length; t++) mark_seen(g, i, batch[i]->text.tokens[t]);
     for (int64_t running = count; running;) {
         if (!run_step(g, g->decode) || !sample_step(g, batch)) return false;
         for (int64_t i = 0; i < count; i++) {
@@ -276,7 +333,8 @@ static bool run_batches(Generator *g) {
     for (int64_t first = 0; first < g->running.count; first += g->batch) {
         int64_t count = min64(g->batch, g->running.count - first);
         Sequence *const *batch = g->running.items + first;
-        if (!device_clear(g->engine->device, SPACE_CACHE, g->decode->program->cache_bytes, g->error) ||
+        if ((!g->cached &&
+             !device_clear(g->engine->device, SPACE_CACHE, g->decode->program->cache_bytes, g->error)) ||
             (g->prefill && !prefill(g, batch, count)) || !decode_batch(g, batch, count))
             return false;
     }
@@ -324,9 +382,19 @@ static bool run_stages(Generator *g) {
     return (!refill || run_stage(g, 0, refill)) && run_stage(g, refill ? refill + 1 : 0, INT64_MAX);
 }
 
+// The last token has been sampled, but not read.
+static void keep_cache(Generator *g, KeptCache *kept) {
+    Prompt text = text_so_far(g, g->sequences);
+    arena_free(&kept->arena);
+    *kept =
+        (KeptCache){.decode = g->decode, .device_changes = g->engine->device->changes, .reused = g->cached};
+    for (int64_t i = 0; i < text.length - 1; i++) VEC_PUSH(&kept->arena, kept->tokens, text.tokens[i]);
+}
+
 bool generate(Engine *engine, const GenerateOptions *options, Completions *completions, Error *error) {
     Generator g = {.engine = engine, options, completions, error};
     bool ok = check_options(&g) && (!options->prompts.count || run_stages(&g));
+    if (ok && options->kept) keep_cache(&g, options->kept);
     arena_free(&g.arena);
     return ok;
 }

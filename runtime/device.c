@@ -36,6 +36,7 @@ Executable *device_load(Device *device, const Program *program, Error *error) {
         NEW_ARRAY(&executable->arena, char *, program->inputs.count);
     executable->results = NEW_ARRAY(&executable->arena, char *, program->results.count);
     VEC_PUSH(&device->arena, device->loaded, executable);
+    device->changes++;
     return device->kind->load(device, executable, error) ? executable : NULL;
 }
 
@@ -55,6 +56,7 @@ static void write_settings(const Executable *executable, const StepSettings *ste
 bool device_run(Device *device, Executable *executable, const StepSettings *settings, bool again,
                 Error *error) {
     write_settings(executable, settings);
+    device->changes++;
     bool ok = device->kind->run(device, executable, again, error);
     executable->timed_runs += executable->seconds != NULL;
     device->errand = (Errand){0};
@@ -77,6 +79,7 @@ double executable_scalar(const Executable *executable, int result) {
 }
 
 bool device_clear(Device *device, Space space, int64_t bytes, Error *error) {
+    device->changes++;
     return device->kind->clear(device, space, bytes, error);
 }
 
@@ -85,6 +88,7 @@ const char *device_read(Device *device, Space space, int64_t offset, int64_t byt
 }
 
 char *device_write(Device *device, Space space, int64_t offset, int64_t bytes, Error *error) {
+    device->changes++;
     return device->kind->borrow(device, space, offset, bytes, false, error);
 }
 

@@ -48,7 +48,8 @@ struct Device {
     Ranks *ranks;      // NULL for a process on its own
     bool left_in_step; // every rank has finished, so closing may wait for the others
     Sink warnings;
-    Errand errand; // the next run may take it
+    Errand errand;   // the next run may take it
+    int64_t changes; // counts all that may have changed its stores
     Arena arena;
     VEC(Executable *) loaded;
     void *own; // the kind's

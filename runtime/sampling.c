@@ -94,6 +94,16 @@ static double keep_up_to(const Candidate *sorted, int32_t *count, double mass) {
     return sum;
 }
 
+// Returns what the rest weigh.
+static double drop_lighter(Candidate *all, int32_t count, double least) {
+    double sum = 0;
+    for (int32_t i = 0; i < count; i++) {
+        if (all[i].weight < least) all[i].weight = 0;
+        sum += all[i].weight;
+    }
+    return sum;
+}
+
 static int32_t draw(Candidate *all, int32_t count, double total, Sampling sampling, double uniform) {
     if (sampling.top_k) {
         count = (int32_t)min64(sort_front(all, count, sampling.top_k, INFINITY), sampling.top_k);
@@ -103,6 +113,7 @@ static int32_t draw(Candidate *all, int32_t count, double total, Sampling sampli
         count = sort_front(all, count, count, sampling.top_p * total);
         total = keep_up_to(all, &count, sampling.top_p * total);
     }
+    if (sampling.min_p > 0) total = drop_lighter(all, count, sampling.min_p);
     int32_t chosen = 0;
     double left = uniform * total;
     for (int32_t i = 0; i < count && left >= 0; i++) {
@@ -123,4 +134,17 @@ Sample sample_token(const float *logits, int32_t count, Sampling sampling, doubl
                  sampling.temperature == 1 ? total : weigh(logits, count, peak, sampling.temperature, room),
                  sampling, uniform);
     return (Sample){token, (float)(logits[token] - peak - log(total))};
+}
+
+Sample sample_with_penalty(const float *logits, int32_t count, Sampling sampling, Repetition repetition,
+                           double uniform, Candidate *room) {
+    Sample best = sample_token(logits, count, (Sampling){.top_p = 1}, 0, room);
+    if (best.token < 0) return best;
+    float penalty = (float)repetition.penalty;
+    memcpy(repetition.room, logits, (size_t)count * sizeof *logits);
+    for (int32_t i = 0; i < count; i++)
+        if (repetition.seen[i])
+            repetition.room[i] = logits[i] < 0 ? logits[i] * penalty : logits[i] / penalty;
+    int32_t token = sample_token(repetition.room, count, sampling, uniform, room).token;
+    return token < 0 ? (Sample){-1} : (Sample){token, best.logprob + (logits[token] - logits[best.token])};
 }
