@@ -85,6 +85,8 @@ MUST_USE bool outside_training(tpcc_context *context, const char *function);
 // run.c
 // The input's place in the model, or -1.
 int find_input(tpcc_plan *plan, const char *name);
+// With the dims of the bound inputs.
+Request request_for(const tpcc_plan *plan, Goal goal);
 // Adds the dims of the bound inputs to the request, loads that program, and copies them into it.
 Executable *load_bound_batch(tpcc_plan *plan, Request *request);
 typedef VEC(tpcc_score) ScoreList;

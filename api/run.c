@@ -53,7 +53,7 @@ tpcc_status tpcc_bind(tpcc_plan *plan, const tpcc_tensor *input) {
 
 // The latest binding has the last word on a dim. An input that is needed and disagrees is caught when it is
 // read.
-static Request request_for(const tpcc_plan *plan, Goal goal) {
+Request request_for(const tpcc_plan *plan, Goal goal) {
     Arena *arena = &plan->context->scratch;
     const Signature *signature = signature_of(plan);
     Request request = {goal};

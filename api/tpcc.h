@@ -53,9 +53,10 @@ int tpcc_rank(const tpcc_context *context);
 // Writes the model file for a Hugging Face folder, or for the JSON of a Keras model. The flag is --loss.
 tpcc_status tpcc_import(tpcc_context *context, const char *folder, const char *const *flags,
                         const char *model_path);
-// Opens a model or a plan file, with the flags of `tpcc compile`, and --lr, --warmup, --schedule,
-// --weight-decay, --steps and --seed. Kernels are compiled when a call first needs them. The first plan's
-// parameters become the context's, and later plans share them by name.
+// Opens a model or a plan file, with the flags of `tpcc compile`, those of the learning rate,
+// --weight-decay, --steps and --seed. Its --weights load nothing, and only imply the --lora flags of
+// adapters. Kernels are compiled when a call first needs them. The first plan's parameters become the
+// context's, and later plans share them by name.
 tpcc_status tpcc_compile(tpcc_context *context, const char *path, const char *const *flags, tpcc_plan **plan);
 // Writes a plan file with all that has been compiled so far, and what `tpcc compile` would.
 tpcc_status tpcc_save_plan(tpcc_plan *plan, const char *path);
@@ -137,6 +138,28 @@ tpcc_status tpcc_set_lr(tpcc_plan *plan, double lr);
 // Replaces --steps: a decaying schedule then ends after this many more.
 tpcc_status tpcc_set_steps_left(tpcc_plan *plan, int64_t steps);
 
+// The value of one of the model's dims, without the bindings.
+tpcc_status tpcc_dim(tpcc_plan *plan, const char *name, double *value);
+
+// Of the fullest rank.
+typedef struct {
+    int64_t bytes; // weights and optimizer state included
+    double flops;
+} tpcc_cost;
+// What tpcc_step would take with the shapes that are bound. It compiles no kernel, reads no data and passes
+// over
+// --memory-limit.
+tpcc_status tpcc_estimate(tpcc_plan *plan, tpcc_cost *cost);
+
+typedef struct {
+    int64_t free_bytes;    // the least that any rank has for a step
+    double flops_a_second; // this rank's measured ceiling, in the plan's precision
+    int is_gpu;
+    int bf16_is_faster; // than f32
+} tpcc_machine;
+// Call it before tpcc_load, since on a CPU loaded weights are no longer free memory.
+tpcc_status tpcc_survey(tpcc_plan *plan, tpcc_machine *machine);
+
 typedef struct {
     const char *name;
     double value;
@@ -191,6 +214,8 @@ typedef struct {
 // goes on from the context's weights and optimizer state, unless --resume finds a checkpoint. With -o it
 // saves, also before it returns TPCC_STOPPED. `training` may be NULL.
 tpcc_status tpcc_train(tpcc_plan *plan, const char *const *flags, const tpcc_training *training);
+// The row that bind_rows will be given at that place of a shuffled epoch, or -1 if there is no such place.
+int64_t tpcc_shuffled_row(uint64_t seed, int64_t epoch, int64_t place, int64_t rows);
 
 typedef struct {
     const int32_t *tokens;

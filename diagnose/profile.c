@@ -79,6 +79,11 @@ static double measure_fma_peak(const Engine *engine, Error *error) {
     return (double)PEAK_FLOPS * threads / best_seconds(engine, program, error) * ok;
 }
 
+double arithmetic_ceiling(const Engine *engine, Error *error) {
+    return engine->target.kind == TARGET_CPU ? measure_fma_peak(engine, error)
+                                             : exercise_fully(engine, MULTIPLYING, error);
+}
+
 bool finish_profile(Engine *engine, Profile *profile, Error *error) {
     const Executable *longest = NULL;
     double most = 0;
@@ -95,8 +100,7 @@ bool finish_profile(Engine *engine, Profile *profile, Error *error) {
         (Profile){longest->program, NEW_ARRAY(&engine->plan.arena, double, longest->program->launches.count)};
     for (int i = 0; i < longest->program->launches.count; i++)
         profile->seconds[i] = longest->seconds[i] / (double)longest->timed_runs;
-    profile->ceilings.flops = engine->target.kind == TARGET_CPU ? measure_fma_peak(engine, error)
-                                                                : exercise_fully(engine, MULTIPLYING, error);
+    profile->ceilings.flops = arithmetic_ceiling(engine, error);
     for (Exercise kind = READING; kind <= UPDATING && !error->status; kind++)
         profile->ceilings.bytes = fmax(profile->ceilings.bytes, exercise_fully(engine, kind, error));
     return !error->status;

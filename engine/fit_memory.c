@@ -7,6 +7,7 @@ typedef struct {
     MemoryChoices choices;
     Footprint need; // its total is INT64_MAX if the model cannot be divided so
     Error refusal;
+    double flops;
 } Attempt;
 
 // Of the first rank, which has the largest shares, so that every rank chooses alike.
@@ -21,8 +22,12 @@ static Attempt measure(const Engine *engine, Model *model, Goal goal, MemoryChoi
     context.memory = choices;
     context.only_sizes = true;
     Fusion *fusion = run_pipeline(model->builder.graph, &context);
-    if (fusion && emit_program(fusion, engine->target, &context, program))
+    if (fusion && emit_program(fusion, engine->target, &context, program)) {
         attempt.need = program_footprint(program, engine->device->threads);
+        for (int i = 0; i < program->launches.count; i++)
+            attempt.flops +=
+                (double)launch_kernel(program, i)->flops * (double)program->launches.items[i].turns;
+    }
     fusion_free(fusion);
     program_free(program);
     signature->mesh.rank = rank;
@@ -184,4 +189,15 @@ bool fit_memory(const Engine *engine, Model *model, Goal goal, MemoryChoices *ch
     else if (least.need.total > engine->how.memory_limit)
         refuse(engine, model, goal, &least, error);
     return least.need.total <= engine->how.memory_limit;
+}
+
+bool estimate_step(Engine *engine, const Request *request, StepCost *cost, Error *error) {
+    Model *model = engine_lower(engine, request, error);
+    if (!model) return false;
+    MemoryChoices choices = engine_pass_context(engine, model, request->goal, error).memory;
+    Attempt attempt = measure(engine, model, request->goal, choices);
+    model_free(model);
+    *cost = (StepCost){attempt.need.total, attempt.flops};
+    if (attempt.refusal.status) *error = attempt.refusal;
+    return !error->status;
 }

@@ -35,6 +35,8 @@ typedef struct {
     char *(*borrow)(Device *device, Space space, int64_t offset, int64_t bytes, bool read, Error *error);
     bool (*write_back)(Device *device, Error *error); // optional
     bool (*close)(Device *device);
+    // What this rank's next program could take, asked before the weights are filled.
+    bool (*room)(Device *device, int64_t *bytes, Error *error);
 } DeviceKind;
 
 extern const DeviceKind cpu_device, cuda_device;

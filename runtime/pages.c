@@ -39,12 +39,22 @@ static int64_t kernel_figure(const char *path, const char *label) {
     return figure;
 }
 
+// Or 0 if there is none.
+static int64_t container_limit(void) {
+    int64_t limit = kernel_figure("/sys/fs/cgroup/memory.max", "");
+    return limit ? limit : kernel_figure("/sys/fs/cgroup/memory/memory.limit_in_bytes", "");
+}
+
+int64_t free_memory(void) {
+    int64_t available = kernel_figure("/proc/meminfo", "MemAvailable:") * 1024, limit = container_limit();
+    if (!available) available = machine_memory();
+    return limit ? min64(available, limit - kernel_figure("/sys/fs/cgroup/memory.stat", "anon ")) : available;
+}
+
 int64_t machine_memory(void) {
     struct sysinfo machine;
     if (sysinfo(&machine)) return INT64_MAX;
-    int64_t memory = (int64_t)machine.totalram * machine.mem_unit,
-            limit = kernel_figure("/sys/fs/cgroup/memory.max", "");
-    if (!limit) limit = kernel_figure("/sys/fs/cgroup/memory/memory.limit_in_bytes", "");
+    int64_t memory = (int64_t)machine.totalram * machine.mem_unit, limit = container_limit();
     return (limit ? min64(limit, memory) : memory) + (int64_t)machine.totalswap * machine.mem_unit;
 }
 

@@ -15,5 +15,7 @@ MUST_USE bool pages_reserve(Pages *pages, int64_t bytes, const char *what, Error
 void pages_free(Pages *pages);
 // Memory and swap, or the limit of this process's control group if that is lower.
 int64_t machine_memory(void);
+// What could be taken now, without swapping.
+int64_t free_memory(void);
 // The most that this process has had in memory.
 int64_t peak_resident_bytes(void);

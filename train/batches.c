@@ -43,9 +43,17 @@ bool batches_load_last(Batches *batches, int64_t row, Error *error) {
     return batches->maker.make || feeder_program(&batches->feeder, last_count, error);
 }
 
+static uint64_t order_of_epoch(uint64_t seed, int64_t epoch) {
+    return hash_combine(random_stream(seed, "shuffle"), (uint64_t)epoch);
+}
+
+int64_t shuffled_row(uint64_t seed, int64_t epoch, int64_t place, int64_t rows) {
+    return shuffled_index(place, rows, order_of_epoch(seed, epoch));
+}
+
 static void choose_rows(const Batches *batches, Place place, int64_t count, int64_t *rows) {
     const Buckets *buckets = &batches->feeder.buckets;
-    uint64_t order = hash_combine(random_stream(place.seed, "shuffle"), (uint64_t)place.epoch);
+    uint64_t order = order_of_epoch(place.seed, place.epoch);
     if (place.shuffled && buckets->dim) {
         shuffle_by_length(buckets, batches->batch, order, place.row, count, rows);
         return;

@@ -31,6 +31,9 @@ typedef struct {
     uint64_t seed;
 } Place;
 
+// The row at that place of a shuffled epoch, unless rows are sorted by length.
+int64_t shuffled_row(uint64_t seed, int64_t epoch, int64_t place, int64_t rows);
+
 typedef struct {
     Arena arena;
     Engine *engine;

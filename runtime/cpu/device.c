@@ -212,4 +212,9 @@ static bool close_cpu(Device *device) {
     return true;
 }
 
-const DeviceKind cpu_device = {load, run, clear, borrow, .close = close_cpu};
+static bool room(Device *device, int64_t *bytes, Error *error) {
+    *bytes = free_memory() / (device->ranks ? max64(find_task().local_size, 1) : 1);
+    return true;
+}
+
+const DeviceKind cpu_device = {load, run, clear, borrow, .close = close_cpu, .room = room};

@@ -230,4 +230,9 @@ static bool close_gpu(Device *device) {
     return true;
 }
 
-const DeviceKind cuda_device = {load, run, clear, borrow, write_back, close_gpu};
+static bool room(Device *device, int64_t *bytes, Error *error) {
+    Gpu *gpu = enter(device, error);
+    return gpu && room_for_any_program(gpu, bytes);
+}
+
+const DeviceKind cuda_device = {load, run, clear, borrow, write_back, close_gpu, room};

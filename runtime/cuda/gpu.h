@@ -100,6 +100,7 @@ void nccl_close(Gpu *gpu);
 
 // Fails, with the figures, unless the program fits along with what the libraries will take for it.
 MUST_USE bool has_room(Gpu *gpu, const Program *program);
+MUST_USE bool room_for_any_program(Gpu *gpu, int64_t *bytes);
 
 MUST_USE bool step_load_kernels(Gpu *gpu, Executable *executable);
 // Resolves the program's addresses, and captures its step as a graph. Call it again when a space has moved.

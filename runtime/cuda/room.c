@@ -48,3 +48,13 @@ bool has_room(Gpu *gpu, const Program *program) {
                  phrase_bytes((int64_t)total).text, gpu->driver.name, phrase_bytes(kept_back).text);
     return false;
 }
+
+bool room_for_any_program(Gpu *gpu, int64_t *bytes) {
+    size_t free, total;
+    if (!CALL(gpu, memory_info, &free, &total)) return false;
+    *bytes = (int64_t)free - LAZY_KERNEL_BYTES;
+    for (int space = 0; space < SPACE_COUNT; space++) *bytes += gpu->shared[space].bytes;
+    for (int peers = 0; peers < PEERS_COUNT; peers++)
+        if (gpu->communicators[peers] && !gpu->connected[peers]) *bytes -= COMMUNICATOR_BYTES;
+    return true;
+}
