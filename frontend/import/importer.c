@@ -5,7 +5,7 @@
 
 #include "base/embedded.h"
 
-const char *const imported_loss_names[] = {"cross-entropy", "grpo", NULL};
+const char *const imported_loss_names[] = {"cross-entropy", "grpo", "sft", "dpo", NULL};
 
 static Json parsed(Importer *im, const char *name, Bytes text) {
     const Json *value = json_parse(&im->arena, name, text, &(Error){0});
@@ -172,6 +172,7 @@ static Json all_nodes(Importer *im, const Json *task, const CheckpointFacts *fac
                                 : arena_format(arena, "%s%s", facts->prefix, im->family->embedding);
     Json nodes = *json_get(task, "first_nodes");
     add_body(im, &nodes, facts->prefix, embedding);
+    json_append_all(arena, &nodes, json_get(task, "before_head"));
     if (!own_head) json_append(arena, &nodes, language_head(im, tied ? embedding : NULL, head));
     json_append_all(arena, &nodes, own_head ? own_head : family_part(im, "after_head"));
     json_append_all(arena, &nodes, json_get(task, "nodes"));
@@ -214,7 +215,8 @@ static Json assemble(Importer *im, const Json *task, const CheckpointFacts *fact
     json_set(arena, &model, "loss", json_string("loss"));
     if (json_get(task, "metrics")) json_set(arena, &model, "metrics", *json_get(task, "metrics"));
     json_set(arena, &model, "train", *family_part(im, "train"));
-    if (!json_get(task, "head")) json_set(arena, &model, "generate", generation_settings(im, facts));
+    if (!json_get(task, "head") && !json_get(task, "before_head"))
+        json_set(arena, &model, "generate", generation_settings(im, facts));
     return model;
 }
 

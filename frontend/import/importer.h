@@ -12,7 +12,7 @@ typedef struct {
     const Json *generation_config;                                                 // may be NULL
 } CheckpointFacts;
 
-typedef enum { LOSS_CROSS_ENTROPY, LOSS_GRPO } ImportedLoss;
+typedef enum { LOSS_CROSS_ENTROPY, LOSS_GRPO, LOSS_SFT, LOSS_DPO } ImportedLoss;
 extern const char *const imported_loss_names[];
 
 // The head's module, beside a body that has that prefix.
