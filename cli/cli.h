@@ -14,6 +14,17 @@ typedef struct {
 
 extern const Command commands[COMMAND_COUNT];
 
+typedef struct {
+    const char *name, *summary;
+} TextCommand;
+
+// A row with no name ends it.
+extern const TextCommand text_commands[];
+// Runs that command of the Python package in this process's place. It returns only if it cannot.
+MUST_USE bool hand_to_python(const char *command, const char *const *words, Error *error);
+
+// Whether --prompt has text for a model that has a tokenizer beside its weights.
+bool needs_tokenizer(Engine *engine, Arguments *arguments);
 MUST_USE bool generate_completions(Engine *engine, Arguments *arguments, Text *out, Error *error);
 MUST_USE bool evaluate_file(Engine *engine, Arguments *arguments, Text *out, Error *error);
 MUST_USE bool inspect_plan(Engine *engine, Arguments *arguments, Text *out, Error *error);

@@ -26,7 +26,9 @@ static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments
     Engine engine;
     Text out = {0};
     bool ok = engine_open(&engine, &options, error) && guard_inputs(arguments, &engine, error);
-    if (ok && options.will_run && engine_needs_ranks(&engine))
+    if (ok && needs_tokenizer(&engine, arguments))
+        ok = hand_to_python(commands[GENERATE].name, arguments->words, error);
+    else if (ok && options.will_run && engine_needs_ranks(&engine))
         ok = launch_ranks(mesh_size(engine.device->mesh), arguments, error);
     else
         ok = ok && action(&engine, arguments, &out, error) && finish_dumps(&dumps, error);

@@ -31,8 +31,8 @@ static bool add_prompt(Reader *r, const char *text, bool as_text, const char *wh
     Arena *arena = &r->arguments->arena;
     Tokens tokens = {0};
     if (as_text && !r->byte_level)
-        return FAIL(r->error,
-                    "--prompt takes text only for a model of bytes; give this one ids, with --tokens");
+        return FAIL(r->error, "--prompt takes text only for a model of bytes, or with a tokenizer.json in "
+                              "--weights; give this one ids, with --tokens");
     for (const char *c = text; as_text && *c; c++) VEC_PUSH(arena, tokens, (unsigned char)*c);
     if (!as_text && !parse_ids(text, where, arena, &tokens, r->error)) return false;
     int64_t samples = max64(r->arguments->samples, 1);
@@ -137,11 +137,27 @@ static bool read_options(Reader *r, Tokens *stop, GenerateOptions *options) {
     return true;
 }
 
+static bool is_of_bytes(const Model *model) {
+    const Node *logits = model_value(model, "logits");
+    int64_t vocabulary = logits ? shape_last(logits->shape) : BYTE_VOCABULARY;
+    return vocabulary >= ASCII_VOCABULARY && vocabulary <= BYTE_VOCABULARY;
+}
+
+bool needs_tokenizer(Engine *engine, Arguments *arguments) {
+    const Strings *weights = &arguments->train.weights;
+    bool has_tokenizer = false;
+    for (int i = 0; i < weights->count; i++)
+        has_tokenizer |= path_exists(path_join(&arguments->arena, weights->items[i], "tokenizer.json"));
+    if (!arguments->prompts.count || !has_tokenizer || engine->device->ranks) return false;
+    Model *model = engine_lower(engine, &(Request){GOAL_FORWARD}, &(Error){0});
+    bool needs = model && !is_of_bytes(model);
+    model_free(model);
+    return needs;
+}
+
 bool generate_completions(Engine *engine, Arguments *arguments, Text *out, Error *error) {
     if (!engine_settle(engine, error)) return false;
-    const Node *logits = model_value(engine->resident, "logits");
-    int64_t vocabulary = logits ? shape_last(logits->shape) : BYTE_VOCABULARY;
-    Reader r = {arguments, error, vocabulary >= ASCII_VOCABULARY && vocabulary <= BYTE_VOCABULARY};
+    Reader r = {arguments, error, is_of_bytes(engine->resident)};
     Tokens stop = {0};
     GenerateOptions options;
     WeightSource weights = weight_source(arguments);

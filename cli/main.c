@@ -13,6 +13,7 @@ static bool find_command(const char *name, CommandId *id, Error *error) {
         if (!strcmp(commands[*id].name, name)) return true;
         suggest(&near, commands[*id].name);
     }
+    for (const TextCommand *command = text_commands; command->name; command++) suggest(&near, command->name);
     return FAIL(error, "unknown command '%s'%s", name,
                 near.best ? did_you_mean(&near).text : "; see tpcc --help");
 }
@@ -20,11 +21,15 @@ static bool find_command(const char *name, CommandId *id, Error *error) {
 static void print_overview(Text *out) {
     text_put(out, "tpcc compiles a model, written as a JSON graph, into a fused native training "
                   "step.\n\nusage: tpcc COMMAND [ARGUMENTS]\n\n");
+    for (const TextCommand *command = text_commands; command->name; command++)
+        text_printf(out, "  %-9s %s\n", command->name, command->summary);
+    text_put(out, "\n");
     for (int i = 0; i < COMMAND_COUNT; i++)
         text_printf(out, "  %-9s %s\n", commands[i].name, commands[i].summary);
     text_put(
         out,
-        "\nRun `tpcc COMMAND --help` for its flags. To start:\n"
+        "\nThe first three come with the Python package. Run `tpcc COMMAND --help` for its flags. To start:\n"
+        "  tpcc tune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora all-linear -o run\n"
         "  tpcc train models/gpt-mini.json --data notes.txt --steps 500 --lr 0.002 -o run\n\n"
         "Kernels are cached in $TPCC_CACHE_DIR (default ~/.cache/tpcc), and compiled with $TPCC_CC (default "
         "cc).\n"
@@ -50,6 +55,11 @@ static bool dispatch(char **words, Text *out, Error *error) {
         print_overview(out);
         return true;
     }
+    for (const TextCommand *command = text_commands; command->name; command++)
+        if (!strcmp(command->name, words[help]))
+            return hand_to_python(
+                command->name, help ? (const char *const[]){"--help", NULL} : (const char *const *)words + 1,
+                error);
     if (!find_command(words[help], &id, error)) return false;
     Arguments arguments = {.help = true};
     const Command *command = &commands[id];

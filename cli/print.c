@@ -158,6 +158,10 @@ static void print_man(Text *out) {
     text_put(out, ".TH TPCC 1 \"\" \"tpcc " TPCC_VERSION
                   "\"\n.SH NAME\ntpcc \\- compile a model into a fused native training step\n"
                   ".SH SYNOPSIS\n.B tpcc\n.I COMMAND\n[\\fIARGUMENTS\\fP]\n.SH COMMANDS");
+    for (const TextCommand *command = text_commands; command->name; command++) {
+        text_printf(out, "\n.SS tpcc %s", command->name);
+        put_roff(out, "\nFrom the Python package, which has its --help: ", command->summary);
+    }
     for (CommandId id = 0; id < COMMAND_COUNT; id++) {
         Text shared = {0};
         const Flag *flag;
@@ -186,6 +190,8 @@ static void print_completion(Text *out) {
                   "  case $COMP_CWORD:${COMP_WORDS[1]}:${COMP_WORDS[COMP_CWORD - 1]} in\n    1:*) "
                   "words='--help --version");
     for (CommandId id = 0; id < COMMAND_COUNT; id++) text_printf(out, " %s", commands[id].name);
+    for (const TextCommand *command = text_commands; command->name; command++)
+        text_printf(out, " %s", command->name);
     text_put(out, "' ;;\n    2:print:*) words='schema ops man completion' ;;\n");
     for (CommandId id = 0; id < COMMAND_COUNT; id++) {
         const Flag *flag;
