@@ -125,6 +125,22 @@ bool copy_hugging_face_files(const Strings *sources, const char *folder, Error *
     return ok;
 }
 
+HuggingFaceFiles files_noted_in(const char *data_path, Arena *arena) {
+    static const char *const noted[] = {"chat_template.jinja", "generation_config.json"};
+    HuggingFaceFiles files = {0};
+    if (!data_path || path_is_folder(data_path)) return files;
+    TensorFile data;
+    bool opened = tensor_file_open(&data, data_path, AS_SHARD, &(Error){0});
+    for (int i = 0; opened && i < COUNT_OF(noted); i++) {
+        const char *text = json_get_string(data.metadata, arena_format(&data.arena, "file/%s", noted[i]));
+        if (text)
+            VEC_PUSH(arena, files,
+                     (HuggingFaceFile){noted[i], .contents = {arena_string(arena, text), strlen(text)}});
+    }
+    tensor_file_close(&data);
+    return files;
+}
+
 // A stored copy of a tied head would be out of date.
 static bool is_of_other_tower(const StoredTensor *tensor, const Signature *signature) {
     return !strstr(tensor->name, "language_model.") && !strstr(tensor->name, "lm_head.") &&

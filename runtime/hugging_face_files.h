@@ -19,6 +19,9 @@ MUST_USE bool read_hugging_face_files(const Strings *sources, Arena *arena, Hugg
 MUST_USE bool write_hugging_face_files(const HuggingFaceFiles *files, const char *folder, Error *error);
 // Does both.
 MUST_USE bool copy_hugging_face_files(const Strings *sources, const char *folder, Error *error);
+// Those that a data file carries in its metadata: the chat template that made it, and the stop tokens that go
+// with that.
+HuggingFaceFiles files_noted_in(const char *data_path, Arena *arena);
 // If that folder has a multimodal config: its tensors that are not the model's, such as a vision tower's.
 // transformers would otherwise load the saved folder with those at random. Close `file` afterwards.
 StoredTensors find_other_towers(const Strings *sources, const Signature *signature, TensorFile *file);

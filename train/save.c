@@ -12,7 +12,7 @@ static Strings sources_of_towers(const Trainer *t, Arena *arena) {
     return sources;
 }
 
-static bool save_weights(Trainer *t, const char *folder, Arena *scratch) {
+static bool write_weights(Trainer *t, const char *folder, Arena *scratch) {
     const TrainHooks *hooks = &t->job->hooks;
     if (hooks->save_weights) return hooks->save_weights(hooks->context, folder, &t->base);
     bool leads = engine_leads(t->engine);
@@ -21,6 +21,12 @@ static bool save_weights(Trainer *t, const char *folder, Arena *scratch) {
            weights_write(signature_of_run(t), t->engine->device, &sources, &t->base, &(TensorWriter){0},
                          path_join(scratch, folder, WEIGHTS_NAME), t->error) &&
            (!leads || copy_hugging_face_files(&t->options->weights, folder, t->error));
+}
+
+static bool save_weights(Trainer *t, const char *folder, Arena *scratch) {
+    bool adds_files = t->files_of_data.count && engine_leads(t->engine);
+    return write_weights(t, folder, scratch) &&
+           (!adds_files || write_hugging_face_files(&t->files_of_data, folder, t->error));
 }
 
 static bool take_earlier_runs_place(Trainer *t) {

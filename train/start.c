@@ -79,6 +79,7 @@ static bool open_data(Trainer *t) {
     if (!batches_open(&t->batches, t->engine, &t->job->data, (Request){GOAL_TRAIN}, t->error)) return false;
     if (t->options->profile && t->options->steps == 1) executable_start_timing(t->batches.feeder.full);
     name_values(t);
+    t->files_of_data = files_noted_in(t->job->data.path, &t->arena);
     t->progress.facts.base_weights = t->engine->weights;
     bool notes_facts = t->options->folder && engine_leads(t->engine);
     return !notes_facts || gather_facts(&t->batches, &t->arena, &t->progress.facts, t->error);

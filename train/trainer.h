@@ -23,7 +23,8 @@ typedef struct {
 
     RunFolder folder; // the leader's
     TrainLog log;
-    Base base; // empty without --adapters-only
+    HuggingFaceFiles files_of_data; // saved with the weights
+    Base base;                      // empty without --adapters-only
     const char *checkpoint;
     bool replaces_run; // until its first save
     double saved_at;
