@@ -7,15 +7,18 @@ several times slower.
 
 import argparse
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from compare import spread
-from huggingface_hub import snapshot_download
 from peers.in_llama_cpp import FORMATS, Decoder, write_gguf
 from tokenizers import Tokenizer
 from workloads import ROOT, figures, run
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "python"))
+from tpcc.hub import locate
 
 TEXT = "Here is a long story about a lighthouse keeper and the storm that changed her life."
 TOGETHER = 16
@@ -54,9 +57,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--tpcc", type=Path, default=ROOT / "build" / "tpcc")
     args = parser.parse_args()
-    checkpoint = snapshot_download(
-        args.model, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"
-    )
+    checkpoint = str(locate(args.model))
     print(
         f"| weights | tokens a second | over llama.cpp (range) | {TOGETHER} prompts over one | same tokens |"
     )

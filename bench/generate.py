@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "python"))
-from compare_transformers import TPCC, Setup, find_weights, greedy_tokens, load_model
+from compare_transformers import TPCC, Setup, greedy_tokens, load_model
+from tpcc.hub import locate
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 PROMPT = torch.arange(1000, 1016)
@@ -29,7 +30,7 @@ def read_bandwidth() -> float:
 
 
 def measure(name: str, tokens: int, rounds: int, scratch: Path) -> str:
-    weights = find_weights(name)
+    weights = locate(name)
     setup, model = Setup(TPCC, weights, scratch, {}), load_model(weights)
     flags = [
         f"--tokens={PROMPT.tolist()}",

@@ -7,6 +7,7 @@ On a processor with no bf16 instructions, PyTorch takes minutes for a bf16 step,
 
 import argparse
 import json
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,9 +15,11 @@ from typing import Any
 
 import numpy as np
 from compare import Peer, loss_gap, median, spread
-from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 from workloads import ROOT, figures, run
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "python"))
+from tpcc.hub import locate
 
 LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 CHECKED_STEPS, TIMED_STEPS = 3, 3
@@ -24,7 +27,7 @@ CHECKED_STEPS, TIMED_STEPS = 3, 3
 
 def prepare(args: argparse.Namespace, folder: Path) -> tuple[list[object], list[float]]:
     """Writes what peft needs into the folder. Returns tpcc's arguments, and its first losses."""
-    base = snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
+    base = str(locate(args.model))
     run(args.tpcc, "import", base, "-o", folder / "model.json")
     lora = {"base": base, "r": args.rank, "lora_alpha": 2 * args.rank, "target_modules": LAYERS}
     (folder / "lora.json").write_text(json.dumps(lora))

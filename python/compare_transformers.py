@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
+from tpcc.hub import locate
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
@@ -66,13 +66,6 @@ def call(*command: object) -> str:
     return subprocess.run(
         [str(word) for word in command], check=True, stdout=subprocess.PIPE, text=True
     ).stdout
-
-
-def find_weights(name: str) -> Path:
-    wanted = ["*config.json", "model*.safetensors*", "tokenizer.json", "vocab.json", "merges.txt", "*.jinja"]
-    return Path(
-        name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
-    )
 
 
 def load_model(weights: Path, kind: Any = AutoModelForCausalLM) -> PreTrainedModel:
@@ -264,7 +257,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--tpcc", type=Path, default=TPCC)
     args = parser.parse_args()
-    weights = find_weights(args.model)
+    weights = locate(args.model)
     with tempfile.TemporaryDirectory() as folder:
         data = make_data(weights, args.text, args.conversations, Path(folder) / "made")
         setup, model = Setup(args.tpcc, weights, Path(folder), data), load_model(weights)

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from tpcc.errors import BadInputError
 from tpcc.flags import Trait, as_flags, keywords_with, step_keywords
+from tpcc.hub import locate
 from tpcc.model import Model, Source
 from tpcc.ranks import Ranks, is_launched
 from tpcc.saving import CONFIG, MODEL, TOKENIZER, Settings, read_settings
@@ -18,37 +19,6 @@ from tpcc.session import Session
 from tpcc.text import TokenizerSource
 
 PathLike = str | os.PathLike[str]
-HUB_FILES = [
-    "config.json",
-    "generation_config.json",
-    "model*.safetensors*",
-    "*token*.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-]
-
-
-def locate(model: PathLike) -> Path:
-    """What is no path, but looks like OWNER/NAME or NAME, is fetched from the Hugging Face Hub."""
-    path = Path(model).expanduser()
-    if path.exists():
-        return path.resolve()
-    if (
-        not isinstance(model, str)
-        or model.startswith(("/", ".", "~"))
-        or model.count("/") > 1
-        or path.suffix in (".json", ".plan")
-    ):
-        raise BadInputError(f"{model} does not exist")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, allow_patterns=HUB_FILES))
-    except Exception as error:  # its kinds vary with the version
-        raise BadInputError(
-            f"'{model}' is no path here, and cannot be fetched from Hugging Face: {error}"
-        ) from error
 
 
 def _settings_by_files(folder: Path, loss: str | None) -> Settings:
