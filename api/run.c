@@ -245,6 +245,19 @@ static bool evaluate(tpcc_plan *plan) {
 
 tpcc_status tpcc_evaluate(tpcc_plan *plan) { RETURN_STATUS(context_of(plan), evaluate(plan)); }
 
+static bool prepare(tpcc_plan *plan, Request request) {
+    request.bound = request_for(plan, request.goal).bound;
+    return executable_for(plan, &request);
+}
+
+tpcc_status tpcc_prepare_step(tpcc_plan *plan) {
+    RETURN_STATUS(context_of(plan), prepare(plan, (Request){GOAL_TRAIN}));
+}
+
+tpcc_status tpcc_prepare_evaluation(tpcc_plan *plan) {
+    RETURN_STATUS(context_of(plan), prepare(plan, evaluation_request(true)));
+}
+
 ScoreList list_scores(const Scores *scores, Arena *arena) {
     ScoreList list = {0};
     for (int i = 0; i < scores->names.count; i++)

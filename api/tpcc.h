@@ -133,6 +133,10 @@ tpcc_status tpcc_describe(tpcc_plan *plan, tpcc_tensor *tensor);
 tpcc_status tpcc_run(tpcc_plan *plan, const tpcc_tensor *results, size_t count);
 // One step of training. The results may be the loss, a metric, grad_norm and lr.
 tpcc_status tpcc_step(tpcc_plan *plan, const tpcc_tensor *results, size_t count);
+// Compiles what tpcc_step, or what tpcc_evaluate, will need for the shapes that are bound, and takes its
+// memory.
+tpcc_status tpcc_prepare_step(tpcc_plan *plan);
+tpcc_status tpcc_prepare_evaluation(tpcc_plan *plan);
 // Replaces the peak learning rate.
 tpcc_status tpcc_set_lr(tpcc_plan *plan, double lr);
 // Replaces --steps: a decaying schedule then ends after this many more.
