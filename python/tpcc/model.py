@@ -16,7 +16,7 @@ from tpcc.flags import Trait, as_flags, keywords_with, step_keywords
 from tpcc.history import History
 from tpcc.keras_style import is_list_of_inputs, name_targets, split_rows, take_keywords
 from tpcc.saving import CONFIG, MODEL, TOKENIZER, Settings, name_that_spares, split_flags, standalone_model
-from tpcc.session import Array, Arrays, Session, Training, as_array
+from tpcc.session import Array, Arrays, Decoding, Session, Training, as_array
 from tpcc.text import Codec, TokenizerSource
 
 PathLike = str | os.PathLike[str]
@@ -49,7 +49,10 @@ class Completion:
 
 
 class Model:
-    """Made by tpcc.compile. Inputs are given by name, as a mapping, or in the model's order; optional ones only by name."""
+    """Made by tpcc.compile.
+
+    Inputs are given by name, as a mapping, or in the model's order; optional ones only by name.
+    """
 
     def __init__(self, session: Session, plan: int, names: Mapping[str, list[str]], source: Source) -> None:
         self.session, self._plan, self.source = session, plan, source
@@ -306,28 +309,37 @@ class Model:
         temperature: float | None = None,
         top_k: int = 0,
         top_p: float | None = None,
+        min_p: float = 0,
+        repetition_penalty: float = 1,
         seed: int = 0,
         stop: Sequence[int] | None = None,
     ) -> list[Completion]:
-        """Greedy, unless a temperature, top_k or top_p is given. `stop` replaces the model's stop tokens."""
+        """Greedy, unless a temperature, top_k, top_p or min_p is given. `stop` replaces the model's own."""
         if isinstance(prompts, str) or max_tokens < 1:
             raise BadInputError("sample takes a list of prompts, and at least one token")
-        ids = [self._codec.encode(p) if isinstance(p, str) else _token_ids(p) for p in prompts]
+        if repetition_penalty <= 0:
+            raise BadInputError("a repetition penalty must be over 0")
+        ids = [self._codec.encode_prompt(p) if isinstance(p, str) else _token_ids(p) for p in prompts]
         if temperature is None:
-            temperature = 1 if top_k or top_p else 0
-        if top_p == 0:  # only the likeliest token is left, but to the library a top_p of 0 is none
-            top_k = 1
-        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p or 0, "seed": seed}
-        stops = None if stop is None else _token_ids(stop)
-        tokens, logprobs, mask = self.session.generate(self._plan, ids, max_tokens, stops, settings)
+            temperature = 1 if top_k or top_p or min_p else 0
+        decoding = Decoding(
+            temperature=temperature,
+            top_k=1 if top_p == 0 else top_k,  # only the likeliest is left, but to the library 0 is no top_p
+            top_p=top_p or 0,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            stop=None if stop is None else _token_ids(stop),
+        )
+        made = self.session.generate(self._plan, ids, max_tokens, decoding)
         return [
             Completion(
                 ids[i],
-                tokens[i, kept],
-                logprobs[i, kept],
-                self._codec.decode(tokens[i, kept]) if isinstance(prompts[i], str) else None,
+                made.tokens[i, kept],
+                made.logprobs[i, kept],
+                self._codec.decode(made.tokens[i, kept], after=ids[i]) if isinstance(prompts[i], str) else None,
             )
-            for i, kept in enumerate(mask)
+            for i, kept in enumerate(made.mask)
         ]
 
     def generate(self, prompt: str, max_tokens: int = 64, **sampling: Any) -> str:

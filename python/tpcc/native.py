@@ -41,11 +41,27 @@ class Score(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("value", c_double))
 
 
+class Cost(ctypes.Structure):
+    _fields_ = (("bytes", c_int64), ("flops", c_double))
+
+
+class Machine(ctypes.Structure):
+    _fields_ = (
+        ("free_bytes", c_int64),
+        ("flops_a_second", c_double),
+        ("is_gpu", c_int),
+        ("bf16_is_faster", c_int),
+    )
+
+
+RowBinder = ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(c_int64), c_size_t, c_int64)
+
+
 class Data(ctypes.Structure):
     _fields_ = (
         ("tensors", POINTER(Tensor)),
         ("count", c_size_t),
-        ("bind_rows", c_void_p),
+        ("bind_rows", RowBinder),
         ("rows", c_int64),
         ("batch_size", c_int64),
     )
@@ -95,6 +111,20 @@ class Completions(ctypes.Structure):
     _fields_ = (("max_tokens", c_size_t), ("tokens", c_void_p), ("logprobs", c_void_p), ("mask", c_void_p))
 
 
+TokenHandler = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, ctypes.c_int32)
+
+
+class Decoding(ctypes.Structure):
+    _fields_ = (
+        ("repetition_penalty", c_double),
+        ("min_p", c_double),
+        ("on_token", TokenHandler),
+        ("user", c_void_p),
+        ("keeps_cache", c_int),
+        ("reused", c_size_t),
+    )
+
+
 WarningHandler = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
 Poll = ctypes.CFUNCTYPE(c_int, c_void_p)
 _FLAGS, _TENSOR = POINTER(c_char_p), POINTER(Tensor)
@@ -127,7 +157,12 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "take_scores": (c_int, [POINTER(POINTER(Score)), POINTER(c_size_t)]),
     "train": (c_int, [_FLAGS, POINTER(Training)]),
     "set_lr": (c_int, [c_double]),
-    "generate": (c_int, [POINTER(Prompt), c_size_t, POINTER(Sampling), POINTER(Completions)]),
+    "generate_with": (c_int, [POINTER(Prompt), c_size_t, POINTER(Sampling), POINTER(Decoding), POINTER(Completions)]),
+    "dim": (c_int, [c_char_p, POINTER(c_double)]),
+    "estimate": (c_int, [POINTER(Cost)]),
+    "survey": (c_int, [POINTER(Machine)]),
+    "prepare_step": (c_int, []),
+    "prepare_evaluation": (c_int, []),
 }
 
 
@@ -148,4 +183,6 @@ def library() -> ctypes.CDLL:
         function.restype, function.argtypes = result, [c_void_p, *arguments]
     loaded.tpcc_create.restype = c_void_p
     loaded.tpcc_known_flag.restype, loaded.tpcc_known_flag.argtypes = FlagInfo, [c_int]
+    loaded.tpcc_shuffled_row.restype = c_int64
+    loaded.tpcc_shuffled_row.argtypes = [c_uint64, c_int64, c_int64, c_int64]
     return loaded

@@ -24,12 +24,45 @@ Spec = tuple[str, tuple[int, ...]]  # a type and a shape
 
 
 @dataclass(frozen=True)
+class Rows:
+    """Data whose batches are made as they are needed, each from the numbers of its rows."""
+
+    count: int
+    batch_of: Callable[[list[int]], Arrays]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The fields of tpcc_sampling and tpcc_decoding. `on_token` returns True to end the completion."""
+
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 0
+    seed: int = 0
+    min_p: float = 0
+    repetition_penalty: float = 1
+    stop: Array | None = None
+    on_token: Callable[[int], object] | None = None
+    keeps_cache: bool = False
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The arrays are [prompts, tokens]."""
+
+    tokens: Array
+    logprobs: Array
+    mask: Array
+    reused: int  # tokens of the prompt that were in the cache
+
+
+@dataclass(frozen=True)
 class Training:
     """A call to tpcc_train. Data that a flag names has no arrays."""
 
     flags: list[str]
-    data: Arrays
-    held_out: Arrays
+    data: Arrays | Rows
+    held_out: Arrays | Rows
     batch_size: int
     note: str
     files: dict[str, bytes]
@@ -58,11 +91,6 @@ def _tensor(name: str, array: Array) -> native.Tensor:
     return native.Tensor(
         name.encode(), array.ctypes.data, native.DTYPES.index(array.dtype.name), array.ndim, shape
     )
-
-
-def _data(arrays: Arrays, batch_size: int) -> native.Data:
-    tensors = (native.Tensor * len(arrays))(*(_tensor(*named) for named in arrays.items()))
-    return native.Data(tensors, len(arrays), batch_size=batch_size)
 
 
 def _files(files: Mapping[str, bytes]) -> Any:
@@ -210,6 +238,43 @@ class Session:
     def step(self, plan: int, inputs: Arrays, names: Sequence[str]) -> Arrays:
         return self._execute("step", plan, inputs, {name: np.empty((), np.float32) for name in names})
 
+    def dim(self, plan: int, name: str) -> float:
+        value = ctypes.c_double()
+        self._call("dim", plan, name.encode(), value)
+        return value.value
+
+    def survey(self, plan: int) -> native.Machine:
+        machine = native.Machine()
+        self._call("survey", plan, machine)
+        return machine
+
+    def estimate(self, plan: int, inputs: Arrays) -> native.Cost:
+        cost = native.Cost()
+        with self._lock:
+            self._bind(plan, inputs)
+            self._call("estimate", plan, cost)
+        return cost
+
+    def prepare(self, plan: int, inputs: Arrays, *, evaluation: bool) -> None:
+        with self._lock:
+            self._bind(plan, inputs)
+            self._call("prepare_evaluation" if evaluation else "prepare_step", plan)
+
+    def _data(self, plan: int, data: Arrays | Rows, batch_size: int) -> native.Data:
+        if not isinstance(data, Rows):
+            tensors = (native.Tensor * len(data))(*(_tensor(*named) for named in data.items()))
+            return native.Data(tensors, len(data), batch_size=batch_size)
+        bound: Arrays = {}  # the library reads them after the call has returned
+
+        def bind(rows: list[int]) -> bool:
+            bound.clear()
+            bound.update(data.batch_of(rows))
+            self._bind(plan, bound)
+            return True
+
+        binder = native.RowBinder(lambda _, rows, length, epoch: not self._interrupts.call(bind, rows[:length]))
+        return native.Data(bind_rows=binder, rows=data.count, batch_size=batch_size)
+
     def train(self, plan: int, training: Training) -> History:
         recorder = Recorder(training.verbose and not self.rank())
 
@@ -221,8 +286,8 @@ class Session:
             return isinstance(answer, bool | np.bool_) and bool(answer)
 
         arguments = native.Training(
-            data=_data(training.data, training.batch_size),
-            eval_data=_data(training.held_out, training.batch_size),
+            data=self._data(plan, training.data, training.batch_size),
+            eval_data=self._data(plan, training.held_out, training.batch_size),
             on_event=native.EventHandler(lambda _, event: bool(self._interrupts.call(on_event, event))),
             note=training.note.encode(),
             files=_files(training.files),
@@ -258,21 +323,20 @@ class Session:
     def write(self, name: str, array: Array) -> None:
         self._call("write", None, _tensor(name, array))
 
-    def generate(
-        self,
-        plan: int,
-        prompts: Sequence[Array],
-        max_tokens: int,
-        stop: Array | None,
-        settings: dict[str, float],
-    ) -> list[Array]:
-        """Tokens, log-probabilities and the mask."""
+    def generate(self, plan: int, prompts: Sequence[Array], max_tokens: int, how: Decoding) -> Generated:
         given = (native.Prompt * len(prompts))(*(native.Prompt(p.ctypes.data, len(p)) for p in prompts))
-        sampling = native.Sampling(**settings)
-        if stop is not None:
-            sampling.stop, sampling.stop_count = stop.ctypes.data, len(stop)
-        results = [np.zeros((len(prompts), max_tokens), dtype) for dtype in (np.int32, np.float32, np.bool_)]
-        completions = native.Completions(max_tokens, *(result.ctypes.data for result in results))
+        sampling = native.Sampling(temperature=how.temperature, top_k=how.top_k, top_p=how.top_p, seed=how.seed)
+        if how.stop is not None:
+            sampling.stop, sampling.stop_count = how.stop.ctypes.data, len(how.stop)
+        decoding = native.Decoding(
+            repetition_penalty=how.repetition_penalty, min_p=how.min_p, keeps_cache=how.keeps_cache
+        )
+        if on_token := how.on_token:
+            decoding.on_token = native.TokenHandler(
+                lambda _, prompt, token: self._interrupts.call(on_token, token) is True
+            )
+        tokens, logprobs, mask = (np.zeros((len(prompts), max_tokens), t) for t in (np.int32, np.float32, np.bool_))
+        completions = native.Completions(max_tokens, tokens.ctypes.data, logprobs.ctypes.data, mask.ctypes.data)
         with self._interrupts.deferred():
-            self._call("generate", plan, given, len(prompts), sampling, completions)
-        return results
+            self._call("generate_with", plan, given, len(prompts), sampling, decoding, completions)
+        return Generated(tokens, logprobs, mask, decoding.reused)

@@ -75,20 +75,28 @@ class Codec:
     def encode(self, text: str) -> Array:
         return np.array(self._tokens(text) if self.tokenizer else list(text.encode()), np.int32)
 
-    def _tokens(self, text: str) -> list[int]:
+    def encode_prompt(self, text: str) -> Array:
+        """Without any EOS that the tokenizer appends, since the text is to go on."""
+        return np.array(self._tokens(text, goes_on=True), np.int32) if self.tokenizer else self.encode(text)
+
+    def _tokens(self, text: str, goes_on: bool = False) -> list[int]:
         """A text that begins with its own BOS, as a chat template's does, gets no special tokens."""
         encoding = _encode_whole(self.tokenizer, text)
         ids: list[int] = encoding.ids
         origins = getattr(encoding, "sequence_ids", [])  # None for each token that was added
-        added = next((at for at, origin in enumerate(origins) if origin is not None), 0)
+        own = [at for at, origin in enumerate(origins) if origin is not None]
+        added = own[0] if own else 0
         if added and ids[:added] == ids[added : 2 * added]:
-            return [token for token, origin in zip(ids, origins, strict=True) if origin is not None]
-        return ids
+            return [ids[at] for at in own]
+        return ids[: own[-1] + 1] if own and goes_on else ids
 
-    def decode(self, ids: Array) -> str:
-        if self.tokenizer:
-            return str(self.tokenizer.decode(ids.tolist()))
-        return bytes(ids.tolist()).decode(errors="replace")
+    def decode(self, ids: Array, after: Array | None = None) -> str:
+        """As they read after those: some tokenizers drop the space at the start of a text."""
+        if not self.tokenizer:
+            return bytes(ids.tolist()).decode(errors="replace")
+        context = [] if after is None else after.tolist()
+        before, whole = self.tokenizer.decode(context), self.tokenizer.decode(context + ids.tolist())
+        return str(whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(ids.tolist()))
 
     def windows(self, path: Path, length: int) -> Arrays:
         """A text file as consecutive rows, each with the token that follows each position."""
