@@ -25,6 +25,7 @@ install(DIRECTORY models examples DESTINATION "${CMAKE_INSTALL_DATADIR}/tpcc" PA
 install(PROGRAMS python/convert_checkpoint.py python/make_conversations.py python/make_tokens.py
         DESTINATION "${CMAKE_INSTALL_DATADIR}/tpcc/python")
 install(FILES python/spare_inputs.py DESTINATION "${CMAKE_INSTALL_DATADIR}/tpcc/python")
+install(DIRECTORY python/tpcc DESTINATION "${CMAKE_INSTALL_DATADIR}/tpcc/python" PATTERN __pycache__ EXCLUDE)
 install(FILES docs/model.schema.json DESTINATION "${CMAKE_INSTALL_DATADIR}/tpcc")
 install(FILES README.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)

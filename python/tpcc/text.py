@@ -72,6 +72,10 @@ class Codec:
             )
         self.tokenizer: Any = source.tokenizer if source else None
 
+    @staticmethod
+    def of(tokenizer: Any) -> "Codec":
+        return Codec(TokenizerSource(tokenizer), vocabulary=0)
+
     def encode(self, text: str) -> Array:
         return np.array(self._tokens(text) if self.tokenizer else list(text.encode()), np.int32)
 
