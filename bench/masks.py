@@ -28,7 +28,7 @@ MASKS: dict[str, list[Node]] = {
     ],
     "eight equal documents": [
         *CAUSAL,
-        # Nothing is proved through SameDocument's cumsum, so each step finds the blocks, as it would for data.
+        # Nothing is proved through SameDocument's cumsum, so each step finds the blocks, as for data.
         {"out": "positions", "op": "arange", "end": "T/8"},
         {"out": "positions", "op": "expand", "in": ["positions"], "shape": [8, "T/8"]},
         {"out": "positions", "op": "reshape", "in": ["positions"], "shape": [1, "T"]},

@@ -22,9 +22,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from tpcc.hub import locate
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from tpcc.hub import locate
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 ROOT = Path(__file__).resolve().parent.parent

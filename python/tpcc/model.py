@@ -337,7 +337,9 @@ class Model:
                 ids[i],
                 made.tokens[i, kept],
                 made.logprobs[i, kept],
-                self._codec.decode(made.tokens[i, kept], after=ids[i]) if isinstance(prompts[i], str) else None,
+                self._codec.decode(made.tokens[i, kept], after=ids[i])
+                if isinstance(prompts[i], str)
+                else None,
             )
             for i, kept in enumerate(made.mask)
         ]

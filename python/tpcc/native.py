@@ -157,7 +157,10 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "take_scores": (c_int, [POINTER(POINTER(Score)), POINTER(c_size_t)]),
     "train": (c_int, [_FLAGS, POINTER(Training)]),
     "set_lr": (c_int, [c_double]),
-    "generate_with": (c_int, [POINTER(Prompt), c_size_t, POINTER(Sampling), POINTER(Decoding), POINTER(Completions)]),
+    "generate_with": (
+        c_int,
+        [POINTER(Prompt), c_size_t, POINTER(Sampling), POINTER(Decoding), POINTER(Completions)],
+    ),
     "dim": (c_int, [c_char_p, POINTER(c_double)]),
     "estimate": (c_int, [POINTER(Cost)]),
     "survey": (c_int, [POINTER(Machine)]),

@@ -272,7 +272,9 @@ class Session:
             self._bind(plan, bound)
             return True
 
-        binder = native.RowBinder(lambda _, rows, length, epoch: not self._interrupts.call(bind, rows[:length]))
+        binder = native.RowBinder(
+            lambda _, rows, length, epoch: not self._interrupts.call(bind, rows[:length])
+        )
         return native.Data(bind_rows=binder, rows=data.count, batch_size=batch_size)
 
     def train(self, plan: int, training: Training) -> History:
@@ -325,7 +327,9 @@ class Session:
 
     def generate(self, plan: int, prompts: Sequence[Array], max_tokens: int, how: Decoding) -> Generated:
         given = (native.Prompt * len(prompts))(*(native.Prompt(p.ctypes.data, len(p)) for p in prompts))
-        sampling = native.Sampling(temperature=how.temperature, top_k=how.top_k, top_p=how.top_p, seed=how.seed)
+        sampling = native.Sampling(
+            temperature=how.temperature, top_k=how.top_k, top_p=how.top_p, seed=how.seed
+        )
         if how.stop is not None:
             sampling.stop, sampling.stop_count = how.stop.ctypes.data, len(how.stop)
         decoding = native.Decoding(
@@ -335,8 +339,12 @@ class Session:
             decoding.on_token = native.TokenHandler(
                 lambda _, prompt, token: self._interrupts.call(on_token, token) is True
             )
-        tokens, logprobs, mask = (np.zeros((len(prompts), max_tokens), t) for t in (np.int32, np.float32, np.bool_))
-        completions = native.Completions(max_tokens, tokens.ctypes.data, logprobs.ctypes.data, mask.ctypes.data)
+        tokens, logprobs, mask = (
+            np.zeros((len(prompts), max_tokens), t) for t in (np.int32, np.float32, np.bool_)
+        )
+        completions = native.Completions(
+            max_tokens, tokens.ctypes.data, logprobs.ctypes.data, mask.ctypes.data
+        )
         with self._interrupts.deferred():
             self._call("generate_with", plan, given, len(prompts), sampling, decoding, completions)
         return Generated(tokens, logprobs, mask, decoding.reused)

@@ -99,7 +99,14 @@ VARIANTS = {
         LLAMA | {"rope_parameters": YARN | {"truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}},
         {},
     ),
-    "yarn-over-parameters": (LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 9.0}, "rope_scaling": {k: v for k, v in YARN.items() if k != "rope_theta"}}, OLD),
+    "yarn-over-parameters": (
+        LLAMA
+        | {
+            "rope_parameters": {"rope_type": "default", "rope_theta": 9.0},
+            "rope_scaling": {k: v for k, v in YARN.items() if k != "rope_theta"},
+        },
+        OLD,
+    ),
     "qwen2": (
         QWEN2 | {"sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1},
         {"shard": "10KB"},
@@ -169,7 +176,11 @@ VARIANTS = {
     ),
     "llava": (multimodal("llava", LLAMA, vision_config=VISION | {"model_type": "clip_vision_model"}), {}),
     "mistral3": (
-        multimodal("mistral3", ODD | {"model_type": "mistral", "head_dim": 8}, vision_config=VISION | {"model_type": "pixtral", "head_dim": 4}),
+        multimodal(
+            "mistral3",
+            ODD | {"model_type": "mistral", "head_dim": 8},
+            vision_config=VISION | {"model_type": "pixtral", "head_dim": 4},
+        ),
         OLD,
     ),
     "phi3": (PHI3 | {"sliding_window": 9}, {}),

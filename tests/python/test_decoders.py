@@ -62,7 +62,9 @@ class Decoders(unittest.TestCase):
         )
 
     def test_exported_gemma2_generates_with_its_soft_cap(self):
-        self.expect_same_tokens(random_decoder("gemma2", "eager", sliding_window=5, attn_logit_softcapping=2.0))
+        self.expect_same_tokens(
+            random_decoder("gemma2", "eager", sliding_window=5, attn_logit_softcapping=2.0)
+        )
 
     def test_position_ids_are_optional_and_given_by_name(self):
         random_decoder("qwen3").save_pretrained(self.folder)

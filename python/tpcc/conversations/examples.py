@@ -18,7 +18,17 @@ COMPLETION = ("completion", "output", "response", "answer")
 SYSTEM = ("system", "system_prompt")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 STRUCTURED_FIELDS = (*TURNS, "tools", "history", "chat_template_kwargs")
-FIELDS = {*STRUCTURED_FIELDS, *PROMPT, *CONTEXT, *COMPLETION, *SYSTEM, *REASONING, "chosen", "rejected", "text"}
+FIELDS = {
+    *STRUCTURED_FIELDS,
+    *PROMPT,
+    *CONTEXT,
+    *COMPLETION,
+    *SYSTEM,
+    *REASONING,
+    "chosen",
+    "rejected",
+    "text",
+}
 
 ROLES = {
     "human": "user",
@@ -158,17 +168,25 @@ class _Row:
 
     def turns(self, value: Any, role: str, what: str) -> Conversation:
         """Text is one message, in that role."""
-        listed = _objects(value, what) if isinstance(value, list | dict) else [{"role": role, "content": _text(value, what)}]
+        listed = (
+            _objects(value, what)
+            if isinstance(value, list | dict)
+            else [{"role": role, "content": _text(value, what)}]
+        )
         read = [_message(turn, self._notes) for turn in listed]
         return Conversation([message for message, _ in read], [weight for _, weight in read])
 
     def _history(self) -> list[Message]:
         """Alpaca's: earlier pairs of an instruction and its reply."""
         pairs = _parsed(self.take("history") or [], '"history"')
-        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        if not isinstance(pairs, list) or not all(
+            isinstance(pair, list) and len(pair) == 2 for pair in pairs
+        ):
             raise RowError('"history" must be a list of pairs')
         roles = ("user", "assistant")
-        return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+        return [
+            {"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)
+        ]
 
     def take_turns(self) -> Conversation:
         return self.turns(_objects(self.take(*TURNS), "the messages"), "", "the messages")
@@ -178,7 +196,10 @@ class _Row:
         prompt = self.take(*PROMPT)
         if isinstance(prompt, str) and (context := self.take(*CONTEXT)) not in (None, ""):
             prompt += "\n\n" + _text(context, "the input")
-        messages = self.turns(self._history(), "", '"history"').messages + self.turns(prompt, "user", "the prompt").messages
+        messages = (
+            self.turns(self._history(), "", '"history"').messages
+            + self.turns(prompt, "user", "the prompt").messages
+        )
         return Conversation(messages, [0] * len(messages))
 
     def take_completion(self) -> Conversation:
@@ -209,11 +230,15 @@ def _joined(*parts: Conversation) -> Conversation:
 
 def _as_plain_text(prompt: Conversation, completion: Conversation) -> PlainText:
     if len(prompt.messages) != 1 or len(completion.messages) != 1:
-        raise RowError("a conversation needs a chat template, and the model has none; give one with --template")
+        raise RowError(
+            "a conversation needs a chat template, and the model has none; give one with --template"
+        )
     return PlainText(prompt.messages[0]["content"], completion.messages[0]["content"])
 
 
-def _with_prompt(row: _Row, prompt: Conversation, completions: list[Conversation], templated: bool) -> list[Example]:
+def _with_prompt(
+    row: _Row, prompt: Conversation, completions: list[Conversation], templated: bool
+) -> list[Example]:
     if not templated:
         return [_as_plain_text(prompt, completion) for completion in completions]
     opening = row.take_opening(prompt)

@@ -1,4 +1,4 @@
-"""Tokenised data, in files of the cache. It is written and read a row at a time, so any amount takes the same memory."""
+"""Tokenised data, in files of the cache. Its tokens are written and read a row at a time."""
 
 import hashlib
 import json
@@ -55,7 +55,13 @@ def _cache_folder() -> Path:
 def _key(paths: Sequence[Path], vocabulary: Vocabulary, *settings: object) -> str:
     """Of all that the result depends on, this package's own code included."""
     template = vocabulary.template.variants if vocabulary.template else None
-    described = [list(map(str, paths)), template, vocabulary.special_tokens, tokenizers.__version__, *settings]
+    described = [
+        list(map(str, paths)),
+        template,
+        vocabulary.special_tokens,
+        tokenizers.__version__,
+        *settings,
+    ]
     digest = hashlib.sha256(json.dumps(described).encode() + vocabulary.tokenizer.to_str().encode())
     for path in [*paths, *sorted(Path(__file__).parent.glob("*.py"))]:
         with path.open("rb") as file:
@@ -69,7 +75,11 @@ def _write(folder: Path, tokenizing: Tokenizing, paths: Sequence[Path], quiet: b
     start = checksum = largest_id = 0
     is_weighted = False
     rows = tqdm(tokenizing.read(paths), "tokenising", unit=" rows", delay=1, mininterval=1, disable=quiet)
-    with (folder / "ids").open("wb") as ids, (folder / "weights").open("wb") as weights, (folder / "sequences").open("wb") as index:
+    with (
+        (folder / "ids").open("wb") as ids,
+        (folder / "weights").open("wb") as weights,
+        (folder / "sequences").open("wb") as index,
+    ):
         for tokens in (tokens for row in rows for tokens in row):
             ids.write(tokens.ids)
             weights.write(tokens.weights)
@@ -94,7 +104,9 @@ def _write(folder: Path, tokenizing: Tokenizing, paths: Sequence[Path], quiet: b
 
 def _evict(cache: Path) -> None:
     """A run that is using one keeps its open files."""
-    entries = [folder for folder in cache.iterdir() if (folder / "summary.json").exists() and len(folder.name) == 32]
+    entries = [
+        folder for folder in cache.iterdir() if (folder / "summary.json").exists() and len(folder.name) == 32
+    ]
     for folder in sorted(entries, key=lambda folder: folder.stat().st_mtime)[:-MOST_KEPT]:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -102,11 +114,15 @@ def _evict(cache: Path) -> None:
 def check_data_files(paths: Sequence[Path]) -> None:
     for path in paths:
         if not path.is_file():
-            cause = "is not a plain file; name each file of conversations" if path.exists() else "does not exist"
+            cause = (
+                "is not a plain file; name each file of conversations" if path.exists() else "does not exist"
+            )
             raise BadInputError(f"{path} {cause}")
 
 
-def prepare(paths: Sequence[Path], vocabulary: Vocabulary, max_length: int, *, pairs: bool, quiet: bool) -> Prepared:
+def prepare(
+    paths: Sequence[Path], vocabulary: Vocabulary, max_length: int, *, pairs: bool, quiet: bool
+) -> Prepared:
     check_data_files(paths)
     cache = _cache_folder()
     folder = cache / _key(paths, vocabulary, max_length, pairs)

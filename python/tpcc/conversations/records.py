@@ -130,7 +130,9 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     """Its place among the lines, and the separator with which it has columns to train on."""
     for place, line in enumerate(lines):
         for separator in ",;\t|":
-            if is_enough(_column_names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))):
+            if is_enough(
+                _column_names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+            ):
                 return place, separator
     raise BadInputError(
         f"{path}:1: no header names columns to train on, such as prompt and completion, messages or text; "
@@ -163,7 +165,11 @@ def _csv_record(columns: list[str], cells: list[str]) -> dict[str, Any]:
     if _column_names(cells) == columns:
         raise ValueError("this row repeats the header; remove it")
     named = zip(columns, cells, strict=False)
-    return {column or f"column {at}": _cell_value(column, cell) for at, (column, cell) in enumerate(named, 1) if cell}
+    return {
+        column or f"column {at}": _cell_value(column, cell)
+        for at, (column, cell) in enumerate(named, 1)
+        if cell
+    }
 
 
 def _csv_rows(path: Path, file: TextIO, notes: Notes) -> Records:

@@ -1,4 +1,4 @@
-"""Renders a conversation, and finds each reply in the text: from the end of its header through its end token."""
+"""Finds each reply in a rendered conversation: from the end of its header through its end token."""
 
 import json
 import re
@@ -45,7 +45,11 @@ def _with_parsed_arguments(message: Message) -> Message:
         except (KeyError, TypeError, ValueError):
             return call
 
-    return message | {"tool_calls": list(map(parsed, message["tool_calls"]))} if "tool_calls" in message else message
+    return (
+        message | {"tool_calls": list(map(parsed, message["tool_calls"]))}
+        if "tool_calls" in message
+        else message
+    )
 
 
 def _with_null_content(message: Message) -> Message:
@@ -83,7 +87,7 @@ class Replies:
         self._closing = self._find_closing()
 
     def _find_closing(self) -> str:
-        """What follows the last reply's end token and no other's, as Phi-3's EOS does. It is part of no turn."""
+        """What follows the last reply's end token and no other's, as Phi-3's EOS does."""
         at_end, in_middle = self._template.endings()
         end_token = self._marks.search(at_end)
         return at_end[end_token.end() :] if end_token and not in_middle.startswith(at_end.rstrip()) else ""
@@ -122,8 +126,12 @@ class Replies:
     def _name_what_is_left_out(self, conversation: Conversation, text: str) -> None:
         for message in conversation.messages:
             if not _shows(text, message["content"]):
-                self._notes.add(f"the chat template leaves out or rewrites the content of a '{message['role']}' message")
-            elif not _shows(text, (message["content"] or "").partition("</think>")[0].rpartition("<think>")[2]):
+                self._notes.add(
+                    f"the chat template leaves out or rewrites the content of a '{message['role']}' message"
+                )
+            elif not _shows(
+                text, (message["content"] or "").partition("</think>")[0].rpartition("<think>")[2]
+            ):
                 self._notes.add(NO_REASONING)
             for key in message.keys() - {"role", "content"}:
                 if not self._template.mentions(key):
@@ -146,18 +154,24 @@ class Replies:
     def _after_anchor(self, conversation: Conversation, index: int, text: str) -> tuple[int, str, str]:
         """For a template that writes earlier turns otherwise once later ones follow.
 
-        The three renderings are lined up at the end of the last message with text before the reply. Gives that
-        place in the whole text, and what follows it in the reply's prompt and in the conversation through the reply.
+        The renderings are lined up at the end of the last message with text before the reply. Gives that
+        place in the whole text, and what follows it in the reply's prompt and in the turns through the reply.
         """
         messages, settings = list(conversation.messages), conversation.settings
         for earlier in reversed(range(index)):
             content = messages[earlier]["content"] or ""
             anchored = content.rstrip() + ANCHOR + content[len(content.rstrip()) :]
-            marked = [*messages[:earlier], messages[earlier] | {"content": anchored}, *messages[earlier + 1 :]]
+            marked = [
+                *messages[:earlier],
+                messages[earlier] | {"content": anchored},
+                *messages[earlier + 1 :],
+            ]
             whole = self._template.render(marked, settings)
             prompt = self._template.render(marked[:index], settings, opens_reply=True)
             through = self._template.render(marked[: index + 1], settings)
-            if whole.replace(ANCHOR, "") == text and all(part.count(ANCHOR) == 1 for part in (whole, prompt, through)):
+            if whole.replace(ANCHOR, "") == text and all(
+                part.count(ANCHOR) == 1 for part in (whole, prompt, through)
+            ):
                 return whole.index(ANCHOR), prompt.partition(ANCHOR)[2], through.partition(ANCHOR)[2]
         raise RowError("the chat template rewrites earlier turns so much that the replies cannot be located")
 
@@ -168,7 +182,9 @@ class Replies:
             content = messages[later]["content"] or ""
             space = len(content) - len(content.lstrip())
             anchored = messages[later] | {"content": content[:space] + ANCHOR + content[space:]}
-            whole = self._template.render([*messages[:later], anchored, *messages[later + 1 :]], conversation.settings)
+            whole = self._template.render(
+                [*messages[:later], anchored, *messages[later + 1 :]], conversation.settings
+            )
             if ANCHOR in whole and text.startswith(whole[: whole.index(ANCHOR)]):
                 return whole.index(ANCHOR)
         return len(text)

@@ -18,7 +18,10 @@ from tpcc.errors import BadInputError
 GENERATION_START, GENERATION_END = "\ufdd0", "\ufdd1"
 GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 SAMPLE_REPLY = "Sample reply"
-SAMPLE_TURNS: list[Message] = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": SAMPLE_REPLY}]
+SAMPLE_TURNS: list[Message] = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": SAMPLE_REPLY},
+]
 
 
 class _GenerationTag(Extension):
@@ -67,11 +70,15 @@ class Template:
     def mentions(self, name: str) -> bool:
         return name in self._words
 
-    def render_marked(self, messages: list[Message], settings: dict[str, Any], opens_reply: bool = False) -> str:
+    def render_marked(
+        self, messages: list[Message], settings: dict[str, Any], opens_reply: bool = False
+    ) -> str:
         variant = "tool_use" if "tools" in settings and "tool_use" in self._compiled else "default"
         variables = {"tools": None, "documents": None, **self.special_tokens, **settings}
         try:
-            return self._compiled[variant].render(variables, messages=messages, add_generation_prompt=opens_reply)
+            return self._compiled[variant].render(
+                variables, messages=messages, add_generation_prompt=opens_reply
+            )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(f"the chat template refuses this conversation: {error}") from error
 
@@ -79,9 +86,12 @@ class Template:
         return without_marks(self.render_marked(messages, settings, opens_reply))
 
     def endings(self) -> tuple[str, str]:
-        """What follows a reply at the end of a conversation, and in its middle. Empty if that cannot be tried."""
+        """What follows a reply at the end of a conversation, and in its middle. Empty if it refuses."""
         try:
-            texts = self.render(SAMPLE_TURNS, {}), self.render([*SAMPLE_TURNS, SAMPLE_TURNS[0]], {}, opens_reply=True)
+            texts = (
+                self.render(SAMPLE_TURNS, {}),
+                self.render([*SAMPLE_TURNS, SAMPLE_TURNS[0]], {}, opens_reply=True),
+            )
         except RowError:
             return "", ""
         return texts[0].partition(SAMPLE_REPLY)[2], texts[1].partition(SAMPLE_REPLY)[2]

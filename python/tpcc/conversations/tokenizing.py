@@ -49,7 +49,10 @@ class _Rendered:
 
 
 def holds_preferences(path: Path) -> bool:
-    return any(isinstance(record, dict) and is_preference(record) for _, record in islice(read_records(path, Notes()), 1))
+    return any(
+        isinstance(record, dict) and is_preference(record)
+        for _, record in islice(read_records(path, Notes()), 1)
+    )
 
 
 def _shared_start(a: Array, b: Array) -> int:
@@ -80,7 +83,9 @@ class Tokenizing:
         if isinstance(example, PlainText):
             rendered = _Rendered(example.prompt + example.completion, plain_prompt=example.prompt)
         elif not self._replies:
-            raise RowError("a conversation needs a chat template, and the model has none; give one with --template")
+            raise RowError(
+                "a conversation needs a chat template, and the model has none; give one with --template"
+            )
         elif self._pairs:
             rendered = _Rendered(without_marks(self._replies.render(example)[1]))
         else:
@@ -96,7 +101,9 @@ class Tokenizing:
             for line, record in read_records(path, self.notes):
                 place = self.notes.place = f"{path}:{line}"
                 try:
-                    examples = read_examples(record, self.notes, pairs=self._pairs, templated=bool(self._replies))
+                    examples = read_examples(
+                        record, self.notes, pairs=self._pairs, templated=bool(self._replies)
+                    )
                     yield place, list(map(self._render, examples))
                 except RowError as error:
                     raise BadInputError(f"{place}: {error}") from None
@@ -139,7 +146,10 @@ class Tokenizing:
         if is_cut:
             self.counts.truncated += 1
             self.notes.add("a reply is cut short by --max-length")
-        kept = [Tokens(t.ids[: own[-1] + 1], t.weights[: own[-1] + 1]) for t, own in zip(sequences, places, strict=True)]
+        kept = [
+            Tokens(t.ids[: own[-1] + 1], t.weights[: own[-1] + 1])
+            for t, own in zip(sequences, places, strict=True)
+        ]
         self.counts.rows += 1
         self.counts.tokens += sum(len(tokens.ids) for tokens in kept)
         self.counts.targets += sum(map(len, places))

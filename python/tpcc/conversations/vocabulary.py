@@ -52,8 +52,12 @@ class Vocabulary:
         self.folder = folder
         self.tokenizer: Tokenizer = tokenizer or TokenizerSource(folder).tokenizer
         self._config = read_json(folder / "tokenizer_config.json")
-        older = {} if "added_tokens_decoder" in self._config else read_json(folder / "special_tokens_map.json")
-        named = {key: _content(value) for key, value in (self._config | older).items() if key.endswith("_token")}
+        older = (
+            {} if "added_tokens_decoder" in self._config else read_json(folder / "special_tokens_map.json")
+        )
+        named = {
+            key: _content(value) for key, value in (self._config | older).items() if key.endswith("_token")
+        }
         self.special_tokens = {key: value for key, value in named.items() if isinstance(value, str)}
         self._add_tokens_of_config()
         self.template = self._own_template()
@@ -61,12 +65,16 @@ class Vocabulary:
     def _add_tokens_of_config(self) -> None:
         """transformers keeps these whole, even where tokenizer.json does not."""
         known = set(self.added_tokens())
-        for _, token in sorted(self._config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        for _, token in sorted(
+            self._config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])
+        ):
             if token["content"] not in known:
                 traits = {trait: token[trait] for trait in TOKEN_TRAITS if trait in token}
                 self.tokenizer.add_tokens([AddedToken(token["content"], **traits)])
         known = set(self.added_tokens())
-        self.tokenizer.add_special_tokens([token for token in self.special_tokens.values() if token not in known])
+        self.tokenizer.add_special_tokens(
+            [token for token in self.special_tokens.values() if token not in known]
+        )
 
     def _own_template(self) -> Template | None:
         file = self.folder / TEMPLATE_FILE
@@ -78,7 +86,9 @@ class Vocabulary:
         if (for_tools := self.folder / "additional_chat_templates" / "tool_use.jinja").exists():
             variants["tool_use"] = read_template(for_tools)
         if "default" not in variants:
-            raise BadInputError(f"{self.folder} has several chat templates, and no default; give one with --template")
+            raise BadInputError(
+                f"{self.folder} has several chat templates, and no default; give one with --template"
+            )
         return Template(variants, self.special_tokens, str(self.folder))
 
     def use_template(self, source: str | None, origin: str) -> None:
@@ -91,7 +101,8 @@ class Vocabulary:
         """The ids of those that are new."""
         new = [token for token in dict.fromkeys(tokens) if self.tokenizer.token_to_id(token) is None]
         self.tokenizer.add_special_tokens([token for token in tokens if token not in self.added_tokens()])
-        return [self.tokenizer.token_to_id(token) for token in new]
+        added = self.added_tokens()
+        return [added[token] for token in new]
 
     def size(self) -> int:
         return int(max(self.tokenizer.get_vocab().values(), default=-1)) + 1
@@ -113,7 +124,9 @@ class Vocabulary:
         config = read_json(self.folder / "config.json")
         settings = read_json(self.folder / GENERATION_FILE)
         places = (settings, config, config.get("text_config", {}), {"eos_token_id": self.id_of("eos_token")})
-        given = next((place["eos_token_id"] for place in places if place.get("eos_token_id") is not None), [])
+        given: Any = next(
+            (place["eos_token_id"] for place in places if place.get("eos_token_id") is not None), []
+        )
         stops = [*(given if isinstance(given, list) else [given]), self.end_of_turn()]
         settings.pop("_from_model_config", None)  # or transformers may prefer config.json's
         return settings | {"eos_token_id": [token for token in dict.fromkeys(stops) if token is not None]}
@@ -121,15 +134,21 @@ class Vocabulary:
     def files(self) -> dict[str, bytes]:
         """Those that give a folder this tokenizer, template and stop tokens."""
         config = {key: value for key, value in self._config.items() if key != "chat_template"} | {
-            key: value for key, value in self.special_tokens.items() if _content(self._config.get(key)) != value
+            key: value
+            for key, value in self.special_tokens.items()
+            if _content(self._config.get(key)) != value
         }
         config.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
         if "added_tokens_decoder" in config:
             config["added_tokens_decoder"] = {
-                str(number): {"content": token.content} | {trait: getattr(token, trait) for trait in TOKEN_TRAITS}
+                str(number): {"content": token.content}
+                | {trait: getattr(token, trait) for trait in TOKEN_TRAITS}
                 for number, token in sorted(self.tokenizer.get_added_tokens_decoder().items())
             }
-        files = {"tokenizer.json": self.tokenizer.to_str().encode(), GENERATION_FILE: as_json(self.generation_config())}
+        files = {
+            "tokenizer.json": self.tokenizer.to_str().encode(),
+            GENERATION_FILE: as_json(self.generation_config()),
+        }
         variants = self.template.variants if self.template else {}
         if len(variants) == 1:
             files[TEMPLATE_FILE] = variants["default"].encode()

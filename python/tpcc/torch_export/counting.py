@@ -1,4 +1,4 @@
-"""Indices that only count along an axis, with which transformers builds its masks. Indexing by them is a view."""
+"""Indices that only count along an axis, as in transformers' masks. Indexing by them is a view."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from tpcc.torch_export.graph import Graph, Value
 def _keeps_elements(node: Value) -> bool:
     settings = node.attributes
     if node.op == "slice":
-        return settings.get("start", 0) == 0 and "end" not in settings and settings.get("step", 1) == 1
+        return bool(settings.get("start", 0) == 0 and "end" not in settings and settings.get("step", 1) == 1)
     if node.op == "cast":
-        return settings["dtype"] == "i64"
+        return bool(settings["dtype"] == "i64")
     return node.op in ("unsqueeze", "reshape") or (node.op == "add" and node.operands[1] == 0)
 
 
@@ -25,7 +25,7 @@ def _count_of(index: Any) -> Any:
 
 
 def counted_order(g: Graph, x: Value, indices: dict[int, Value]) -> list[int] | None:
-    """The order in which x[indices] has x's axes, if each index counts through one of them; otherwise None."""
+    """The order in which x[indices] has x's axes, if each index counts through one of them; or None."""
     places = {}  # by axis of x: where it goes, counting from the end
     for axis, index in indices.items():
         # Comparing a symbolic size with 1 would put a condition on it.

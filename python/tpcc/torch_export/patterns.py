@@ -43,7 +43,7 @@ def without_factor(x: Value) -> tuple[Value, float]:
 
 
 def match_attention(g: Graph, y: Value) -> None:
-    """dropout(softmax(cap(q @ keys * scale) + biases..., -1)) @ v, where all but the products are optional."""
+    """dropout(softmax(cap(q @ keys * scale) + biases..., -1)) @ v, of which only the products are needed."""
     weights, v = y.operands
     dropout, biases = None, []
     if is_op(weights, "dropout"):
