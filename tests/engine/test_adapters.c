@@ -80,11 +80,69 @@ static void a_config_sends_transformers_away_only_from_adapters(void **state) {
     shell(0, "tpcc merge run -o merged && cmp base/config.json merged/config.json");
 }
 
+#define SMALL_RUN TRAIN " --lora all-linear --adapters-only -o again"
+
+static void a_small_run_is_the_whole_one(void **state) {
+    shell(0, LORA_RUN " --steps 3 && " SMALL_RUN " --weights base --steps 1 && " SMALL_RUN
+                      " --steps 3 --resume");
+    assert_int_equal(tensor_names("again/model.safetensors").count, 2);
+    assert_int_equal(tensor_names("again/checkpoint.safetensors").count, 2);
+    shell(0, RUN " --lora a --weights run -o want");
+    assert_string_equal(shell(0, RUN " --weights again -o got"), "");
+    shell(0, "tpcc diff got want && " RUN
+             " --weights again/checkpoint.safetensors -o got && tpcc diff got want");
+    shell(0, "tpcc merge again -o merged && tpcc merge run -o right && "
+             "tpcc diff right/model.safetensors merged/model.safetensors");
+}
+
+static void a_small_run_needs_its_own_base(void **state) {
+    expect_contains(shell(2, TRAIN " --weights base --adapters-only --steps 1 -o run"),
+                    "nothing to leave out");
+    shell(0, SMALL_RUN " --weights base --steps 1 && " RUN " --weights again -o want");
+    expect_contains(shell(2, TRAIN " --weights again --steps 1 --overwrite -o base"), "would replace");
+    expect_contains(shell(2, "mv base first && " RUN " --weights again -o got"), "is gone");
+    shell(0, RUN " --weights first --weights again -o got && tpcc diff got want");
+    expect_contains(shell(2, TRAIN " --steps 0 --seed 1 -o base && " RUN " --weights again -o got"),
+                    "another base");
+    shell(0, SMALL_RUN " --weights first --steps 2 --resume && " RUN " --weights again -o got");
+    expect_contains(shell(2, SMALL_RUN " --weights base --steps 3 --resume"), "other values for the frozen");
+}
+
+static void write_peft(const char *settings) {
+    shell(0, "mkdir -p again");
+    write_json("again/adapter_config.json",
+               FORMAT("{'peft_type': 'LORA', 'r': 1, 'lora_alpha': 3, %s}", settings));
+    WRITE_TENSORS("again/adapter_model.safetensors",
+                  {"base_model.model.a.lora_A.weight", F32, SHAPE(1, 2), VALUES(1, 0)},
+                  {"base_model.model.a.lora_B.weight", F32, SHAPE(2, 1), VALUES(0, 2)});
+}
+
+static void pefts_adapters_are_read_or_refused(void **state) {
+    write_peft("'use_dora': false, 'rank_pattern': {}");
+    shell(0, RUN " --weights base -o want && " RUN " --weights base --weights again -o got");
+    const double *plain = read_tensor("want", "y").values;
+    expect_tensor("got",
+                  (TestTensor){"y", F32, SHAPE(2, 2), VALUES(plain[0], plain[1] + 6, plain[2], plain[3] - 6)},
+                  1e-6);
+    expect_contains(shell(2, RUN " --weights base --weights again --lora a --lora-rank 1 -o x"),
+                    "alpha / rank = 3, not 2");
+    static const char *const refused[][2] = {{"'use_dora': true", "use_dora"},
+                                             {"'alpha_pattern': {'a': 2}", "alpha_pattern"},
+                                             {"'init_lora_weights': 'pissa'", "changes the base"}};
+    for (int i = 0; i < COUNT_OF(refused); i++) {
+        write_peft(refused[i][0]);
+        expect_contains(shell(2, RUN " --weights base --weights again -o x"), refused[i][1]);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(resuming_notices_what_alters_the_state, train_a_base),
         cmocka_unit_test_setup(resuming_notices_another_base_but_needs_none, train_a_base),
         cmocka_unit_test_setup(another_momentum_draws_a_warning, train_a_base),
+        cmocka_unit_test_setup(a_small_run_is_the_whole_one, train_a_base),
+        cmocka_unit_test_setup(a_small_run_needs_its_own_base, train_a_base),
+        cmocka_unit_test_setup(pefts_adapters_are_read_or_refused, train_a_base),
         cmocka_unit_test_setup(kept_checkpoints_run_and_merge, train_a_base),
         cmocka_unit_test_setup(adapters_need_a_base_and_must_be_used, train_a_base),
         cmocka_unit_test_setup(a_config_sends_transformers_away_only_from_adapters, train_a_base),

@@ -56,6 +56,12 @@ static void rates_change_without_a_compiler(void **state) {
     expect_near(trained("w"), -1, 1e-6);
     shell(0, "%s --steps 3 --lr 1 --schedule cosine", train);
     expect_column("lr", 3, VALUES(1, 0.75, 0.25));
+    shell(0, "%s --steps 4 --lr 1 --warmup-share 0.3 --schedule cosine --lr-floor 0.2", train);
+    expect_column("lr", 4, VALUES(0.5, 1, 1, 0.6));
+    shell(0, "%s --steps 8 --lr 1 --warmup 2 --schedule wsd --decay-share 0.5", train);
+    expect_column("lr", 8, VALUES(0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25));
+    expect_contains(shell(2, "%s --steps 1 --warmup 1 --warmup-share 0.1", train), "either --warmup or");
+    expect_contains(shell(2, "%s --steps 1 --lr-floor 2", train), "a share from 0 to 1");
     shell(0, "%s --steps 1 --lr 0.5 --weight-decay 0.5", train);
     expect_near(trained("w"), 0.25, 1e-7);
 }
