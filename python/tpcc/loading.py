@@ -45,8 +45,15 @@ def _choose_tokenizer(given: Any, saved: Path | None, weights: Sequence[PathLike
     return TokenizerSource.find(p.parent if p.name.startswith(("model.", "checkpoint")) else p for p in paths)
 
 
-def _start_session(flags: Mapping[str, Any]) -> Session:
-    ranks = math.prod(int(flags.get(axis) or 1) for axis in keywords_with(Trait.MULTIPLIES_RANKS))
+def count_ranks(flags: Mapping[str, Any]) -> int:
+    for axis in keywords_with(Trait.MULTIPLIES_RANKS):
+        if not str(flags.get(axis) or 1).isdecimal():
+            raise BadInputError(f"--{axis} takes a whole number from 1 up, not '{flags[axis]}'")
+    return math.prod(int(flags.get(axis) or 1) for axis in keywords_with(Trait.MULTIPLIES_RANKS))
+
+
+def start_session(flags: Mapping[str, Any]) -> Session:
+    ranks = count_ranks(flags)
     return cast(Session, Ranks(ranks)) if ranks > 1 and not is_launched() else Session()
 
 
@@ -98,12 +105,15 @@ def compile(
     if share and not chosen:
         chosen = share.source.tokenizer
 
-    session = share.session if share else _start_session(flags)
+    session = share.session if share else start_session(flags)
     with tempfile.TemporaryDirectory() as scratch:
         file = _import(folder, loss, Path(scratch, MODEL)) if imports else folder / settings.model
         known_dims = json.loads(file.read_bytes())["dims"] if settings.dims else {}  # they vary with `loss`
         all_dims = {name: v for name, v in settings.dims.items() if name in known_dims} | dict(dims or {})
-        words = [*as_flags(flags | {"weights": weight_paths}), *(f"-D{name}={value}" for name, value in all_dims.items())]
+        words = [
+            *as_flags(flags | {"weights": weight_paths}),
+            *(f"-D{name}={value}" for name, value in all_dims.items()),
+        ]
         plan, names = session.compile(str(file), words)
     if not share:
         session.load(

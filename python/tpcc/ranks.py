@@ -5,10 +5,12 @@ over sockets in a private folder, and the first rank answers.
 """
 
 import contextlib
+import ctypes
 import os
 import pickle
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -19,6 +21,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -29,13 +32,38 @@ from tpcc.session import Session
 MPIRUN = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
 QUIET = {"OMPI_MCA_orte_execute_quiet": "1"}  # Open MPI 5 refuses the flag --quiet
 JOB_SIZES = ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE", "MPI_LOCALNRANKS"]
+JOB_RANKS = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"]
 LOCAL_ONLY = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 CALL_OFF = pickle.dumps(None)  # asks a rank to end the training or generation in hand
+PR_SET_PDEATHSIG = 1
 PATIENCE = 30  # seconds
+
+
+def is_first_rank() -> bool:
+    """Before any Session has joined the job."""
+    return (
+        not is_launched() or next((os.environ[name] for name in JOB_RANKS if name in os.environ), "0") == "0"
+    )
 
 
 def is_launched() -> bool:
     return any(int(os.environ.get(name, 1)) > 1 for name in JOB_SIZES)
+
+
+def start_mpirun(
+    count: int, command: list[str], *, ends_with_thread: bool = False
+) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that it does not hear the terminal's Ctrl-C."""
+    if not shutil.which("mpirun"):
+        raise MachineError(f"{count} ranks need Open MPI's mpirun; on Debian, install openmpi-bin")
+    paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    set_death_signal = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGTERM))
+    return subprocess.Popen(
+        ["mpirun", *MPIRUN, *LOCAL_ONLY, "--host", f"localhost:{count}", "-n", str(count), *command],
+        env=os.environ | QUIET | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"},
+        start_new_session=True,
+        preexec_fn=set_death_signal if ends_with_thread else None,
+    )
 
 
 def _stop(launcher: subprocess.Popen[bytes], connections: list[Connection]) -> None:
@@ -53,8 +81,6 @@ class Ranks:
     """Has Session's methods."""
 
     def __init__(self, count: int) -> None:
-        if not shutil.which("mpirun"):
-            raise MachineError(f"{count} ranks need Open MPI's mpirun; on Debian, install openmpi-bin")
         self._connections: list[Connection] = []
         # Ctrl-C reaches only the main thread, so it never leaves a message half sent or an answer unread.
         self._courier = ThreadPoolExecutor(1)
@@ -62,12 +88,7 @@ class Ranks:
             server.bind(f"{folder}/ranks")
             server.listen(count)
             worker = [sys.executable, "-c", "from tpcc.ranks import serve; serve()", f"{folder}/ranks"]
-            paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-            launcher = subprocess.Popen(
-                ["mpirun", *MPIRUN, *LOCAL_ONLY, "--host", f"localhost:{count}", "-n", str(count), *worker],
-                env=os.environ | QUIET | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"},
-                start_new_session=True,
-            )
+            launcher = start_mpirun(count, worker)
             self.close = weakref.finalize(self, _stop, launcher, self._connections)
             while len(self._connections) < count:
                 if select.select([server], [], [], 0.1)[0]:

@@ -26,9 +26,10 @@ class Settings:
     loss: str | None = None
     dims: dict[str, str] = field(default_factory=dict)  # for CONFIG, since a model file has its own
     flags: dict[str, Any] = field(default_factory=dict)
+    tuning: dict[str, Any] | None = None  # of a run that `tpcc tune` wrote: pretrained.Record
 
     def as_note(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps({name: value for name, value in asdict(self).items() if name != "tuning" or value})
 
 
 def read_settings(folder: Path) -> Settings | None:

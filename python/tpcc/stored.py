@@ -1,0 +1,147 @@
+"""The tensors of a saved folder, read one at a time. A run that left its base out shows that too."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (it teaches numpy, and so safetensors, bfloat16)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from tpcc.conversations.vocabulary import read_json
+from tpcc.errors import BadInputError
+from tpcc.hub import INDEX, WEIGHTS
+from tpcc.session import Array
+
+FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    name: str  # in that file
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    checksum: int | None = None  # that a tensor of the base had when the run was trained
+
+    def read(self) -> Array:
+        with _open(self.file) as file:
+            array: Array = file.get_tensor(self.name)
+        if self.checksum is not None and zlib.crc32(array.reshape(-1).view(np.uint8).data) != self.checksum:
+            raise BadInputError(
+                f"the run was trained on another base: '{self.name}' has other values in {self.file}"
+            )
+        return array
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The weight acts as W + scale B A, or if it is stored [in, out], as the transpose of that."""
+
+    down: str
+    up: str
+    scale: float
+    is_transposed: bool
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "np")
+    except (OSError, SafetensorError) as error:
+        raise BadInputError(f"cannot read {path}: {error}") from None
+
+
+def _tensors_in(path: Path) -> dict[str, Stored]:
+    with _open(path) as file:
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        return {
+            name: Stored(path, name, part.get_dtype(), tuple(part.get_shape()))
+            for name, part in slices.items()
+        }
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not shards:
+        hint = (
+            "; give peft's adapters with --weights, and their base as the model"
+            if (folder / "adapter_config.json").exists()
+            else ""
+        )
+        raise BadInputError(f"{folder} has no {WEIGHTS} or {INDEX}{hint}")
+    return [folder / shard for shard in sorted(set(shards.values()))]
+
+
+class Weights:
+    """`bases` are folders in which to look for a base that is no longer where the run noted it."""
+
+    def __init__(self, folder: Path, bases: Sequence[Path] = ()) -> None:
+        files = weight_files(folder)
+        self.own = {name: tensor for file in files for name, tensor in _tensors_in(file).items()}
+        with _open(files[0]) as first:
+            self.notes: dict[str, str] = first.metadata() or {}
+        self.of_base = self._find_base(folder, bases)
+        self.adapters = {
+            key.removeprefix("lora/"): _adapter(key.removeprefix("lora/"), note)
+            for key, note in self.notes.items()
+            if key.startswith("lora/")
+        }
+        matrices = {name for adapter in self.adapters.values() for name in (adapter.down, adapter.up)}
+        self.tensors = {
+            name: tensor for name, tensor in (self.of_base | self.own).items() if name not in matrices
+        }
+
+    def _find_base(self, folder: Path, bases: Sequence[Path]) -> dict[str, Stored]:
+        tensors_in, found = cache(_tensors_in), {}
+        elsewhere = [file for base in bases for file in weight_files(base)]
+        for key, note in sorted(self.notes.items()):
+            if not key.startswith("base/"):
+                continue
+            checksum, number, name = note.split(" ", 2)
+            noted = Path(self.notes[f"base_file/{number}"])
+            for file in [noted] if noted.exists() else elsewhere:
+                with suppress(KeyError):
+                    tensor = tensors_in(file)[name]
+                    found[key.removeprefix("base/")] = Stored(
+                        file, name, tensor.dtype, tensor.shape, int(checksum)
+                    )
+            if key.removeprefix("base/") not in found:
+                raise BadInputError(
+                    f"{folder} holds only what was trained, and its base {noted} is gone or lacks '{name}'; "
+                    "if it has moved, give its folder with --base"
+                )
+        return found
+
+    def usual_type(self) -> str:
+        """That of most of the base's elements, such as bfloat16."""
+        sizes = dict.fromkeys(FLOATS, 0)
+        for tensor in (self.of_base or self.tensors).values():
+            if tensor.dtype in sizes:
+                sizes[tensor.dtype] += int(np.prod(tensor.shape))
+        return FLOATS[max(sizes, key=sizes.__getitem__)]
+
+    def merged(self, name: str) -> Array:
+        """In f32 if it is of floats, with any adapter folded in."""
+        tensor = self.tensors[name]
+        weight = tensor.read().astype(np.float32) if tensor.dtype in FLOATS else tensor.read()
+        if adapter := self.adapters.get(name):
+            down, up = (self.own[matrix].read().astype(np.float32) for matrix in (adapter.down, adapter.up))
+            change = np.float32(adapter.scale) * up @ down
+            weight += change.T if adapter.is_transposed else change
+        return weight
+
+
+def _adapter(weight: str, note: str) -> Adapter:
+    layer = weight.removesuffix(".weight")
+    return Adapter(
+        f"{layer}.lora_A.weight",
+        f"{layer}.lora_B.weight",
+        float(note.split()[0]),
+        note.endswith("transposed"),
+    )
