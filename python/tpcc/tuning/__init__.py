@@ -1,0 +1,1 @@
+"""`tpcc tune`: it prepares data and chooses settings, and the library's one trainer does the rest."""
