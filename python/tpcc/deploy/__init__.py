@@ -1,0 +1,1 @@
+"""`tpcc export`: a run, in the files of the tools that will serve it."""

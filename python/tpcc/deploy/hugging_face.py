@@ -1,0 +1,170 @@
+"""Folders for transformers and for peft."""
+
+import math
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from tpcc.conversations.vocabulary import as_json
+from tpcc.errors import BadInputError
+from tpcc.hub import INDEX, TOKENIZER_FILES, WEIGHTS
+from tpcc.pretrained import Pretrained, text_config, with_type
+from tpcc.saving import CONFIG
+from tpcc.session import Array, Arrays
+from tpcc.stored import FLOATS
+
+TYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+MARK = {"format": "pt", "tpcc/export": "1"}  # transformers needs the first
+SHARD_BYTES = 4 << 30  # one is in memory at a time
+PEFT_PREFIX = "base_model.model."
+
+
+def rounded(name: str, values: Array, dtype: str) -> Array:
+    if values.dtype.name not in FLOATS.values():
+        return values
+    with np.errstate(over="ignore"):
+        result = values.astype(dtype, order="C", copy=False)
+    if dtype == "float16" and np.count_nonzero(np.isinf(result)) > np.count_nonzero(np.isinf(values)):
+        raise BadInputError(f"'{name}' has values that f16 cannot hold; use --type bf16")
+    return result
+
+
+def _save(tensors: Arrays, path: Path) -> None:
+    """safetensors makes its files private, whatever the umask."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, MARK)
+    os.chmod(path, mode)
+
+
+def _write_tokenizer(model: Pretrained, folder: Path) -> None:
+    files = {
+        name: (model.folder / name).read_bytes()
+        for name in (*TOKENIZER_FILES, "generation_config.json")
+        if (model.folder / name).exists()
+    }
+    if "tokenizer.json" in files:
+        files |= model.vocabulary.files()
+    for name, contents in files.items():
+        (folder / name).write_bytes(contents)
+
+
+def _divide(model: Pretrained, dtype: str) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    size = 0
+    for name, tensor in model.weights.tensors.items():
+        own = math.prod(tensor.shape) * np.dtype(dtype).itemsize
+        if size and size + own > SHARD_BYTES:
+            shards.append([])
+            size = 0
+        shards[-1].append(name)
+        size += own
+    return shards
+
+
+def write_merged(model: Pretrained, dtype: str | None, folder: Path) -> None:
+    dtype = dtype or model.base_type
+    shards = _divide(model, dtype)
+    places: dict[str, str] = {}
+    total = 0
+    for number, names in enumerate(shards, 1):
+        file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {name: rounded(name, model.weights.merged(name), dtype) for name in names}
+        _save(tensors, folder / file)
+        places |= dict.fromkeys(names, file)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    if len(shards) > 1:
+        (folder / INDEX).write_bytes(as_json({"metadata": {"total_size": total}, "weight_map": places}))
+    (folder / CONFIG).write_bytes(as_json(with_type(model.config, dtype)))
+    _write_tokenizer(model, folder)
+
+
+def _name_in_memory(model: Pretrained, name: str) -> str:
+    """peft's names are those of the model that transformers builds, and not always those that it saves."""
+    if name.startswith("language_model."):
+        return name.replace("language_model.model.", "model.language_model.").replace(
+            "language_model.lm_head", "lm_head"
+        )
+    if name.startswith(("model.", "transformer.", "lm_head.", "score.")):
+        return name
+    return ("transformer." if model.config.get("model_type") == "gpt2" else "model.") + name
+
+
+def _other_trained(model: Pretrained) -> list[str]:
+    """A run that saved all its weights shows them only by their optimizer state."""
+    weights, checkpoint = model.weights, model.folder / "checkpoint.safetensors"
+    own = [name for name in weights.tensors if name in weights.own]
+    if weights.of_base:
+        return own + [
+            name
+            for name, tensor in weights.of_base.items()
+            if model.record and not tensor.file.parent.samefile(model.base)
+        ]
+    if not checkpoint.exists():
+        warnings.warn(
+            "only the adapters are written, since without a checkpoint nothing shows what else was trained",
+            stacklevel=1,
+        )
+        return []
+    with safe_open(checkpoint, "np") as file:
+        stored = set(file.offset_keys())
+    return [name for name in own if stored & {f"exp_avg/{name}", f"momentum_buffer/{name}"}]
+
+
+def write_peft(model: Pretrained, dtype: str | None, folder: Path) -> None:
+    weights = model.weights
+    if not weights.adapters:
+        raise BadInputError(f"{model.name} has no adapters; use --format hf, or tune with --lora")
+    layers = {name.removesuffix(".weight") for name in weights.adapters}
+    stored = {
+        matrix: weights.own[matrix]
+        for adapter in weights.adapters.values()
+        for matrix in (adapter.down, adapter.up)
+    }
+    for name in _other_trained(model):
+        layer, _, kind = name.rpartition(".")
+        stored[f"{layer}.base_layer.{kind}" if layer in layers else name] = weights.tensors[name]
+    _save(
+        {
+            PEFT_PREFIX + _name_in_memory(model, name): rounded(name, tensor.read(), dtype or "float32")
+            for name, tensor in stored.items()
+        },
+        folder / "adapter_model.safetensors",
+    )
+
+    adapter = next(iter(weights.adapters.values()))
+    rank = weights.own[adapter.down].shape[0]
+    alpha = round(adapter.scale * rank, 9)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if "score.weight" in weights.tensors else "CAUSAL_LM",
+        "base_model_name_or_path": model.base_name if model.base != model.folder else None,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "fan_in_fan_out": adapter.is_transposed,
+        "inference_mode": True,
+        "target_modules": _target_modules(model, layers),
+    }
+    (folder / "adapter_config.json").write_bytes(as_json(config))
+    _write_tokenizer(model, folder)
+    if "V" in model.dims:
+        size = text_config(model.config)["vocab_size"]
+        warnings.warn(
+            f"the run added tokens, so call resize_token_embeddings({size}) on the base before loading it",
+            stacklevel=1,
+        )
+
+
+def _target_modules(model: Pretrained, layers: set[str]) -> list[str]:
+    """peft matches the ends of names, so the last parts will do if they match nothing else."""
+    endings = {layer.rpartition(".")[2] for layer in layers}
+    modules = {name.rpartition(".")[0] for name in model.weights.tensors}
+    if {module for module in modules if module.rpartition(".")[2] in endings} == layers:
+        return sorted(endings)
+    return sorted(_name_in_memory(model, f"{layer}.").removesuffix(".") for layer in layers)
