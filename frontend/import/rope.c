@@ -69,7 +69,7 @@ static void gather_for_layers(Rope *r, const Json *parameters, const Json *scali
         if (!ends_with(parameters->items[i].key, "_attention"))
             error_set_at(im->error, parameters->pos,
                          "'rope_parameters' must have an object for each type of layer");
-    if (json_get(scaling, "type") && !json_get(scaling, "rope_type"))
+    if (scaling && json_get(scaling, "type") && !json_get(scaling, "rope_type"))
         error_set_at(im->error, scaling->pos,
                      "write 'rope_type' for 'type', which transformers 5 passes over in %s models",
                      im->family->model_type);
