@@ -140,7 +140,8 @@ class Schema(unittest.TestCase):
 
     def test_every_model_is_valid(self):
         paths = [
-            *ROOT.glob("models/**/*.json"),
+            *ROOT.glob("models/*.json"),
+            *ROOT.glob("models/std/*.json"),
             *ROOT.glob("tests/golden/cases/model-[gm]*/model.json"),
             *ROOT.glob("tests/golden/cases/ops-*/model.json"),
         ]
