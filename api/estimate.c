@@ -29,7 +29,7 @@ static bool survey(tpcc_plan *plan, tpcc_machine *machine) {
     Device *device = plan->engine.device;
     Target target = plan->engine.target;
     bool is_accelerator = target_traits[target.kind].is_accelerator;
-    int64_t room, gains = is_accelerator || target.cpu->multiplies_pairs;
+    int64_t room, gains = is_accelerator || target.cpu->multiplies_pairs || target.cpu->multiplies_tiles;
     if (!given(plan->context, machine, "the place for the machine") ||
         !device->kind->room(device, &room, error) || !least_of_ranks(device, &room, error) ||
         !least_of_ranks(device, &gains, error))

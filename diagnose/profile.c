@@ -67,8 +67,12 @@ static double exercise_fully(const Engine *engine, Exercise kind, Error *error) 
 static double measure_fma_peak(const Engine *engine, Error *error) {
 #define PEAK_KERNEL(by)                                                                                      \
     "KERNEL peak(void *const *args, int part, int parts, float *scratch) { run_peak_" by "(scratch); }\n"
-    bool by_pairs = engine->target.cpu->multiplies_pairs && float_named(engine->how.autocast) == BF16;
-    const char *source = by_pairs ? PEAK_KERNEL("pairs") : PEAK_KERNEL("floats");
+    bool in_bf16 = float_named(engine->how.autocast) == BF16;
+    bool by_amx = in_bf16 && engine->target.cpu->multiplies_tiles,
+         by_pairs = in_bf16 && engine->target.cpu->multiplies_pairs;
+    const char *source = by_amx     ? PEAK_KERNEL("amx")
+                         : by_pairs ? PEAK_KERNEL("pairs")
+                                    : PEAK_KERNEL("floats");
     int threads = engine->device->threads;
     Program *program = program_new();
     VEC_PUSH(&program->arena, program->kernels,
@@ -76,7 +80,8 @@ static double measure_fma_peak(const Engine *engine, Error *error) {
                           .nanoseconds = INT32_MAX, .template = "peak"});
     VEC_PUSH(&program->arena, program->launches, (Launch){0});
     bool ok = cpu_backend.build(&(Strings){&source, 1}, engine->target, program, error);
-    return (double)PEAK_FLOPS * threads / best_seconds(engine, program, error) * ok;
+    return (double)PEAK_FLOPS * (by_amx ? AMX_PEAK_TIMES : 1) * threads /
+           best_seconds(engine, program, error) * ok;
 }
 
 double arithmetic_ceiling(const Engine *engine, Error *error) {

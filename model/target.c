@@ -21,6 +21,8 @@ static bool always(void) { return true; }
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 static bool has_avx2(void) {
     unsigned unused, features = 0;
@@ -41,6 +43,15 @@ static bool has_avx512_bf16(void) {
     return has_avx512_vnni() && features & bit_AVX512BF16;
 }
 
+// Linux lets a process use the unit's registers only once it has asked.
+static bool has_amx(void) {
+    enum { AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned unused, features = 0;
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+    return has_avx512_bf16() && features & AMX_BF16 && features & AMX_TILE &&
+           !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+}
+
 // Intel's cores take as long over a pair of bf16 as over two f32, or longer.
 static bool is_amd(void) { return __builtin_cpu_is("amd"); }
 
@@ -50,6 +61,9 @@ static bool is_amd(void) { return __builtin_cpu_is("amd"); }
 // Best first.
 static const CpuKind cpu_kinds[] = {
 #ifdef __x86_64__
+    {"amx", "an x86-64 processor with AMX-BF16, and AVX-512 F, DQ, BW, VL, VNNI and BF16",
+     (const char *const[]){AVX512_FLAGS, "-DHAS_BYTE_DOTS", "-DHAS_PAIR_DOTS", "-DHAS_AMX", NULL}, has_amx,
+     .multiplies_tiles = true, .multiplies_bytes = true},
     {"avx512-bf16", "an x86-64 processor with AVX-512 F, DQ, BW, VL, VNNI and BF16",
      (const char *const[]){AVX512_FLAGS, "-DHAS_BYTE_DOTS", "-DHAS_PAIR_DOTS", NULL}, has_avx512_bf16,
      .gains = is_amd, .multiplies_pairs = true, .multiplies_bytes = true},
@@ -65,7 +79,8 @@ static const CpuKind cpu_kinds[] = {
 #else
     {"generic", "this kind of processor", (const char *const[]){NULL}, always},
 #endif
-    // For tests: the packing and tiles of avx512-bf16, over an emulation of its instructions.
+    // For tests: the packing and tiles of amx, and of avx512-bf16, over an emulation of their instructions.
+    {"emulated-amx", "this kind of processor", (const char *const[]){NULL}, always, .multiplies_tiles = true},
     {"emulated", "this kind of processor", (const char *const[]){NULL}, always, .multiplies_pairs = true,
      .multiplies_bytes = true},
 };

@@ -11,6 +11,7 @@ typedef struct {
     bool (*supported)(void);
     bool (*gains)(void);   // optional: unless this processor does, "cpu" passes over the kind
     bool multiplies_pairs; // of bf16, in one instruction
+    bool multiplies_tiles; // of bf16, on a matrix unit
     bool multiplies_bytes; // in fours
 } CpuKind;
 

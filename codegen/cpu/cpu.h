@@ -5,7 +5,14 @@
 #include "codegen/body.h"
 
 // What one thread gets through in a nanosecond, roughly: bytes, and then FLOPs.
-enum { FROM_CACHE = 40, FROM_MEMORY = 10, LOOP_FLOPS = 20, MATMUL_FLOPS = 80, ATTENTION_FLOPS = 50 };
+enum {
+    FROM_CACHE = 40,
+    FROM_MEMORY = 10,
+    LOOP_FLOPS = 20,
+    MATMUL_FLOPS = 80,
+    AMX_FLOPS = 800,
+    ATTENTION_FLOPS = 50
+};
 
 // As in templates/multiplier.h.
 typedef struct {

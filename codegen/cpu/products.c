@@ -96,6 +96,24 @@ static void plan_tiled(const Kernel *k, KernelInfo *info) {
     info->nanoseconds = k->bytes / FROM_CACHE + k->flops / MATMUL_FLOPS / by.terms;
 }
 
+// A batch of tiny products would spend its time on the unit's padding.
+static bool suits_amx(const Kernel *k) {
+    const Product *m = &k->product;
+    return k->cpu->multiplies_tiles && has_bf16_factors(k, &m->main) && has_bf16_factors(k, &m->addend) &&
+           m->rows * m->columns * m->main.depth >= (int64_t)AMX_SIDE * AMX_SIDE * AMX_WORDS;
+}
+
+static void plan_amx(const Kernel *k, KernelInfo *info) {
+    const Product *m = &k->product;
+    info->template = "amx_matmul";
+    info->multiplier = "pairs"; // for its packing
+    info->pieces =
+        m->batch * ceil_div(m->rows, max64(k->block, AMX_SIDE)) * ceil_div(m->columns, WIDEST_TILE);
+    info->scratch_bytes =
+        amx_scratch(m->rows, m->columns, m->main.depth, m->addend.depth).end * (int64_t)sizeof(float);
+    info->nanoseconds = k->bytes / FROM_MEMORY + k->flops / AMX_FLOPS;
+}
+
 static void plan_matmul(const Kernel *k, KernelInfo *info) {
     const Product *m = &k->product;
     const Factors *f = &m->main;
@@ -107,6 +125,8 @@ static void plan_matmul(const Kernel *k, KernelInfo *info) {
             choose_multiplier(k, has_bf16_factors(k, f) || (m->coarse && is_bf16(k, f->b.arg))).name;
     } else if (has_few_rows(m, THIN_ROWS)) {
         plan_streaming(k, "thin_matmul", m->rows * (THIN_COLUMNS + padded(f->depth, WIDEST_LANES)), info);
+    } else if (suits_amx(k)) {
+        plan_amx(k, info);
     } else {
         plan_tiled(k, info);
     }

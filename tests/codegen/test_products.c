@@ -1,7 +1,7 @@
 // The CPU's multipliers: on this processor's own instructions, and on an emulation of those that it may lack.
 #include "support/oracle.h"
 
-static const char *const targets[] = {"cpu", "cpu:emulated"};
+static const char *const targets[] = {"cpu", "cpu:emulated", "cpu:emulated-amx"};
 
 static void expect_on_each_target(const char *model, OracleOptions options) {
     options.skip_slopes = true;
@@ -58,6 +58,28 @@ static void a_shallow_product_joins_the_one_that_it_is_added_to(void **state) {
     expect_on_each_target(model, (OracleOptions){.autocast = "bf16", .tolerance = 1e-2});
 }
 
+// Whole numbers give exact sums, so every way to multiply them must give the same bits.
+static void large_products_cross_every_block(void **state) {
+    static const int64_t sizes[][3] = {{2090, 70, 40}, {70, 650, 1330}}; // rows, columns and depth
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
+        int64_t rows = sizes[i][0], columns = sizes[i][1], depth = sizes[i][2];
+        WRITE_TENSORS("in", {"a", F32, SHAPE(rows, depth), random_values(rows * depth, 3, 1)},
+                      {"at", F32, SHAPE(depth, rows), random_values(rows * depth, 3, 2)},
+                      {"b", F32, SHAPE(depth, columns), random_values(depth * columns, 3, 3)},
+                      {"w", F32, SHAPE(columns, depth), random_values(depth * columns, 3, 4)});
+        write_json(
+            "m.json",
+            "{'tpcc': 1, 'dims': {'M': 1, 'N': 1, 'K': 1}, 'inputs': {'a': {'shape': ['M', 'K']}, "
+            "'at': {'shape': ['K', 'M']}, 'b': {'shape': ['K', 'N']}, 'w': {'shape': ['N', 'K']}}, 'nodes': ["
+            "{'out': 'p', 'op': 'linear', 'in': ['a', 'w']}, {'out': 't', 'op': 'transpose', 'in': ['at'], "
+            "'dim0': 0, 'dim1': 1}, {'out': 'q', 'op': 'matmul', 'in': ['t', 'b']}], 'outputs': ['p', 'q']}");
+        const char *run = "tpcc run m.json --inputs in --autocast bf16";
+        shell(0, "%s --target cpu:emulated -o want", run);
+        shell(0, "%s --target cpu:emulated-amx --threads 1 -o got && tpcc diff want got", run);
+        shell(0, "%s --target cpu --threads 3 -o got && tpcc diff want got", run);
+    }
+}
+
 static void results_do_not_depend_on_the_threads(void **state) {
     shell(0, "seq 8000 >text.txt");
     for (int threads = 1; threads <= 5; threads += 4)
@@ -74,6 +96,7 @@ int main(void) {
         cmocka_unit_test(pairs_take_every_layout_and_size),
         cmocka_unit_test(attention_by_pairs_matches_the_interpreter),
         cmocka_unit_test(a_shallow_product_joins_the_one_that_it_is_added_to),
+        cmocka_unit_test(large_products_cross_every_block),
         cmocka_unit_test(results_do_not_depend_on_the_threads),
     };
     return RUN_TESTS(tests);

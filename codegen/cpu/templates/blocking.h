@@ -32,9 +32,18 @@ enum {
     MOST_BYTE_ROWS = 128,
     WIDEST_GROUP = 128, // elements of the blocks whose first halves fill a vector
 
+    // The matrix unit's registers, and its blocks. A packed block of B stays in L2.
+    AMX_WORDS = 16,
+    AMX_SIDE = 32,
+    AMX_DEPTH = 1280, // in terms
+    AMX_PACKED_B_FLOATS = 168 << 10,
+    AMX_ROWS = 2048,
+    AMX_COLUMNS = 512, // whose sums are kept from one block of the depth to the next
+
     KEY_BLOCK = 96,
 
-    PEAK_FLOPS = 3 << 29, // that each thread does to measure its peak
+    PEAK_FLOPS = 3 << 29, // that each thread does to measure its peak,
+    AMX_PEAK_TIMES = 16,  // and the matrix unit this many times as many
 };
 
 static inline long long smaller(long long a, long long b) { return a < b ? a : b; }
@@ -59,6 +68,24 @@ static inline MatmulScratch matmul_scratch(long long rows, long long columns, lo
     at.sums = at.addend_b + addend_depth * smaller(wide, WIDEST_PACKED_B);
     at.end =
         at.sums + TILE_ROWS * (depth > BLOCK_DEPTH ? strips * smaller(wide, BLOCK_COLUMNS) : WIDEST_PACKED_B);
+    return at;
+}
+
+// Offsets in floats.
+typedef struct {
+    long long packed_b, packed_a, sums, end;
+} AmxScratch;
+
+// Both depths are in terms.
+static inline AmxScratch amx_scratch(long long rows, long long columns, long long depth,
+                                     long long addend_depth) {
+    long long words =
+        (padded(smaller(depth, AMX_DEPTH), 2LL * AMX_WORDS) + padded(addend_depth, 2LL * AMX_WORDS)) / 2;
+    long long tall = padded(smaller(rows, AMX_ROWS), AMX_SIDE), wide = padded(columns, WIDEST_TILE);
+    AmxScratch at = {0};
+    at.packed_a = smaller(AMX_PACKED_B_FLOATS, words * wide);
+    at.sums = at.packed_a + tall * words;
+    at.end = at.sums + (depth > AMX_DEPTH ? tall * smaller(wide, AMX_COLUMNS) : 0);
     return at;
 }
 

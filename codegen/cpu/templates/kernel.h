@@ -86,6 +86,7 @@ typedef void LibraryKernel(const LibraryCall *call, void *const *args, int part,
 
 void run_loop(const LoopShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
+void run_amx_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_thin_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_short_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
 void run_byte_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch);
@@ -93,6 +94,7 @@ void run_one_query(const AttentionCall *call, void *const *args, int part, int p
 void run_mask_blocks(const AttentionCall *call, void *const *args, int part, int parts, float *scratch);
 void run_peak_floats(float *scratch);
 void run_peak_pairs(float *scratch);
+void run_peak_amx(float *scratch);
 void run_attention(const AttentionCall *call, void *const *args, int part, int parts, float *scratch);
 void run_attention_backward(const AttentionCall *call, void *const *args, int part, int parts,
                             float *scratch);

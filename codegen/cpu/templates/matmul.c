@@ -1,5 +1,6 @@
 // Matrix products. Each part owns a rectangle of the result and packs for itself, so threads never wait for
 // each other. Sums build up in scratch memory; the epilogue takes each finished strip while it is in L1.
+#include "grid.h"
 #include "lookahead.h"
 
 enum { SMALL_OPERAND_FLOATS = 4096 };
@@ -21,14 +22,6 @@ typedef struct {
     const float *first;
     i64 next, row, step;
 } Panels;
-
-static i64 length(Range range) { return range.end - range.first; }
-static Range next_block(i64 first, i64 size, i64 end) { return (Range){first, smaller(first + size, end)}; }
-
-// The size that cuts `count` into the fewest blocks of at most `limit`, evenly.
-static i64 even_block(i64 count, i64 limit, i64 unit) {
-    return count <= limit ? padded(count, unit) : padded(units_in(count, units_in(count, limit)), unit);
-}
 
 // A transposed A becomes strips of [depth][TILE_ROWS].
 static Panels pack_a(const Task *t, Range rows, Range depth) {
@@ -189,31 +182,6 @@ static void multiply_rectangle(const Task *t, Range rows, Range columns) {
     }
 }
 
-typedef struct {
-    i64 batch, down, across;
-} Grid;
-
-static i64 row_unit(const MatmulShape *shape) { return shape->block > 1 ? shape->block : 2; }
-
-// The grid whose largest cell is quickest, counting what each cell must fetch and pack.
-static Grid choose_grid(const MatmulShape *shape, int parts, int packs_a) {
-    Grid best = {1, 1, parts};
-    i64 best_cost = -1;
-    for (int batch = 1; batch <= smaller(parts, shape->batch) && parts > 1; batch++)
-        for (int down = 1; down <= parts / batch && parts % batch == 0; down++) {
-            if (parts / batch % down) continue;
-            Grid grid = {batch, down, parts / batch / down};
-            i64 rows = padded(units_in(shape->rows, down), row_unit(shape)),
-                columns = padded(units_in(shape->columns, grid.across), TILE_COLUMNS);
-            i64 cost =
-                units_in(shape->batch, batch) * (rows * columns + 16 * columns + (packs_a ? 16 : 4) * rows);
-            if (best_cost >= 0 && cost >= best_cost) continue;
-            best = grid;
-            best_cost = cost;
-        }
-    return best;
-}
-
 void run_matmul(const MatmulShape *shape, void *const *args, int part, int parts, float *scratch) {
     const Multiplier *m = shape->multiplier;
     const MatmulScratch at = matmul_scratch(shape->rows, shape->columns, words_in(m, shape->main.depth),
@@ -233,10 +201,9 @@ void run_matmul(const MatmulShape *shape, void *const *args, int part, int parts
     t.packs_a = a_step != 1 && (!is_in_words(m, t.main.a, t.main.depth) ||
                                 t.deep * __builtin_llabs(a_step) > SMALL_OPERAND_FLOATS);
 
-    const Grid grid = choose_grid(shape, parts, t.packs_a);
-    const Range batches = share(shape->batch, 1, part / (grid.down * grid.across), grid.batch);
-    const Range rows = share(shape->rows, row_unit(shape), part / grid.across % grid.down, grid.down);
-    const Range columns = share(shape->columns, TILE_COLUMNS, part % grid.across, grid.across);
+    const Cell cell =
+        cell_of(shape, part, parts, (Costs){.row_unit = 2, .a_row = t.packs_a ? 16 : 4, .b_column = 16});
+    const Range batches = cell.batches, rows = cell.rows, columns = cell.columns;
     if (!length(rows) || !length(columns)) return;
     const i64 tall = even_block(length(rows), BLOCK_ROWS, TILE_ROWS);
     const i64 wide =

@@ -1,6 +1,6 @@
 // Nothing but independent multiplications, to measure the most that this processor can do.
+#include "amx.h"
 #include "dots.h"
-#include "kernel.h"
 
 INLINE void multiply_flat_out(float *scratch, const int terms) {
     enum { CHAINS = LANES == 16 ? 16 : 12 };
@@ -16,3 +16,14 @@ INLINE void multiply_flat_out(float *scratch, const int terms) {
 
 void run_peak_floats(float *scratch) { multiply_flat_out(scratch, 1); }
 void run_peak_pairs(float *scratch) { multiply_flat_out(scratch, 2); }
+
+void run_peak_amx(float *scratch) {
+#if HAS_AMX
+    claim_unit();
+    for (i64 turn = (i64)AMX_PEAK_TIMES * PEAK_FLOPS / (4LL * AMX_SIDE * AMX_SIDE * AMX_WORDS); turn; turn--)
+        multiply_in_place();
+    release_unit();
+#else
+    for (int i = 0; i < AMX_PEAK_TIMES; i++) multiply_flat_out(scratch, 2);
+#endif
+}
