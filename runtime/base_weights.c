@@ -26,7 +26,7 @@ void base_add(Base *base, const char *name, const StoredTensor *tensor) {
     BaseTensor added = {.name = arena_string(arena, name),
                         .file = path_join(arena, folder, path_name(tensor->file)),
                         .stored_name =
-                            arena_string(arena, tensor->name_in_base ? tensor->name_in_base : tensor->name),
+                            arena_string(arena, tensor->name_in_file ? tensor->name_in_file : tensor->name),
                         .sum = checksum_bytes(tensor)};
     VEC_PUSH(arena, base->tensors, added);
     map_put(arena, &base->names, added.name, base);
@@ -78,7 +78,8 @@ static const TensorFile *open_other(TensorFile *file, const char *path) {
 static void show(TensorFile *file, const char *prefix, BaseTensor wanted, const StoredTensor *found) {
     StoredTensor *tensor = arena_copy(&file->arena, found, sizeof *found);
     tensor->name = arena_format(&file->arena, "%s%s", prefix, wanted.name);
-    tensor->name_in_base = wanted.stored_name;
+    tensor->name_in_file = wanted.stored_name;
+    tensor->is_of_base = true;
     if (tensor_find(file, tensor->name)) return;
     VEC_PUSH(&file->arena, file->tensors, tensor);
     map_put(&file->arena, &file->by_name, tensor->name, tensor);

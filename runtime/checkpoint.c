@@ -156,7 +156,7 @@ static bool check_variable(TensorFile *file, const Variable *variable, Error *er
     const char *name = variable->tensor.name;
     const StoredTensor *tensor = tensor_find(file, name);
     if (!tensor) return FAIL(error, "%s is from another model: it has no '%s'", file->path, name);
-    bool is_of_base = tensor->name_in_base; // so it has been checked, and converts as it did at first
+    bool is_of_base = tensor->is_of_base; // so it has been checked, and converts as it did at first
     if (!shape_equal(tensor->shape, variable->tensor.shape) ||
         (!is_of_base && stored_dtype(tensor) != dtype_unpacked(variable->tensor.dtype)))
         return FAIL(error, "%s is from another model: '%s' is %s %s there, but %s %s now", file->path, name,
@@ -170,7 +170,7 @@ static bool has_no_others(TensorFile *file, Variables variables, Error *error) {
     for (int i = 0; i < variables.count; i++)
         map_put(&file->arena, &wanted, variables.items[i].tensor.name, file);
     for (int i = 0; i < file->tensors.count; i++)
-        if (!map_get(&wanted, file->tensors.items[i]->name) && !file->tensors.items[i]->name_in_base)
+        if (!map_get(&wanted, file->tensors.items[i]->name) && !file->tensors.items[i]->is_of_base)
             return FAIL(error, "%s is from another model: it has '%s', which this one lacks", file->path,
                         file->tensors.items[i]->name);
     return true;
@@ -194,7 +194,7 @@ static bool review_changes(TensorFile *file, const Signature *signature, const P
 static void take_base(const TensorFile *file, const Signature *signature, Base *base) {
     for (int i = 0; i < file->tensors.count; i++) {
         const StoredTensor *tensor = file->tensors.items[i];
-        if (!tensor->name_in_base) continue;
+        if (!tensor->is_of_base) continue;
         const char *name = tensor->name + strlen(PARAM_PREFIX);
         int param = signature_find_param(signature, name);
         if (param < 0 || signature->params.items[param].role == VARIABLE_FROZEN) base_add(base, name, tensor);
@@ -245,6 +245,7 @@ bool checkpoint_as_weights(TensorFile *file, Error *error) {
         StoredTensor *tensor = file->tensors.items[i];
         if (!starts_with(tensor->name, PARAM_PREFIX)) continue;
         if (!is_intact(file, tensor, error)) return false;
+        tensor->name_in_file = tensor->name;
         tensor->name += strlen(PARAM_PREFIX);
         map_put(&file->arena, &file->by_name, tensor->name, tensor);
         file->tensors.items[kept++] = tensor;

@@ -99,6 +99,7 @@ bool peft_as_weights(TensorFile *file, Error *error) {
         if (strstr(tensor->name, ".lora_embedding_"))
             return FAIL(error, "%s adapts an embedding, in '%s', and tpcc adapts only linear layers",
                         file->path, tensor->name);
+        tensor->name_in_file = tensor->name;
         tensor->name = own_name(tensor->name, arena);
         map_put(arena, &file->by_name, tensor->name, tensor);
         if (!ends_with(tensor->name, DOWN)) continue;

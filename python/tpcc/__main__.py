@@ -4,6 +4,7 @@ import importlib
 import sys
 import time
 import warnings
+from functools import cache
 
 from tpcc.command_line import say
 from tpcc.errors import BadInputError, DivergedError, Error
@@ -14,8 +15,13 @@ PATH_FAULTS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirect
 STOPPED, INTERRUPTED = 75, 130
 
 
+@cache
+def _say_once(text: str) -> None:
+    say(text)
+
+
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    say(f"tpcc: warning: {message}")
+    _say_once(f"tpcc: warning: {message}")
 
 
 def main() -> int:

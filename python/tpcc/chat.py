@@ -31,6 +31,7 @@ from tpcc.loading import start_session
 from tpcc.pretrained import Pretrained
 from tpcc.saving import MODEL
 from tpcc.session import Array, Decoding, Session
+from tpcc.stored import are_in_bf16
 from tpcc.text import Codec
 
 USUAL_LENGTH = 1024  # of a reply, at most
@@ -168,7 +169,8 @@ class Chat:
         chosen = {
             key: value for key in compile_keywords() if (value := getattr(self._given, key)) is not None
         }
-        usual = {"quantize": "bf16"} if model.may_hold_in_bf16() and not self._given.weights else {}
+        is_exact = not self._given.weights and are_in_bf16(model.weights.tensors.values())
+        usual = {"quantize": "bf16"} if is_exact else {}
         weights = {"weights": [*model.sources, *(self._given.weights or [])]}
         flags = usual | model.flags | chosen | weights | {"inference": True}
         self._session = start_session(flags)

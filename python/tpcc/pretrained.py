@@ -45,6 +45,10 @@ class Pretrained:
         self.folder = locate(model)
         self.name = str(self.folder) if Path(model).expanduser().exists() else model
         if not (self.folder / CONFIG).exists():
+            if (self.folder / "adapter_config.json").exists():
+                raise BadInputError(
+                    f"{model} has peft's adapters; give it with --weights, and their base as the model"
+                )
             raise BadInputError(
                 f"{model} is no Hugging Face model or run: it is not a folder with a {CONFIG}"
             )
@@ -88,13 +92,6 @@ class Pretrained:
     @property
     def base_type(self) -> str:
         return self.record.base_type if self.record else self.weights.usual_type()
-
-    def may_hold_in_bf16(self) -> bool:
-        """Whether that would change none of the matrices that were frozen."""
-        frozen = self.weights.of_base or self.weights.tensors
-        others = self.weights.tensors.keys() - frozen.keys()
-        is_exact = all(tensor.dtype == "BF16" for tensor in frozen.values() if len(tensor.shape) == 2)
-        return is_exact and (not others or self.record is not None)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -1,9 +1,10 @@
 """The tensors of a saved folder, read one at a time. A run that left its base out shows that too."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from tpcc.errors import BadInputError
 from tpcc.hub import INDEX, WEIGHTS
 from tpcc.session import Array
 
+PEFT_WEIGHTS = "adapter_model.safetensors"
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
@@ -69,13 +71,29 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / WEIGHTS]
     shards = read_json(folder / INDEX).get("weight_map")
     if not shards:
-        hint = (
-            "; give peft's adapters with --weights, and their base as the model"
-            if (folder / "adapter_config.json").exists()
-            else ""
-        )
-        raise BadInputError(f"{folder} has no {WEIGHTS} or {INDEX}{hint}")
+        raise BadInputError(f"{folder} has no {WEIGHTS} or {INDEX}")
     return [folder / shard for shard in sorted(set(shards.values()))]
+
+
+def tensors_of_peft(path: Path) -> list[Stored] | None:
+    """All but the adapters' own, if that --weights is a folder or a file of peft's."""
+    folder = path if path.is_dir() else path.parent
+    if (
+        not (folder / "adapter_config.json").exists()
+        or (folder / WEIGHTS).exists()
+        or not (folder / PEFT_WEIGHTS).exists()
+    ):
+        return None
+    return [tensor for name, tensor in _tensors_in(folder / PEFT_WEIGHTS).items() if ".lora_" not in name]
+
+
+def are_in_bf16(tensors: Iterable[Stored], but_for: Sequence[str] = ()) -> bool:
+    """Whether holding the matrices in bf16 would round none. `but_for` are patterns, as of --unfreeze."""
+    patterns = [*but_for, *(f"{pattern}.*" for pattern in but_for)]
+    return all(
+        tensor.dtype == "BF16" or len(tensor.shape) != 2 or any(fnmatchcase(tensor.name, p) for p in patterns)
+        for tensor in tensors
+    )
 
 
 class Weights:

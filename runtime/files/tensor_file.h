@@ -26,7 +26,8 @@ typedef struct {
     const char *data; // NULL if it is read from its file each time, by the next two
     int64_t offset;
     FileStamp stamp;
-    const char *name_in_base; // NULL unless its file is the base of the one that shows it
+    const char *name_in_file; // if it is shown under another
+    bool is_of_base;          // its file is the base of the one that shows it
 } StoredTensor;
 
 typedef VEC(StoredTensor) StoredTensors;

@@ -95,6 +95,11 @@ static void a_small_run_is_the_whole_one(void **state) {
              "tpcc diff right/model.safetensors merged/model.safetensors");
 }
 
+static void a_checkpoint_may_be_the_base(void **state) {
+    shell(0, SMALL_RUN " --weights base/checkpoint.safetensors --steps 1 && " RUN " --weights again -o got");
+    shell(0, LORA_RUN " --steps 1 && " RUN " --lora a --weights run -o want && tpcc diff got want");
+}
+
 static void a_small_run_needs_its_own_base(void **state) {
     expect_contains(shell(2, TRAIN " --weights base --adapters-only --steps 1 -o run"),
                     "nothing to leave out");
@@ -141,6 +146,7 @@ int main(void) {
         cmocka_unit_test_setup(resuming_notices_another_base_but_needs_none, train_a_base),
         cmocka_unit_test_setup(another_momentum_draws_a_warning, train_a_base),
         cmocka_unit_test_setup(a_small_run_is_the_whole_one, train_a_base),
+        cmocka_unit_test_setup(a_checkpoint_may_be_the_base, train_a_base),
         cmocka_unit_test_setup(a_small_run_needs_its_own_base, train_a_base),
         cmocka_unit_test_setup(pefts_adapters_are_read_or_refused, train_a_base),
         cmocka_unit_test_setup(kept_checkpoints_run_and_merge, train_a_base),

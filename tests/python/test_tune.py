@@ -120,6 +120,10 @@ class ATunedRun(unittest.TestCase):
             self.assertIn(
                 "would replace", command(f"export run --format hf --overwrite -o {target}", status=2)
             )
+        Path("mine.gguf").write_text("GGUF")
+        self.assertIn("export did not write", command("export run --format gguf -o mine.gguf", status=2))
+        for _ in range(2):
+            command("export run --format gguf -o again.gguf")
         shutil.copytree("base", "mine")
         self.assertIn("export did not write", command("export run --format hf -o mine", status=2))
 
@@ -237,6 +241,20 @@ class Tuning(unittest.TestCase):
             reply["tokens"],
         )
 
+    def test_a_later_run_starts_from_just_what_the_earlier_one_trained(self):
+        quick = "--data chats.jsonl --steps 2 --lr 0.02 --warmup 0 --autocast none"
+        command(f"tune base {quick} --freeze *mlp* -o first")
+        command(f"tune first {quick} --lora all-linear --log chained.jsonl -o second")
+        self.assertTrue(all(matrix.any() for matrix in load_file("second/model.safetensors").values()))
+        command("export first --format hf --type f32 -o first-hf")
+        command(f"tune first-hf {quick} --lora all-linear --log exported.jsonl -o third")
+        np.testing.assert_allclose(logged("chained.jsonl"), logged("exported.jsonl"), rtol=1e-6)
+        command("export second --format peft -o second-peft")
+        command(f"tune base --weights second-peft {quick} --steps 0 -o fourth")
+        self.assertEqual(
+            *(command(f"chat {run} --json --max-tokens 9 --prompt a") for run in ("second", "fourth"))
+        )
+
     def test_preview_marks_the_targets(self):
         self.assertIn("<|assistant|>« the plan<|end|>»", command(f"{TUNE} --preview 1"))
 
@@ -245,7 +263,7 @@ class Tuning(unittest.TestCase):
             ("-o run", 2, "already holds a run"),
             ("-o base --overwrite", 2, "would replace the model"),
             ("-o new --log chats.jsonl", 2, "which is an input"),
-            ("-o new -D T=8", 2, "tune sets T itself"),
+            ("-o new -D T=8", 2, "-D only for dropout and beta"),
             ("-o new --loss dpo", 2, "chats.jsonl:1: --loss dpo needs"),
             ("-o new --memory-limit 100K", 3, "out of memory"),
         ):

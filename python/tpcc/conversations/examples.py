@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from tpcc.conversations.notes import Notes, RowError
@@ -150,7 +151,7 @@ class _Row:
     def __init__(self, record: Any, notes: Notes) -> None:
         if not isinstance(record, dict):
             raise RowError(f"a row must be an object: {LAYOUTS}")
-        self._notes, self._names = notes, list(record)
+        self.notes, self._names = notes, list(record)
         self._fields = {key: value for key, value in record.items() if value is not None}
 
     def has(self, *spellings: str) -> bool:
@@ -164,7 +165,7 @@ class _Row:
 
     def name_the_rest(self) -> None:
         for name in self._fields:
-            self._notes.add(f"the field '{name}' is not used")
+            self.notes.add(f"the field '{name}' is not used")
 
     def turns(self, value: Any, role: str, what: str) -> Conversation:
         """Text is one message, in that role."""
@@ -173,7 +174,7 @@ class _Row:
             if isinstance(value, list | dict)
             else [{"role": role, "content": _text(value, what)}]
         )
-        read = [_message(turn, self._notes) for turn in listed]
+        read = [_message(turn, self.notes) for turn in listed]
         return Conversation([message for message, _ in read], [weight for _, weight in read])
 
     def _history(self) -> list[Message]:
@@ -245,6 +246,10 @@ def _with_prompt(
     return [_joined(opening, prompt, completion) for completion in completions]
 
 
+def _before_reply(conversation: Conversation) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] != "assistant", conversation.messages))
+
+
 def _preferences(row: _Row, sides: tuple[str, ...], templated: bool) -> list[Example]:
     given = [row.take(side) for side in sides]
     if all(isinstance(side, str) for side in given) and not row.has(*TURNS, *PROMPT):
@@ -255,6 +260,10 @@ def _preferences(row: _Row, sides: tuple[str, ...], templated: bool) -> list[Exa
             raise RowError('"chosen" and "rejected" are replies, so they need a "prompt"')
         turns = row.take_prompt() if row.has(*PROMPT) else row.take_turns()
         return _with_prompt(row, replace(turns, weights=[0] * len(turns.messages)), replies, templated)
+    if len({json.dumps(_before_reply(reply), sort_keys=True, default=str) for reply in replies}) > 1:
+        row.notes.add(
+            "the chosen and the rejected conversation have different prompts, which are then compared too"
+        )
     opening = row.take_opening(replies[0])  # each side has the prompt within it
     return [_joined(opening, reply) for reply in replies]
 

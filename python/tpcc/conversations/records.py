@@ -44,7 +44,9 @@ def read_records(path: Path, notes: Notes) -> Records:
 def _checked(text: str, path: Path, line: int) -> str:
     if found := NOT_TEXT.search(text):
         line += text.count("\n", 0, found.start())
-        raise BadInputError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8")
+        raise BadInputError(
+            f"{path}:{line}: this is not UTF-8 text, or has a zero byte; save the file as UTF-8"
+        )
     return text
 
 

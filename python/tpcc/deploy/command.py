@@ -104,14 +104,16 @@ def _export_folder(model: Pretrained, kind: str, dtype: str | None, folder: Path
 
 
 def _export_gguf(model: Pretrained, dtype: str | None, path: Path, overwrites: bool) -> int:
-    from tpcc.deploy.gguf_file import write_gguf
+    from tpcc.deploy.gguf_file import GGUF_MARK, write_gguf
 
     if path.exists() and not path.is_file():
         raise BadInputError(f"-o {path} is not a plain file, and GGUF is one")
     if path.exists() and path.stat().st_size and not overwrites:
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise BadInputError(f"{path} exists, and is not GGUF; add --overwrite to replace it")
+            if GGUF_MARK.encode() not in file.read(256):
+                raise BadInputError(
+                    f"{path} exists, and export did not write it; add --overwrite to replace it"
+                )
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=path.parent) as scratch:

@@ -19,6 +19,7 @@ from tpcc.errors import UnsupportedError
 from tpcc.pretrained import Pretrained
 from tpcc.session import Array
 
+GGUF_MARK = "tpcc.export"  # the second key, by which a later export knows that it may replace the file
 BLOCK = 32  # elements of a row that q8_0 and q4_0 scale together
 WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
 # Masks and tables that older versions of transformers saved beside the parameters.
@@ -101,6 +102,7 @@ def _add_sampling(writer: GGUFWriter, model: Pretrained) -> None:
 def write_gguf(model: Pretrained, dtype: str, path: Path) -> None:
     family, wanted = find_family(model), Type[dtype.upper()]
     writer = GGUFWriter(path, gguf.MODEL_ARCH_NAMES[family.arch])
+    writer.add_bool(GGUF_MARK, True)
     writer.add_name(path.stem)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if wanted == Type.F32 else f"MOSTLY_{wanted.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

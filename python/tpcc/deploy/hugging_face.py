@@ -15,7 +15,7 @@ from tpcc.hub import INDEX, TOKENIZER_FILES, WEIGHTS
 from tpcc.pretrained import Pretrained, text_config, with_type
 from tpcc.saving import CONFIG
 from tpcc.session import Array, Arrays
-from tpcc.stored import FLOATS
+from tpcc.stored import FLOATS, PEFT_WEIGHTS
 
 TYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 MARK = {"format": "pt", "tpcc/export": "1"}  # transformers needs the first
@@ -133,7 +133,7 @@ def write_peft(model: Pretrained, dtype: str | None, folder: Path) -> None:
             PEFT_PREFIX + _name_in_memory(model, name): rounded(name, tensor.read(), dtype or "float32")
             for name, tensor in stored.items()
         },
-        folder / "adapter_model.safetensors",
+        folder / PEFT_WEIGHTS,
     )
 
     adapter = next(iter(weights.adapters.values()))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,3 +69,8 @@ def remove_other_files(folder: Path, own: Iterable[str], base: Path) -> None:
     for name in set(COMPANIONS) - inherited - set(own):
         for place in (folder, folder / "best"):
             (place / name).unlink(missing_ok=True)
+    if (folder / "best").is_dir() and not (folder / "best" / WEIGHTS).exists():
+        for name in (MODEL, *COMPANIONS):
+            (folder / "best" / name).unlink(missing_ok=True)
+        with suppress(OSError):  # it has files of the user's
+            (folder / "best").rmdir()

@@ -131,6 +131,8 @@ def read_options(words: list[str]) -> tuple[Options, Record | None]:
         options = _with_earlier(options, earlier)
     if "data" not in options:
         raise BadInputError("tune needs --data; see tpcc tune --help")
+    if options.keys() & {"keep_best", "eval_every"} and not options.keys() & {"eval_data", "eval_share"}:
+        raise BadInputError("--keep-best and --eval-every need --eval-data or --eval-share")
     if "output" not in options and "preview" not in options:
         raise BadInputError("tune needs -o; see tpcc tune --help")
     return options, earlier

@@ -15,6 +15,7 @@ from tpcc.history import Event
 from tpcc.pretrained import Pretrained, Record
 from tpcc.saving import MODEL, TOKENIZER, Settings, split_flags
 from tpcc.session import Array, Arrays, Rows, Session, Training
+from tpcc.stored import are_in_bf16, tensors_of_peft
 from tpcc.tuning import defaults
 from tpcc.tuning.corpus import Corpus
 from tpcc.tuning.fitting import Course, Fitter, Wishes
@@ -27,8 +28,18 @@ from tpcc.tuning.progress import Curves, Progress, phrase_duration
 from tpcc.tuning.reference import compute_reference, identify_model
 
 FITTED = ("micro_batches", "recompute", "memory_limit")
-PACKED_DIMS = ("B", "T", "K", "N", "packed", "weighted")
+OPEN_DIMS = {"dropout", "beta"}  # any other would make it another model than its config says
 SHARE_OF_CEILING = 0.65  # that a step is expected to reach
+
+
+def _inherited_flags(model: Pretrained, options: Options) -> Options:
+    """Those of an earlier run. Its --freeze would also hold new adapters still, and bf16 is chosen afresh."""
+    flags = {key: value for key, value in model.flags.items() if key not in options}
+    if "lora" in options:
+        flags.pop("freeze", None)
+    if flags.get("quantize") == "bf16":
+        del flags["quantize"]
+    return flags
 
 
 class Run:
@@ -40,7 +51,9 @@ class Run:
         self._stop = StopRequest()
         self._session = Session(is_called_off=lambda: self._stop.is_made)
         self._sources: list[Any] = [*model.sources, *options.get("weights", [])]
-        self._flags = model.flags | {key: options[key] for key in options.keys() & compile_keywords()}
+        self._inherited = _inherited_flags(model, options)
+        self._flags = self._inherited | {key: options[key] for key in options.keys() & compile_keywords()}
+        self._of_peft = [tensors_of_peft(Path(path)) for path in options.get("weights", [])]
         self._sizes: dict[str, Any] = dict(model.dims)  # that differ from the base's
 
         model.write_graph(self._graph, corpus.loss)
@@ -52,8 +65,11 @@ class Run:
     def _dims(self) -> dict[str, Any]:
         """A dropout mask would depend on where a conversation is packed."""
         given = given_dims(self._options.get("dims"))
-        for name in given.keys() & PACKED_DIMS:
-            raise BadInputError(f"tune sets {name} itself, for each step; see --batch-size and --max-length")
+        for name in given.keys() - OPEN_DIMS:
+            raise BadInputError(
+                f"tune takes -D only for dropout and beta, not {name}; see --batch-size and --max-length, "
+                "or change the model's config.json"
+            )
         beta = {"beta": self._options["beta"]} if "beta" in self._options else {}
         return {"dropout": 0} | beta | self._sizes | given
 
@@ -62,8 +78,9 @@ class Run:
             return
         grown = grow_tables(self._model.weights, self._corpus.new_ids, path)
         self._sources.append(path)
-        self._sizes["V"] = str(grown.size)
-        if "lora" in self._flags or "freeze" in self._flags:
+        if grown.size != self._model.graph["dims"]["V"]:
+            self._sizes["V"] = str(grown.size)
+        if self._trains_part():
             tables = [name for name in grown.names if self._is_parameter(name)]
             self._flags["unfreeze"] = [*self._flags.get("unfreeze", []), *tables]
 
@@ -73,7 +90,7 @@ class Run:
 
     def _open(self) -> None:
         """The first plan owns the weights. It is never run, since how to run depends on what it tells."""
-        if self._trains_part() and self._model.may_hold_in_bf16() and self._has_only_adapters_besides():
+        if self._trains_part() and self._may_hold_in_bf16():
             self._flags.setdefault("quantize", "bf16")
         flags = self._flags | {"weights": self._sources}
         self._first, names = self._session.compile(str(self._graph), compile_words(flags, self._dims()))
@@ -81,6 +98,8 @@ class Run:
         self._parameters: list[str] = names["parameters"]
         self._compiled = dict(self._session.flags(self._first))
         self._machine = self._session.survey(self._first)
+        if self._has_peft_adapters() and "--lora" not in self._compiled:
+            self._session.load(as_flags({"weights": self._sources}))  # which says what is wrong with them
         self._flags.setdefault("autocast", "bf16" if self._machine.bf16_is_faster else "none")
         largest = max(part.data.largest_id for part in (self._corpus.training, self._corpus.held_out) if part)
         if largest >= (size := self._session.dim(self._first, "V")):
@@ -92,20 +111,14 @@ class Run:
     def _trains_part(self) -> bool:
         return bool(self._flags.keys() & {"lora", "freeze"}) or self._has_peft_adapters()
 
-    def _peft_folders(self) -> list[Path]:
-        paths = map(Path, self._options.get("weights", []))
-        return [
-            path
-            for path in paths
-            if ((path if path.is_dir() else path.parent) / "adapter_config.json").exists()
-        ]
-
     def _has_peft_adapters(self) -> bool:
-        return bool(self._peft_folders())
+        return any(tensors is not None for tensors in self._of_peft)
 
-    def _has_only_adapters_besides(self) -> bool:
-        """Other --weights might not be in bf16."""
-        return len(self._peft_folders()) == len(self._options.get("weights", []))
+    def _may_hold_in_bf16(self) -> bool:
+        """Other --weights than peft's are not looked into."""
+        added = [tensor for tensors in self._of_peft for tensor in tensors or []]
+        tensors = [*self._model.weights.tensors.values(), *added]
+        return None not in self._of_peft and are_in_bf16(tensors, self._flags.get("unfreeze", []))
 
     def _choose_course(self) -> None:
         options, corpus = self._options, self._corpus
@@ -159,6 +172,8 @@ class Run:
         seconds = fitted.flops / (SHARE_OF_CEILING * self._ceiling)
         padded = sum(steps * shape.tokens for shape, steps in fitted.shapes.items()) * fitted.packing.rows
         say(f"training  {what}, by {self._corpus.loss}: {course.steps:,} steps of {course.batch_size} rows")
+        if kept := {key: value for key, value in self._inherited.items() if key in ("freeze", "unfreeze")}:
+            say(f"          with the earlier run's {' '.join(as_flags(kept))}")
         say(f"rate      {options['lr']}, with {warmup} of warm-up and a {options['schedule']} schedule")
         say(f"types     autocast {self._flags['autocast']}{held}")
         say(
