@@ -60,7 +60,8 @@ static void a_shallow_product_joins_the_one_that_it_is_added_to(void **state) {
 
 // Whole numbers give exact sums, so every way to multiply them must give the same bits.
 static void large_products_cross_every_block(void **state) {
-    static const int64_t sizes[][3] = {{2090, 70, 40}, {70, 650, 1330}}; // rows, columns and depth
+    static const int64_t sizes[][3] = {
+        {2090, 70, 40}, {70, 650, 1030}, {40, 650, 1000}}; // rows, columns and depth
     for (int i = 0; i < COUNT_OF(sizes); i++) {
         int64_t rows = sizes[i][0], columns = sizes[i][1], depth = sizes[i][2];
         WRITE_TENSORS("in", {"a", F32, SHAPE(rows, depth), random_values(rows * depth, 3, 1)},

@@ -35,8 +35,8 @@ enum {
     // The matrix unit's registers, and its blocks. A packed block of B stays in L2.
     AMX_WORDS = 16,
     AMX_SIDE = 32,
-    AMX_DEPTH = 1280, // in terms
-    AMX_PACKED_B_FLOATS = 168 << 10,
+    AMX_DEPTH = 1024, // in terms
+    AMX_PACKED_B_FLOATS = 272 << 10,
     AMX_ROWS = 2048,
     AMX_COLUMNS = 512, // whose sums are kept from one block of the depth to the next
 
