@@ -18,12 +18,21 @@ static void print_mask(Printer *p, MaskLanes by) {
     print_line(p, "}");
 }
 
+static bool is_in_bf16(const Kernel *k) {
+    return is_bf16(k, FLASH_Q) && is_bf16(k, FLASH_K) && is_bf16(k, FLASH_V);
+}
+
+static bool takes_amx(const Kernel *k) {
+    return k->cpu->multiplies_tiles && is_in_bf16(k) && k->attention.queries >= AMX_SIDE;
+}
+
 static void print_call(Printer *p, const KernelInfo *info, MaskLanes by) {
     const Kernel *k = p->kernel;
     Arena arena = {0};
     if (k->body.count) print_mask(p, by);
     print_line(p, "static const AttentionCall " SYMBOL_MARK "_shape = {");
     if (info->multiplier) print_line(p, ".multiplier = &by_%s,", info->multiplier);
+    if (info->multiplier && takes_amx(k)) print_line(p, ".has_amx = 1,");
     if (k->body.count) print_line(p, ".add_mask = " SYMBOL_MARK "_mask,");
     if (k->kind == KERNEL_MASK_BLOCKS)
         print_line(p, ".hiding = %s,", constant_of((Scalar){.f = k->attention.hiding}, F32, &arena));
@@ -38,7 +47,7 @@ void print_attention_kernel(Printer *p, KernelInfo *info) {
     const Kernel *k = p->kernel;
     const Attention *a = &k->attention;
     bool has_one_query = a->cached && a->queries == 1;
-    Multiplier by = choose_multiplier(k, is_bf16(k, FLASH_Q) && is_bf16(k, FLASH_K) && is_bf16(k, FLASH_V));
+    Multiplier by = takes_amx(k) ? BY_PAIRS : choose_multiplier(k, is_in_bf16(k));
     info->streams = a->cached;
     info->multiplier = has_one_query ? NULL : by.name;
     info->pieces = a->batch * a->heads * (a->backward ? 1 : ceil_div(a->queries, WIDEST_TILE));

@@ -20,6 +20,8 @@ typedef struct {
     int terms;
 } Multiplier;
 
+#define BY_PAIRS ((Multiplier){"pairs", 2})
+
 Multiplier choose_multiplier(const Kernel *k, bool operands_are_bf16);
 static inline bool is_bf16(const Kernel *k, int arg) { return k->args.items[arg].node->dtype == BF16; }
 

@@ -6,8 +6,7 @@ _Static_assert((int)FEWEST_FUSED_ROWS > MOST_SHORT_ROWS, "a short product takes 
 _Static_assert((int)DEEPEST_FUSED_ADDEND == DEEPEST_ADDEND, "the template has room for any addend");
 
 Multiplier choose_multiplier(const Kernel *k, bool operands_are_bf16) {
-    return operands_are_bf16 && k->cpu->multiplies_pairs ? (Multiplier){"pairs", 2}
-                                                         : (Multiplier){"floats", 1};
+    return operands_are_bf16 && k->cpu->multiplies_pairs ? BY_PAIRS : (Multiplier){"floats", 1};
 }
 
 static bool has_bf16_factors(const Kernel *k, const Factors *f) {
@@ -106,7 +105,7 @@ static bool suits_amx(const Kernel *k) {
 static void plan_amx(const Kernel *k, KernelInfo *info) {
     const Product *m = &k->product;
     info->template = "amx_matmul";
-    info->multiplier = "pairs"; // for its packing
+    info->multiplier = BY_PAIRS.name; // for its packing
     info->pieces =
         m->batch * ceil_div(m->rows, max64(k->block, AMX_SIDE)) * ceil_div(m->columns, WIDEST_TILE);
     info->scratch_bytes =

@@ -40,6 +40,9 @@ static void attention_by_pairs_matches_the_interpreter(void **state) {
         "{'out': 'y', 'op': 'cat', 'in': ['a', 'b', 'c'], 'dim': 3}");
     expect_on_each_target(model, (OracleOptions){.autocast = "bf16", .tolerance = 1e-2});
     expect_agreement(model, (OracleOptions){.training = true, .skip_slopes = true});
+    model = small_model("q:1,2,113,72 k:1,1,150,72 v:1,1,150,80", // whole squares, and every kind of edge
+                        "{'out': 'y', 'op': 'attention', 'in': ['q', 'k', 'v'], 'causal': true}");
+    expect_on_each_target(model, (OracleOptions){.autocast = "bf16", .tolerance = 1e-2});
 }
 
 #define ADAPTED                                                                                              \

@@ -23,9 +23,10 @@ INLINE void claim_unit(void) {
 // Until then, the system saves its 8 KiB whenever it switches threads.
 INLINE void release_unit(void) { __asm__ volatile("tilerelease"); }
 
-#define LOAD_TILE(how, tile, from, row)                                                                      \
-    __asm__ volatile(how " (%0,%1,1), %%tmm" #tile ::"r"(from), "r"((i64)((row) * sizeof(float))) : "memor"  \
-                                                                                                    "y")
+#define LOAD_TILE(tile, from, row)                                                                           \
+    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(from), "r"((i64)((row) * sizeof(float)))       \
+                     : "memor"                                                                               \
+                       "y")
 #define STORE_TILE(tile, to, row)                                                                            \
     __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(to), "r"((i64)((row) * sizeof(float)))     \
                      : "memory")
@@ -36,10 +37,10 @@ INLINE void clear_square(Square *square) {
 }
 
 INLINE void load_square(Square *square, const float *from, i64 row) {
-    LOAD_TILE("tileloadd", 0, from, row);
-    LOAD_TILE("tileloadd", 1, from + AMX_WORDS, row);
-    LOAD_TILE("tileloadd", 2, from + AMX_WORDS * row, row);
-    LOAD_TILE("tileloadd", 3, from + AMX_WORDS * row + AMX_WORDS, row);
+    LOAD_TILE(0, from, row);
+    LOAD_TILE(1, from + AMX_WORDS, row);
+    LOAD_TILE(2, from + AMX_WORDS * row, row);
+    LOAD_TILE(3, from + AMX_WORDS * row + AMX_WORDS, row);
 }
 
 INLINE void store_square(const Square *square, float *to, i64 row) {
@@ -49,14 +50,14 @@ INLINE void store_square(const Square *square, float *to, i64 row) {
     STORE_TILE(3, to + AMX_WORDS * row + AMX_WORDS, row);
 }
 
-// `a` is [AMX_SIDE][AMX_WORDS], and `b` is [AMX_WORDS][AMX_SIDE]. B passes through without displacing A.
-INLINE void add_to_square(Square *square, const float *a, const float *b) {
-    LOAD_TILE("tileloadd", 4, a, AMX_WORDS);
-    LOAD_TILE("tileloaddt1", 6, b, AMX_SIDE);
+// `a` is [AMX_SIDE][AMX_WORDS], and `b` is [AMX_WORDS][AMX_SIDE], with those strides between rows.
+INLINE void add_to_square(Square *square, const float *a, i64 a_row, const float *b, i64 b_row) {
+    LOAD_TILE(4, a, a_row);
+    LOAD_TILE(6, b, b_row);
     MULTIPLY_TILES(0, 4, 6);
-    LOAD_TILE("tileloaddt1", 7, b + AMX_WORDS, AMX_SIDE);
+    LOAD_TILE(7, b + AMX_WORDS, b_row);
     MULTIPLY_TILES(1, 4, 7);
-    LOAD_TILE("tileloadd", 5, a + (i64)AMX_WORDS * AMX_WORDS, AMX_WORDS);
+    LOAD_TILE(5, a + AMX_WORDS * a_row, a_row);
     MULTIPLY_TILES(2, 5, 6);
     MULTIPLY_TILES(3, 5, 7);
 }
@@ -89,12 +90,11 @@ INLINE void store_square(const Square *square, float *to, i64 row) {
         __builtin_memcpy(to + i * row, square->sums[i], sizeof square->sums[i]);
 }
 
-INLINE void add_to_square(Square *square, const float *a, const float *b) {
+INLINE void add_to_square(Square *square, const float *a, i64 a_row, const float *b, i64 b_row) {
     for (i64 i = 0; i < AMX_SIDE; i++)
         for (i64 k = 0; k < AMX_WORDS; k++)
             for (i64 j = 0; j < AMX_SIDE / LANES; j++)
-                square->sums[i][j] =
-                    add_pair_products(splat_f32(a[i * AMX_WORDS + k]),
-                                      load_vector(b + k * AMX_SIDE + j * LANES), square->sums[i][j]);
+                square->sums[i][j] = add_pair_products(
+                    splat_f32(a[i * a_row + k]), load_vector(b + k * b_row + j * LANES), square->sums[i][j]);
 }
 #endif

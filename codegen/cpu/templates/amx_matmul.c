@@ -163,7 +163,7 @@ static void multiply_strip(const Task *t, const Layer *layer, const float *strip
             else
                 clear_square(&square);
             for (const float *a = strip; a < strip + layer->slabs * SLAB; a += SLAB, panel += SLAB) {
-                add_to_square(&square, a, panel);
+                add_to_square(&square, a, AMX_WORDS, panel, AMX_SIDE);
                 for (int i = 0; i < wishes->count; i++) fetch_some(&wishes->all[i]);
             }
             if (layer->finishes)

@@ -2,7 +2,7 @@
 //
 // Scores are kept transposed, [keys][queries]. The softmax then runs down the columns, one query to a lane,
 // with no work across lanes, and the head's size never has to be a multiple of anything.
-#include "multiplier.h"
+#include "amx_product.h"
 
 enum { QUERIES = TILE_COLUMNS < 32 ? 32 : TILE_COLUMNS, QUERY_VECTORS = QUERIES / LANES };
 enum { BATCH, POSITION, HEAD, SIZE };
@@ -13,6 +13,7 @@ _Static_assert(KEY_BLOCK % MASK_BLOCK == 0 && QUERIES % MASK_BLOCK == 0,
 typedef struct {
     const AttentionShape *shape;
     const Multiplier *m;
+    int has_amx;
     MaskFunction *add_mask;
     void *const *args;
     float *scratch;
@@ -30,6 +31,7 @@ static Head new_head(const AttentionCall *call, void *const *args, float *scratc
     const AttentionShape *s = &call->shape;
     return (Head){.shape = s,
                   .m = call->multiplier,
+                  .has_amx = call->has_amx,
                   .add_mask = call->add_mask,
                   .args = args,
                   .scratch = scratch,
@@ -41,10 +43,8 @@ static Head new_head(const AttentionCall *call, void *const *args, float *scratc
                   .batch = -1};
 }
 
-// Any number of rows, and whole vectors of columns. The depth is in terms.
-static void multiply(const Head *h, Product product, i64 rows, i64 columns) {
+static void multiply_tiles(const Head *h, Product product, i64 rows, i64 columns) {
     Product tile = product;
-    tile.depth = words_in(h->m, product.depth);
     for (i64 i = 0, height; i < rows; i += height) {
         // Two rows cannot hide the latency of an FMA, so eight go as four and four.
         height = rows - i == 8 ? 4 : smaller(rows - i, TILE_ROWS);
@@ -55,6 +55,33 @@ static void multiply(const Head *h, Product product, i64 rows, i64 columns) {
             tile_for(h->m, height, columns - j)(&tile);
         }
     }
+}
+
+// The part of it from that row, column and word of the depth on.
+static Product product_from(Product p, i64 row, i64 column, i64 word) {
+    p.a += row * p.a_row + word * p.a_step;
+    p.b += word * p.b_step + column;
+    p.c += row * p.c_row + column;
+    p.depth -= word;
+    p.accumulate |= word > 0;
+    return p;
+}
+
+// Any number of rows, and whole vectors of columns. The depth is in terms. A matrix unit leaves the edges to
+// the tiles.
+static void multiply(const Head *h, Product product, i64 rows, i64 columns) {
+    product.depth = words_in(h->m, product.depth);
+    Product whole = product;
+    whole.depth -= whole.depth % AMX_WORDS;
+    const i64 tall = rows - rows % AMX_SIDE, wide = columns - columns % AMX_SIDE;
+    if (!h->has_amx || !whole.depth || !tall || !wide) {
+        multiply_tiles(h, product, rows, columns);
+        return;
+    }
+    multiply_squares(&whole, tall, wide);
+    if (whole.depth < product.depth) multiply_tiles(h, product_from(product, 0, 0, whole.depth), tall, wide);
+    multiply_tiles(h, product_from(product, 0, wide, 0), tall, columns - wide);
+    multiply_tiles(h, product_from(product, tall, 0, 0), rows - tall, columns);
 }
 
 // A block of [keys][queries] as words, with the same stride. They last until the next call.
@@ -315,10 +342,12 @@ void run_attention(const AttentionCall *call, void *const *args, int part, int p
     Head h = new_head(call, args, scratch, 0);
     const i64 blocks = units_in(shape->queries, QUERIES);
     const Range own = share(shape->batch * shape->heads * blocks, 1, part, parts);
+    if (h.has_amx) claim_unit();
     for (i64 i = own.first; i < own.end; i++) {
         enter_head(&h, i / blocks);
         attend(&h, i % blocks * QUERIES);
     }
+    if (h.has_amx) release_unit();
 }
 
 // For each query in hand: the forward pass's two statistics, and the dot product of its output and gradient.
@@ -419,6 +448,7 @@ void run_attention_backward(const AttentionCall *call, void *const *args, int pa
     const AttentionShape *shape = &call->shape;
     Head h = new_head(call, args, scratch, 1);
     const Range own = share(shape->batch * shape->heads, 1, part, parts);
+    if (h.has_amx) claim_unit();
     for (i64 i = own.first; i < own.end; i++) {
         enter_head(&h, i);
         __builtin_memset(scratch + h.at.k_grad, 0, (h.at.q - h.at.k_grad) * sizeof(float));
@@ -430,4 +460,5 @@ void run_attention_backward(const AttentionCall *call, void *const *args, int pa
             write_rows(&h, ARG_V_GRAD, 0, shape->keys, shape->value_size, scratch + h.at.v_grad,
                        (Strides){h.value_wide, 1});
     }
+    if (h.has_amx) release_unit();
 }

@@ -70,6 +70,7 @@ typedef void MaskFunction(void *const *args, i64 batch, i64 head, i64 query, Ran
 
 typedef struct {
     const Multiplier *multiplier;
+    int has_amx; // which then takes the whole squares of a product of pairs
     MaskFunction *add_mask;
     float hiding; // for finding blocks: a bias of at most this hides its score
     AttentionShape shape;
