@@ -9,7 +9,7 @@ static bool estimate(tpcc_plan *plan, tpcc_cost *cost) {
     if (!given(plan->context, cost, "the place for the cost") ||
         !estimate_step(&plan->engine, &request, &own, &plan->context->error))
         return false;
-    *cost = (tpcc_cost){own.bytes, own.flops};
+    *cost = (tpcc_cost){own.bytes, own.flops, own.moved_bytes};
     return true;
 }
 
@@ -34,15 +34,26 @@ static bool survey(tpcc_plan *plan, tpcc_machine *machine) {
         !device->kind->room(device, &room, error) || !least_of_ranks(device, &room, error) ||
         !least_of_ranks(device, &gains, error))
         return false;
-    *machine = (tpcc_machine){.free_bytes = room,
-                              .flops_a_second = arithmetic_ceiling(&plan->engine, error),
-                              .is_gpu = is_accelerator,
-                              .bf16_is_faster = (int)gains};
-    return !error->status;
+    *machine = (tpcc_machine){.free_bytes = room, .is_gpu = is_accelerator, .bf16_is_faster = (int)gains};
+    return true;
 }
 
 tpcc_status tpcc_survey(tpcc_plan *plan, tpcc_machine *machine) {
     RETURN_STATUS(context_of(plan), survey(plan, machine));
+}
+
+static bool measure_rates(tpcc_plan *plan, double *flops, double *bytes) {
+    if (!given(plan->context, flops, "the place for FLOPs") ||
+        !given(plan->context, bytes, "the place for bytes"))
+        return false;
+    Ceilings rates = measure_plain_rates(&plan->engine, &plan->context->error);
+    *flops = rates.flops;
+    *bytes = rates.bytes;
+    return !plan->context->error.status;
+}
+
+tpcc_status tpcc_measure_rates(tpcc_plan *plan, double *flops_a_second, double *bytes_a_second) {
+    RETURN_STATUS(context_of(plan), measure_rates(plan, flops_a_second, bytes_a_second));
 }
 
 static bool read_dim(tpcc_plan *plan, const char *name, double *value) {

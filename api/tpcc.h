@@ -147,8 +147,8 @@ tpcc_status tpcc_dim(tpcc_plan *plan, const char *name, double *value);
 
 // Of the fullest rank.
 typedef struct {
-    int64_t bytes; // weights and optimizer state included
-    double flops;
+    int64_t bytes;             // weights and optimizer state included
+    double flops, moved_bytes; // what its kernels compute, and read and write
 } tpcc_cost;
 // What tpcc_step would take with the shapes that are bound. It compiles no kernel, reads no data and passes
 // over
@@ -156,13 +156,14 @@ typedef struct {
 tpcc_status tpcc_estimate(tpcc_plan *plan, tpcc_cost *cost);
 
 typedef struct {
-    int64_t free_bytes;    // the least that any rank has for a step
-    double flops_a_second; // this rank's measured ceiling, in the plan's precision
+    int64_t free_bytes; // the least that any rank has for a step
     int is_gpu;
     int bf16_is_faster; // than f32
 } tpcc_machine;
 // Call it before tpcc_load, since on a CPU loaded weights are no longer free memory.
 tpcc_status tpcc_survey(tpcc_plan *plan, tpcc_machine *machine);
+// Measures a large product in the plan's precision, and a pass over memory, on this rank.
+tpcc_status tpcc_measure_rates(tpcc_plan *plan, double *flops_a_second, double *bytes_a_second);
 
 typedef struct {
     const char *name;

@@ -18,7 +18,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from compare import TUNABLES, median, spread
+from compare import median, spread
 from workloads import ROOT
 
 sys.path.insert(0, str(ROOT / "python"))
@@ -96,7 +96,7 @@ def run_tpcc(args: argparse.Namespace, model: Path, folder: Path) -> dict[str, A
 
 def run_trl(args: argparse.Namespace, model: Path, folder: Path, batching: str) -> dict[str, Any]:
     command = ["-m", "peers.in_trl", model, folder / "rows.jsonl", args.batch, args.rank, args.type, batching]
-    return measure(command, {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in TUNABLES)})
+    return measure(command, {})  # an allocator that keeps its memory runs out of it on changing shapes
 
 
 def main() -> None:

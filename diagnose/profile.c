@@ -84,9 +84,13 @@ static double measure_fma_peak(const Engine *engine, Error *error) {
            best_seconds(engine, program, error) * ok;
 }
 
-double arithmetic_ceiling(const Engine *engine, Error *error) {
-    return engine->target.kind == TARGET_CPU ? measure_fma_peak(engine, error)
-                                             : exercise_fully(engine, MULTIPLYING, error);
+Ceilings measure_plain_rates(const Engine *engine, Error *error) {
+    enum { PRODUCT_SIDE = 1024, PASS_SIDE = 4096 };
+    if (target_traits[engine->target.kind].is_accelerator)
+        return (Ceilings){exercise_fully(engine, MULTIPLYING, error),
+                          exercise_fully(engine, UPDATING, error)};
+    return (Ceilings){exercise(engine, MULTIPLYING, PRODUCT_SIDE, error),
+                      exercise(engine, UPDATING, PASS_SIDE, error)};
 }
 
 bool finish_profile(Engine *engine, Profile *profile, Error *error) {
@@ -105,7 +109,8 @@ bool finish_profile(Engine *engine, Profile *profile, Error *error) {
         (Profile){longest->program, NEW_ARRAY(&engine->plan.arena, double, longest->program->launches.count)};
     for (int i = 0; i < longest->program->launches.count; i++)
         profile->seconds[i] = longest->seconds[i] / (double)longest->timed_runs;
-    profile->ceilings.flops = arithmetic_ceiling(engine, error);
+    profile->ceilings.flops = engine->target.kind == TARGET_CPU ? measure_fma_peak(engine, error)
+                                                                : exercise_fully(engine, MULTIPLYING, error);
     for (Exercise kind = READING; kind <= UPDATING && !error->status; kind++)
         profile->ceilings.bytes = fmax(profile->ceilings.bytes, exercise_fully(engine, kind, error));
     return !error->status;

@@ -14,7 +14,7 @@ typedef struct {
     Ceilings ceilings;
 } Profile;
 
-// Measures it, in FLOPs a second.
-double arithmetic_ceiling(const Engine *engine, Error *error);
+// What one large product reaches, and one pass over memory. It takes a fraction of a second.
+Ceilings measure_plain_rates(const Engine *engine, Error *error);
 // Of the program that has taken the most time. It lives as long as the engine.
 MUST_USE bool finish_profile(Engine *engine, Profile *profile, Error *error);

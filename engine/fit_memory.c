@@ -7,7 +7,7 @@ typedef struct {
     MemoryChoices choices;
     Footprint need; // its total is INT64_MAX if the model cannot be divided so
     Error refusal;
-    double flops;
+    double flops, moved_bytes;
 } Attempt;
 
 // Of the first rank, which has the largest shares, so that every rank chooses alike.
@@ -24,9 +24,11 @@ static Attempt measure(const Engine *engine, Model *model, Goal goal, MemoryChoi
     Fusion *fusion = run_pipeline(model->builder.graph, &context);
     if (fusion && emit_program(fusion, engine->target, &context, program)) {
         attempt.need = program_footprint(program, engine->device->threads);
-        for (int i = 0; i < program->launches.count; i++)
-            attempt.flops +=
-                (double)launch_kernel(program, i)->flops * (double)program->launches.items[i].turns;
+        for (int i = 0; i < program->launches.count; i++) {
+            double turns = (double)program->launches.items[i].turns;
+            attempt.flops += turns * (double)launch_kernel(program, i)->flops;
+            attempt.moved_bytes += turns * (double)launch_kernel(program, i)->bytes;
+        }
     }
     fusion_free(fusion);
     program_free(program);
@@ -197,7 +199,7 @@ bool estimate_step(Engine *engine, const Request *request, StepCost *cost, Error
     MemoryChoices choices = engine_pass_context(engine, model, request->goal, error).memory;
     Attempt attempt = measure(engine, model, request->goal, choices);
     model_free(model);
-    *cost = (StepCost){attempt.need.total, attempt.flops};
+    *cost = (StepCost){attempt.need.total, attempt.flops, attempt.moved_bytes};
     if (attempt.refusal.status) *error = attempt.refusal;
     return !error->status;
 }

@@ -7,7 +7,7 @@ MUST_USE bool fit_memory(const Engine *engine, Model *model, Goal goal, MemoryCh
 // Of the fullest rank.
 typedef struct {
     int64_t bytes;
-    double flops;
+    double flops, moved_bytes;
 } StepCost;
 
 // With the engine's flags as they are, but for --memory-limit. It compiles no kernel.

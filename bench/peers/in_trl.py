@@ -29,6 +29,7 @@ def batchings(batch: int) -> dict[str, dict[str, Any]]:
 def main() -> None:
     model, rows, batch, rank, dtype, batching = sys.argv[1:]
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory() as folder, open(rows) as file:
         settings = trl.SFTConfig(

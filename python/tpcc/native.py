@@ -42,13 +42,12 @@ class Score(ctypes.Structure):
 
 
 class Cost(ctypes.Structure):
-    _fields_ = (("bytes", c_int64), ("flops", c_double))
+    _fields_ = (("bytes", c_int64), ("flops", c_double), ("moved_bytes", c_double))
 
 
 class Machine(ctypes.Structure):
     _fields_ = (
         ("free_bytes", c_int64),
-        ("flops_a_second", c_double),
         ("is_gpu", c_int),
         ("bf16_is_faster", c_int),
     )
@@ -164,6 +163,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "dim": (c_int, [c_char_p, POINTER(c_double)]),
     "estimate": (c_int, [POINTER(Cost)]),
     "survey": (c_int, [POINTER(Machine)]),
+    "measure_rates": (c_int, [POINTER(c_double), POINTER(c_double)]),
     "prepare_step": (c_int, []),
     "prepare_evaluation": (c_int, []),
 }

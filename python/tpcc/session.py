@@ -248,6 +248,12 @@ class Session:
         self._call("survey", plan, machine)
         return machine
 
+    def measure_rates(self, plan: int) -> tuple[float, float]:
+        """FLOPs and bytes a second."""
+        flops, moved = ctypes.c_double(), ctypes.c_double()
+        self._call("measure_rates", plan, flops, moved)
+        return flops.value, moved.value
+
     def estimate(self, plan: int, inputs: Arrays) -> native.Cost:
         cost = native.Cost()
         with self._lock:

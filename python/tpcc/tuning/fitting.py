@@ -17,7 +17,8 @@ from tpcc.tuning.packing import Ladder, Packing, Part, Shape
 SMALLEST_UNIT = 16
 SAMPLED_STEPS = 256
 SHARE_OF_FREE_MEMORY = 0.9
-CPU_ROW = 4096  # tokens; longer rows take more memory, and a CPU is no faster on them
+# A CPU is no faster on rows longer than this, so it saves memory with more, unless their ends waste too much.
+CPU_ROW, MOST_WASTE = 1024, 1.08
 # The arithmetic that could be done while one more shape compiles. It is fixed, so a run keeps its shapes.
 FLOPS_OF_COMPILING = {False: 4e11, True: 2e15}  # by whether it is on a GPU
 
@@ -58,7 +59,8 @@ class Fit:
     shapes: Counter[Shape]  # with how many steps have each
     evaluation_shapes: set[Shape]
     peak_bytes: int
-    flops: float  # of the whole run, on the fullest rank
+    flops: float  # these two are of the whole run, on the fullest rank
+    moved_bytes: float
 
 
 def _rounded(size: float) -> int:
@@ -89,20 +91,28 @@ class Fitter:
         `flops_each` is what one more position in every step would add to an epoch.
         """
         spread = max(4 * sizes.std(), sizes.mean() / 4)
-        unit = math.sqrt(4 * spread * FLOPS_OF_COMPILING[self._is_gpu] / flops_each)
+        unit = math.sqrt(2 * spread * FLOPS_OF_COMPILING[self._is_gpu] / flops_each)
         return Ladder(_rounded(sizes.max()), _rounded(min(unit, sizes.max())))
 
-    def _choose_packing(self, rows: int, flops_each: Shape) -> Packing:
-        """From the first epoch alone, so that a run that is made longer keeps its shapes."""
+    def _sample(self, rows: int) -> tuple[Packing, Array]:
+        """The exact shapes of the first steps. A run that is made longer then keeps its choices."""
         course = self._course
         exact = Packing(rows, Ladder(), Ladder(), course.batch_size, self._wishes.pairs)
-        sample = islice(course.training.steps(course.batch_size, course.seed), SAMPLED_STEPS)
-        tokens, targets = np.array([exact.shape(course.training.data, step) for step in sample]).T
-        rows_an_epoch = rows * math.ceil(len(course.training.rows) / course.batch_size)
+        steps = islice(course.training.steps(course.batch_size, course.seed), SAMPLED_STEPS)
+        return exact, np.array([exact.shape(course.training.data, step) for step in steps])
+
+    def _divides_for_free(self, rows: int) -> bool:
+        fewest = self._wishes.data_ranks
+        length, longest = (self._sample(count)[1][:, 0].mean() for count in (2 * rows, fewest))
+        return bool(length >= CPU_ROW and 2 * rows * length <= MOST_WASTE * fewest * longest)
+
+    def _choose_packing(self, rows: int, flops_each: Shape) -> Packing:
+        exact, shapes = self._sample(rows)
+        rows_an_epoch = rows * math.ceil(len(self._course.training.rows) / self._course.batch_size)
         return replace(
             exact,
-            tokens=self._choose_ladder(tokens, rows_an_epoch * flops_each.tokens),
-            targets=self._choose_ladder(targets, rows_an_epoch * flops_each.targets),
+            tokens=self._choose_ladder(shapes[:, 0], rows_an_epoch * flops_each.tokens),
+            targets=self._choose_ladder(shapes[:, 1], rows_an_epoch * flops_each.targets),
         )
 
     def _choices(self) -> Iterator[tuple[int, str]]:
@@ -119,16 +129,15 @@ class Fitter:
         """`flops_each` is about what one more token costs, and one more target."""
         course, wishes = self._course, self._wishes
         data, held_out = course.training.data, course.held_out
-        longest = int(data.sequences["length"].sum(1).max())
         choices, least = list(self._choices()), math.inf
         for turns, recompute in choices:
             rows = turns * wishes.data_ranks if wishes.packs else course.batch_size
+            may_divide = (2 * turns, recompute) in choices and wishes.packs and not self._is_gpu
+            if may_divide and self._divides_for_free(rows):
+                continue
             packing = self._choose_packing(rows, flops_each)
             shapes = Counter(packing.shape(data, step) for step in course.training_steps())
             largest = Shape(*map(max, zip(Shape(1, 1), *shapes, strict=True)))
-            may_divide = (2 * turns, recompute) in choices and wishes.packs
-            if may_divide and not self._is_gpu and largest.tokens > max(CPU_ROW, 2 * longest):
-                continue
             plan = self._compile_with(turns, recompute)
             cost = self._cost(plan, packing, largest)
             least = min(least, cost.bytes)
@@ -139,8 +148,18 @@ class Fitter:
                     else set()
                 )
                 work = sum(steps * np.dot(shape, flops_each) for shape, steps in shapes.items())
-                flops = cost.flops * float(work / np.dot(largest, flops_each))
-                return Fit(plan, packing, turns, recompute, shapes, scored, cost.bytes, flops)
+                times = float(work / np.dot(largest, flops_each))
+                return Fit(
+                    plan,
+                    packing,
+                    turns,
+                    recompute,
+                    shapes,
+                    scored,
+                    cost.bytes,
+                    times * cost.flops,
+                    times * cost.moved_bytes,
+                )
         raise MachineError(
             f"out of memory: at best the longest step needs {phrase_bytes(least)} on a rank, and there is "
             f"{phrase_bytes(self._budget)}; try --lora all-linear, --quantize q8_0, "

@@ -29,7 +29,7 @@ from tpcc.tuning.reference import compute_reference, identify_model
 
 FITTED = ("micro_batches", "recompute", "memory_limit")
 OPEN_DIMS = {"dropout", "beta"}  # any other would make it another model than its config says
-SHARE_OF_CEILING = 0.65  # that a step is expected to reach
+SHARE_OF_BANDWIDTH = 0.3  # that kernels reach when they also compute
 
 
 def _inherited_flags(model: Pretrained, options: Options) -> Options:
@@ -155,7 +155,6 @@ class Run:
         flops_a_weight = 4 if self._trains_part() else 6
         fitter = Fitter(self._session, self._compile_with, self._course, wishes, self._machine)
         self._fitted = fitter.fit(Shape(int(flops_a_weight * body), int(flops_a_weight * head)))
-        self._ceiling = self._session.survey(self._fitted.plan).flops_a_second
 
     def describe(self) -> None:
         options, fitted, course = self._options, self._fitted, self._course
@@ -169,7 +168,8 @@ class Run:
         held = (
             f", frozen matrices in {self._compiled['--quantize']}" if "--quantize" in self._compiled else ""
         )
-        seconds = fitted.flops / (SHARE_OF_CEILING * self._ceiling)
+        flops_a_second, bytes_a_second = self._session.measure_rates(fitted.plan)
+        seconds = fitted.flops / flops_a_second + fitted.moved_bytes / (SHARE_OF_BANDWIDTH * bytes_a_second)
         padded = sum(steps * shape.tokens for shape, steps in fitted.shapes.items()) * fitted.packing.rows
         say(f"training  {what}, by {self._corpus.loss}: {course.steps:,} steps of {course.batch_size} rows")
         if kept := {key: value for key, value in self._inherited.items() if key in ("freeze", "unfreeze")}:
