@@ -56,7 +56,8 @@ static const char *tokenizer_folder(const Strings *weights, bool may_be_bytes, A
 static void advise(const char *path, const char *tokenizer, Text *advice) {
     if (ends_with(path, ".jsonl") || ends_with(path, ".json"))
         text_printf(advice,
-                    "\n  for conversations, use `tpcc tune`, or run: python/make_conversations.py %s %s -o data.safetensors",
+                    "\n  for conversations, use `tpcc tune`, or run: python/make_conversations.py %s %s -o "
+                    "data.safetensors",
                     tokenizer, path);
     bool has_fields = advice->length || ends_with(path, ".csv") || ends_with(path, ".tsv");
     text_printf(advice, "\n  %s: python/make_tokens.py %s %s -o tokens.npy",
