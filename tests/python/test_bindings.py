@@ -84,7 +84,7 @@ class Bindings(unittest.TestCase):
         (self.folder / "text").write_text("one two three four " * 100)
         model = tpcc.compile(GPT, dims=SMALL | {"V": 4}, tokenizer=tokenizer, lr=0.01)
         model.fit(self.folder / "text", steps=30)
-        self.assertEqual(model.generate("one two", 3), "three four one")
+        self.assertEqual("one two" + model.generate("one two", 3), "one two three four one")
         self.assertEqual(model.sample([[0], [0, 1, 2]], 3, stop=[3])[1].tokens.tolist(), [3])
 
     def test_ctrl_c_ends_a_call_and_leaves_the_model_usable(self):
