@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cache.h"
 #include "base/embedded.h"
 #include "base/files.h"
 #include "base/process.h"
-#include "codegen/cache.h"
 #include "codegen/cpu/cpu.h"
 
 const Backend cpu_backend = {cpu_print, cpu_build};

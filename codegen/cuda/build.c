@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cache.h"
 #include "base/embedded.h"
 #include "base/files.h"
-#include "codegen/cache.h"
 #include "codegen/cuda/cuda.h"
 #include "codegen/cuda/nvrtc.h"
 

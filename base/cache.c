@@ -1,4 +1,4 @@
-#include "codegen/cache.h"
+#include "base/cache.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-// Compiled code on disk, named by a digest of everything that went into it.
+// Compiled code and what was learnt of a GPU, on disk, each named by a digest of all that went into it.
 #pragma once
 
 #include "base/error.h"
