@@ -59,6 +59,7 @@ bool checkpoint_save(const char *path, const Signature *signature, Device *devic
     writer_note(&writer, "best", "%" PRId64 " %.17g", progress->best_step, progress->best_loss);
     note_training(&writer, signature);
     note_base(&writer, progress->base);
+    choices_note(&device->choices, &writer);
     for (const Fact *fact = progress->facts.items; fact < END_OF(progress->facts); fact++)
         writer_long_note(&writer, fact->key, fact->value);
     for (int i = 0; i < progress->sum_names.count; i++)
@@ -224,6 +225,7 @@ bool checkpoint_load_if(const char *path, const Signature *signature, Device *de
     for (const Variable *variable = variables.items; ok && variable < END_OF(variables); variable++)
         ok = store_fill(device, variable,
                         (PieceHandler){read_piece, (void *)tensor_find(&file, variable->tensor.name)}, error);
+    ok = ok && device_adopt_choices(device, file.metadata, error);
     if (ok) {
         read_sums(&file, &saved);
         if (progress->base) take_base(&file, signature, progress->base);

@@ -40,6 +40,11 @@ Executable *device_load(Device *device, const Program *program, Error *error) {
     return device->kind->load(device, executable, error) ? executable : NULL;
 }
 
+bool device_adopt_choices(Device *device, const Json *metadata, Error *error) {
+    bool changed = choices_adopt(&device->choices, metadata);
+    return !changed || !device->kind->follow_choices || device->kind->follow_choices(device, error);
+}
+
 static void write_settings(const Executable *executable, const StepSettings *step) {
     int32_t *cells = executable->settings;
     cells[SETTING_STEP] = (int32_t)min64(step->step, INT32_MAX);
@@ -99,6 +104,7 @@ bool device_write_back(Device *device, Error *error) {
 bool device_close(Device *device) {
     bool released = !device->own || device->kind->close(device);
     for (int i = 0; i < device->loaded.count; i++) arena_free(&device->loaded.items[i]->arena);
+    arena_free(&device->choices.arena);
     arena_free(&device->arena);
     *device = (Device){0};
     return released;

@@ -3,6 +3,7 @@
 
 #include "model/program.h"
 #include "model/signature.h"
+#include "runtime/choices.h"
 #include "runtime/pages.h"
 #include "runtime/ranks/ranks.h"
 
@@ -37,6 +38,8 @@ typedef struct {
     bool (*close)(Device *device);
     // What this rank's next program could take, asked before the weights are filled.
     bool (*room)(Device *device, int64_t *bytes, Error *error);
+    // Optional: has the loaded programs follow the device's choices, which have changed.
+    bool (*follow_choices)(Device *device, Error *error);
 } DeviceKind;
 
 extern const DeviceKind cpu_device, cuda_device;
@@ -52,6 +55,7 @@ struct Device {
     Sink warnings;
     Errand errand;   // the next run may take it
     int64_t changes; // counts all that may have changed its stores
+    Choices choices; // a CPU makes none, but passes on those of a checkpoint
     Arena arena;
     VEC(Executable *) loaded;
     void *own; // the kind's
@@ -73,8 +77,11 @@ Footprint program_footprint(const Program *program, int threads);
 // Sets the error, and returns false. `room` is a phrase such as "this machine has".
 bool refuse_footprint(Footprint need, const char *room, int64_t bytes, Error *error);
 
-// Loading may move the arena, but never the weights or the state. The device owns the result.
+// Loading may move or overwrite the arena, but never the weights or the state. All ranks load together. The
+// device owns the result.
 Executable *device_load(Device *device, const Program *program, Error *error);
+// Goes on with the choices in a checkpoint's metadata, so that the run keeps its bits.
+MUST_USE bool device_adopt_choices(Device *device, const Json *metadata, Error *error);
 // Allocates nothing. It fails only if the device does: see executable_fault.
 MUST_USE bool device_run(Device *device, Executable *executable, const StepSettings *settings, bool again,
                          Error *error);

@@ -2,7 +2,22 @@
 //
 // A batch goes from pinned memory to a staging block on a stream of its own, while the last step still reads
 // its inputs in the arena. The host waits once a step, for the results.
+#include <stdarg.h>
+#include <stdio.h>
+
 #include "runtime/cuda/gpu.h"
+
+ChoiceKey gpu_choice_key(const Gpu *gpu, const char *library, const char *problem, ...) {
+    ChoiceKey key = {0};
+    int used =
+        snprintf(key.text, sizeof key.text, "%s, sm_%d; %s; ", gpu->driver.name, gpu->driver.sm, library);
+    va_list arguments;
+    va_start(arguments, problem);
+    used += vsnprintf(key.text + used, sizeof key.text - (size_t)used, problem, arguments);
+    va_end(arguments);
+    INVARIANT(used < CHOICE_KEY_BYTES);
+    return key;
+}
 
 static bool open_gpu(Gpu *gpu, Error *error) {
     nvtx_open(&gpu->nvtx);
@@ -15,7 +30,7 @@ static bool open_gpu(Gpu *gpu, Error *error) {
 static Gpu *enter(Device *device, Error *error) {
     if (!device->own) {
         Gpu *gpu = device->own = NEW(&device->arena, Gpu);
-        *gpu = (Gpu){.warnings = device->warnings, device->mesh, device->ranks};
+        *gpu = (Gpu){.warnings = device->warnings, device->mesh, device->ranks, &device->choices};
         return open_gpu(gpu, error) ? gpu : NULL;
     }
     Gpu *gpu = device->own;
@@ -103,21 +118,41 @@ static bool reserve_pinned(Gpu *gpu, Executable *executable) {
     return true;
 }
 
-static bool load(Device *device, Executable *executable, Error *error) {
-    const Program *program = executable->program;
-    GpuProgram *own = executable->own = NEW(&executable->arena, GpuProgram);
-    Gpu *gpu = enter(device, error);
-    bool moved;
-    if (!gpu || !driver_supports(&gpu->driver, program->toolkit, error) ||
-        !step_load_kernels(gpu, executable) || !reserve_shared(gpu, program, &moved) ||
-        !reserve_own(gpu, program, own) || !reserve_pinned(gpu, executable) ||
-        !CALL(gpu, create_event, &own->arrived, GPU_UNTIMED) ||
-        !CALL(gpu, create_event, &own->taken, GPU_UNTIMED))
-        return false;
-    for (int i = 0; moved && i < device->loaded.count; i++)
+static bool bind_again(Gpu *gpu, const Device *device) {
+    for (int i = 0; i < device->loaded.count; i++)
         if (((GpuProgram *)device->loaded.items[i]->own)->replay && !step_bind(gpu, device->loaded.items[i]))
             return false;
-    return step_bind(gpu, executable);
+    return true;
+}
+
+// All of loading that a rank does without the others.
+static bool load_alone(Gpu *gpu, Executable *executable, bool *moved) {
+    const Program *program = executable->program;
+    GpuProgram *own = executable->own;
+    return driver_supports(&gpu->driver, program->toolkit, gpu->driver.error) &&
+           step_load_kernels(gpu, executable) && reserve_shared(gpu, program, moved) &&
+           reserve_own(gpu, program, own) && reserve_pinned(gpu, executable) &&
+           CALL(gpu, create_event, &own->arrived, GPU_UNTIMED) &&
+           CALL(gpu, create_event, &own->taken, GPU_UNTIMED) && step_prepare(gpu, executable);
+}
+
+static bool load(Device *device, Executable *executable, Error *error) {
+    executable->own = NEW(&executable->arena, GpuProgram);
+    Gpu *gpu = enter(device, error);
+    bool moved = false, overruled = false;
+    bool ready = gpu && load_alone(gpu, executable, &moved);
+    if (!all_ranks_succeed(device->ranks, ready, error) || !ready ||
+        !choices_agree(&device->choices, device->ranks, device->warnings, &overruled, error))
+        return false;
+    // Ranks capture their collectives together, though only one's arena may have grown.
+    int64_t stale = moved;
+    return ranks_largest(device->ranks, &stale, error) && (!stale || bind_again(gpu, device)) &&
+           (!overruled || step_prepare(gpu, executable)) && step_capture(gpu, executable);
+}
+
+static bool follow_choices(Device *device, Error *error) {
+    Gpu *gpu = enter(device, error);
+    return gpu && bind_again(gpu, device);
 }
 
 static bool stage_batch(Gpu *gpu, Executable *executable) {
@@ -235,4 +270,4 @@ static bool room(Device *device, int64_t *bytes, Error *error) {
     return gpu && room_for_any_program(gpu, bytes);
 }
 
-const DeviceKind cuda_device = {load, run, clear, borrow, write_back, close_gpu, room};
+const DeviceKind cuda_device = {load, run, clear, borrow, write_back, close_gpu, room, follow_choices};

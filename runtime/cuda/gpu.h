@@ -30,6 +30,7 @@ typedef struct {
     Sink warnings;
     Mesh mesh;
     Ranks *ranks;
+    Choices *choices; // the device's
     NcclCommunicator communicators[PEERS_COUNT];
     bool connected[PEERS_COUNT]; // it has had a collective, and so has its buffers
     double timeout;
@@ -80,6 +81,9 @@ static inline int64_t settings_bytes(const Program *program) {
     return (SETTING_FIRST_RANDOM_KEY + program->random_keys) * (int64_t)sizeof(int32_t);
 }
 
+// For a choice about that problem on this card. `library` gives its version too, as in "cuDNN 91900".
+PRINTF_LIKE(3) ChoiceKey gpu_choice_key(const Gpu *gpu, const char *library, const char *problem, ...);
+
 void nvtx_open(Nvtx *nvtx);
 void nvtx_push(const Nvtx *nvtx, const char *name);
 void nvtx_pop(const Nvtx *nvtx);
@@ -103,7 +107,10 @@ MUST_USE bool has_room(Gpu *gpu, const Program *program);
 MUST_USE bool room_for_any_program(Gpu *gpu, int64_t *bytes);
 
 MUST_USE bool step_load_kernels(Gpu *gpu, Executable *executable);
-// Resolves the program's addresses, and captures its step as a graph. Call it again when a space has moved.
+// Resolves the program's addresses and readies its calls to libraries, making any choice that is still open.
+MUST_USE bool step_prepare(Gpu *gpu, Executable *executable);
+MUST_USE bool step_capture(Gpu *gpu, Executable *executable);
+// Both of those again, for when a space has moved or a choice has changed.
 MUST_USE bool step_bind(Gpu *gpu, Executable *executable);
 // Enqueues the step: the graph, or when profiling each launch between two events.
 MUST_USE bool step_start(Gpu *gpu, Executable *executable);

@@ -172,7 +172,7 @@ static void warn_of_fallbacks(const Gpu *gpu, const Executable *executable) {
     }
 }
 
-bool step_bind(Gpu *gpu, Executable *executable) {
+bool step_prepare(Gpu *gpu, Executable *executable) {
     const Program *program = executable->program;
     GpuProgram *own = executable->own;
     GpuAddress table = own->tables;
@@ -192,8 +192,17 @@ bool step_bind(Gpu *gpu, Executable *executable) {
         table += bytes;
         if (!CALL(gpu, upload, launch->table, launch->args, bytes, gpu->work)) return false;
     }
+    return CALL(gpu, synchronize, gpu->work);
+}
+
+bool step_capture(Gpu *gpu, Executable *executable) {
+    const GpuProgram *own = executable->own;
     if (!own->replay) warn_of_fallbacks(gpu, executable);
-    return CALL(gpu, synchronize, gpu->work) && capture(gpu, executable);
+    return capture(gpu, executable);
+}
+
+bool step_bind(Gpu *gpu, Executable *executable) {
+    return step_prepare(gpu, executable) && step_capture(gpu, executable);
 }
 
 bool step_start(Gpu *gpu, Executable *executable) {
