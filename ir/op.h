@@ -242,7 +242,8 @@ enum { FUSED_ADDEND = 2 };                                  // the first operand
 enum { DEEPEST_FUSED_ADDEND = 64, FEWEST_FUSED_ROWS = 33 }; // fewer have kernels that take no addend
 enum { GEMM_DTYPE, GEMM_ACTIVATION, GEMM_TF32 };
 // A window of n lets a query see its own key and the n - 1 before. 0 is no window, and no cap.
-enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT, FLASH_SOFTCAP, FLASH_WINDOW, FLASH_GRADIENT_DTYPE };
+enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT, FLASH_SOFTCAP, FLASH_WINDOW };
+enum { FLASH_GRADIENT_DTYPE = FLASH_WINDOW + 1, FLASH_UNGROUPED };
 // Operands of flash_attention, and the further ones of its gradient.
 enum { FLASH_Q, FLASH_K, FLASH_V, FLASH_BIAS, FLASH_KEY, FLASH_SINKS, FLASH_BLOCKS, FLASH_OPERANDS };
 enum { FLASH_OUT = FLASH_OPERANDS, FLASH_STATS, FLASH_OUT_GRAD };

@@ -26,6 +26,7 @@ static bool generates(const PassContext *context) { return context->window.lengt
 static bool takes_whole_sequences(const PassContext *context) { return !generates(context); }
 static bool uses_blas(const PassContext *context) { return traits_of(context)->multiplies_by_library; }
 static bool packs_operands(const PassContext *context) { return !uses_blas(context); }
+static bool runs_on_threads(const PassContext *context) { return !traits_of(context)->is_accelerator; }
 static bool recomputes(const PassContext *context) {
     return context->memory.recomputes && context->goal != GOAL_FORWARD;
 }
@@ -56,6 +57,7 @@ static void place_values(Fusion *fusion, const PassContext *context) {
     PASS("recompute", PLANS,         .run = recompute, .is_wanted = recomputes)                \
     PASS("chunk",     PLANS,         .run = chunk_logits, .is_wanted = takes_whole_sequences)  \
     PASS("shard",     PLANS,         .run = shard, .is_wanted = divides_step)                  \
+    PASS("heads",     PLANS,         .run = separate_heads, .is_wanted = runs_on_threads)      \
     PASS("products",  PLANS,         .run = fuse_products, .is_wanted = packs_operands)        \
     PASS("epilogues", PLANS,         .run = add_epilogues, .is_wanted = uses_blas)             \
     PASS("decompose", PLANS,         .run = decompose)                                         \

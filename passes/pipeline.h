@@ -72,6 +72,7 @@ Graph *expand_mixing_ops(const Graph *graph, const PassContext *context);
 Graph *recompute(const Graph *graph, const PassContext *context);
 Graph *chunk_logits(const Graph *graph, const PassContext *context);
 Graph *shard(const Graph *graph, const PassContext *context);
+Graph *separate_heads(const Graph *graph, const PassContext *context);
 Graph *fuse_products(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);

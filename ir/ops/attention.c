@@ -76,7 +76,9 @@ static bool infer_flash_grad(Builder *b, Node *y) {
 
 static TensorSpec gradient_type(const Node *y, int result) {
     if (result == BIAS_GRAD) return (TensorSpec){NULL, F32, scores_shape(y->in[FLASH_Q], y->in[FLASH_K])};
-    return (TensorSpec){NULL, y->dtype, shape_with(y->in[result]->shape, HEADS, y->shape.dims[HEADS])};
+    Shape shape = y->in[result]->shape;
+    if (y->attrs[FLASH_UNGROUPED].i) shape.dims[HEADS] = y->shape.dims[HEADS];
+    return (TensorSpec){NULL, y->dtype, shape};
 }
 
 // A sink takes a share of each query's softmax, and gives nothing for it.
@@ -95,19 +97,22 @@ static Node *flash_gradient(Builder *b, Node *y, Node *g, int operand) {
     in[FLASH_STATS] = ir_result(b, y, 1);
     in[FLASH_OUT_GRAD] = ir_convert(b, g, y->dtype);
     Node *all = emit(b, (Call){&op_flash_attention_grad, COUNT_OF(in), in, y->op->attr_count, y->attrs});
-    Node *gradient = ir_result(b, all, operand);
-    Shape shape = in[operand]->shape;
-    if (shape_equal(gradient->shape, shape)) return gradient;
-    Shape grouped = shape_insert(shape, SIZE, y->shape.dims[HEADS] / shape.dims[HEADS]);
-    return ir_reshape(b, ir_sum(b, ir_reshape(b, gradient, grouped), axis_bit(SIZE)), shape);
+    return ir_result(b, all, operand);
 }
 
 static bool is_bias(int operand) { return operand == FLASH_BIAS; }
 
-// A key head divides with its group of query heads, unless it is the only one.
+static bool is_by_key_head(const Node *y, int slot) {
+    bool is_summed = y->op == &op_flash_attention_grad && !y->attrs[FLASH_UNGROUPED].i;
+    return slot == FLASH_K || slot == FLASH_V ||
+           (is_summed && (slot == RESULT - K_GRAD || slot == RESULT - V_GRAD));
+}
+
+// A key head divides with its group of query heads, unless it is the only one. Each share of the group then
+// has a term of its gradient.
 static int attention_factor(const Node *y, int slot, int axis) {
     bool like_scores = slot == FLASH_BIAS || slot == FLASH_BLOCKS || slot == RESULT - BIAS_GRAD;
-    bool is_shared = (slot == FLASH_K || slot == FLASH_V) && y->in[slot]->shape.dims[HEADS] == 1;
+    bool is_shared = is_by_key_head(y, slot) && y->in[FLASH_K]->shape.dims[HEADS] == 1;
     if (axis == (like_scores ? 1 : HEADS)) return is_shared ? WHOLE : HEADS;
     return axis == BATCH ? BATCH : WHOLE;
 }
@@ -155,20 +160,20 @@ const Op op_flash_attention = {"flash_attention",
                                .factor = attention_factor,
                                .heads = attention_heads,
                                .reach = attention_reach};
-const Op op_flash_attention_grad = {"flash_attention_grad",
-                                    KIND_LIBRARY,
-                                    TAKES(FLASH_ATTRS, {"dtype", ATTR_WORD, F32, .words = element_names}),
-                                    .operands =
-                                        "q, k, v, bias, key, sinks, blocks, out, statistics, gradient",
-                                    .infer = infer_flash_grad,
-                                    .gradient = not_differentiable,
-                                    .library = {.launch = LAUNCH_AS_ATTENTION,
-                                                .is_mask = is_bias,
-                                                .flops = attention_flops,
-                                                .further_results = BIAS_GRAD,
-                                                .result_type = gradient_type},
-                                    .evaluate = evaluate_attention,
-                                    .factor = attention_factor};
+const Op op_flash_attention_grad = {
+    "flash_attention_grad",
+    KIND_LIBRARY,
+    TAKES(FLASH_ATTRS, {"dtype", ATTR_WORD, F32, .words = element_names}, {"ungrouped", ATTR_BOOL}),
+    .operands = "q, k, v, bias, key, sinks, blocks, out, statistics, gradient",
+    .infer = infer_flash_grad,
+    .gradient = not_differentiable,
+    .library = {.launch = LAUNCH_AS_ATTENTION,
+                .is_mask = is_bias,
+                .flops = attention_flops,
+                .further_results = BIAS_GRAD,
+                .result_type = gradient_type},
+    .evaluate = evaluate_attention,
+    .factor = attention_factor};
 
 // Attention to keys and values that are filled only as far as the queries reach. It computes in f32.
 const Op op_cached_attention = {

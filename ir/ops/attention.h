@@ -5,7 +5,7 @@
 
 // Axes of q, k, v and the result.
 enum { BATCH, POSITIONS, HEADS, SIZE };
-// Results of flash_attention_grad. Keys and values get one gradient for each query head.
+// Results of flash_attention_grad. If it is `ungrouped`, keys and values get a gradient for each query head.
 enum { Q_GRAD, K_GRAD, V_GRAD, BIAS_GRAD };
 
 // For a key that is `distance` positions before its query.

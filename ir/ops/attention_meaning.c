@@ -84,9 +84,10 @@ static void attend(const Evaluation *e, const Query *row) {
 static void attend_backward(const Evaluation *e, const Query *row) {
     const int64_t *q = e->node->in[FLASH_Q]->shape.dims, *v = e->node->in[FLASH_V]->shape.dims;
     const Scalar *g = e->in[FLASH_OUT_GRAD] + row->query * v[SIZE];
+    bool is_ungrouped = e->node->attrs[FLASH_UNGROUPED].i;
     double average = dot(g, e->in[FLASH_OUT] + row->query * v[SIZE], v[SIZE]);
     for (int64_t s = 0; s < v[POSITIONS]; s++) {
-        int64_t key = row->key + s * v[HEADS], own_key = row->own_key + s * q[HEADS];
+        int64_t key = row->key + s * v[HEADS], own_key = is_ungrouped ? row->own_key + s * q[HEADS] : key;
         double score_grad =
             row->weight[s] * (row->kept[s] * dot(g, e->in[FLASH_V] + key * v[SIZE], v[SIZE]) - average);
         double scale = e->node->attrs[FLASH_SCALE].f * row->cap_slope[s];

@@ -25,7 +25,8 @@ static bool carry(const Node *node, int from, int to, Split split, Spread *sprea
         return true;
     }
     int64_t inner = split.inner;
-    if (node->op->kind == KIND_LIBRARY) { // as a key head serves a group of query heads
+    // As a key head serves a group of query heads.
+    if (node->op->kind == KIND_LIBRARY || node->op->kind == KIND_RESULT) {
         if (inner * target.dims[axis] % source.dims[split.axis]) return false;
         inner = inner * target.dims[axis] / source.dims[split.axis];
     }

@@ -50,6 +50,30 @@ static void tensor_core_attention_takes_biases_dropout_and_blind_queries(void **
     expect_tensor_cores(64, "bf16", "q:1,1,256,%d k:1,1,256,%d v:1,1,256,%d", "], 'causal': true", false);
 }
 
+static int count_launches(const char *flags, const char *words) {
+    int count = 0;
+    for (const char *at = launches(flags); (at = strstr(at, words)); at++) count++;
+    return count;
+}
+
+static void grouped_heads_are_summed_by_the_owner_of_their_keys(void **state) {
+    expect_tensor_cores(32, "f16", "q:2,6,70,%d k:2,2,131,%d v:2,2,131,%d bias:6,70,131",
+                        ", 'bias'], 'causal': true", false);
+    assert_int_equal(count_launches("--autocast f16", "attention backward"), 2);
+    expect_contains(shell(0, "tpcc inspect model.json --autocast f16 --dump-ir legalize"),
+                    "[2, 131, 2, 32] = result");
+    expect_tensor_cores(16, "f16", "q:1,3,20,%d k:1,1,20,%d v:1,1,20,%d", "], 'dropout': 0.25", true);
+}
+
+static void a_long_group_with_few_keys_is_shared_among_blocks(void **state) {
+    expect_tensor_cores(16, "f16", "q:2,8,259,%d k:2,2,67,%d v:2,2,67,%d", "], 'causal': true", false);
+    assert_int_equal(count_launches("--autocast f16", "attention backward"), 3);
+    expect_agreement(small_model("q:1,2,513,3 k:1,1,5,3 v:1,1,5,131",
+                                 "{'out': 'y', 'op': 'attention', 'in': ['q', 'k', 'v']}"),
+                     (OracleOptions){0});
+    assert_int_equal(count_launches("", "attention backward"), 3);
+}
+
 static void plain_attention_takes_any_size(void **state) {
     const char *node = "{'out': 'y', 'op': 'attention', 'in': ['q', 'k', 'v'], 'causal': true}";
     expect_agreement(small_model("q:1,2,67,150 k:1,1,70,150 v:1,1,70,261", node), (OracleOptions){0});
@@ -174,6 +198,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tensor_core_attention_takes_ragged_lengths),
         cmocka_unit_test(tensor_core_attention_takes_biases_dropout_and_blind_queries),
+        cmocka_unit_test(grouped_heads_are_summed_by_the_owner_of_their_keys),
+        cmocka_unit_test(a_long_group_with_few_keys_is_shared_among_blocks),
         cmocka_unit_test(plain_attention_takes_any_size),
         cmocka_unit_test(products_take_their_epilogues),
         cmocka_unit_test(an_odd_vocabulary_is_padded),

@@ -1,6 +1,6 @@
 // Flash attention. A block owns some rows of one head, and streams the other side past them, so the scores
 // are never stored. The backward pass runs twice, owning queries and then keys: every sum then has one owner,
-// and needs no atomics.
+// and needs no atomics. The owner of some keys takes the query heads that share them one after another.
 #pragma once
 
 #include "mask_blocks.cuh"
@@ -38,12 +38,15 @@ template <typename P, bool OWNS_KEYS> struct Share {
     int left, top, head, batch;
     int start; // the position of the first query among the keys
 
-    // Under a causal mask the last queries and the first keys have the most to do, so they start first.
+    // Under a causal mask the last queries and the first keys have the most to do, so they start first, in
+    // each of the P::abreast runs of heads that start together. A run is the P::heads_each that one block
+    // takes.
     MEMBER Share(void *const *args) : args(args), left(blockIdx.x % P::slices * ATTENTION_SLICE) {
-        const u32 place = blockIdx.x / P::slices;
-        top = (OWNS_KEYS ? place % TILES : TILES - 1 - place % TILES) * OWNED;
-        head = place / TILES % HEADS;
-        batch = place / TILES / HEADS;
+        const u32 place = blockIdx.x / P::slices, tile = place / P::abreast % TILES,
+                  run = place / P::abreast / TILES * P::abreast + place % P::abreast;
+        top = (OWNS_KEYS ? tile : TILES - 1 - tile) * OWNED;
+        head = run * P::heads_each % HEADS;
+        batch = run * P::heads_each / HEADS;
         start = P::shape().cached ? *(const int *)rows<ARG_START>().data : KEYS - QUERIES;
     }
 
@@ -236,29 +239,78 @@ template <typename P> INLINE void attention_by_query(void *const *args, QueryFac
     share.template rows<ARG_Q_GRAD>().put_all(q_grad, share.top, share.left, S::SCALE);
 }
 
-template <typename P> INLINE void attention_by_key(void *const *args, const QueryFacts *all_facts) {
+// A thread's share of the gradients of a block's keys and values.
+template <typename P> struct KeyGradients {
+    typedef Share<P, true> S;
+    static constexpr int TALL = S::TALL, K_SLICE = S::template SLICE<ARG_K>,
+                         V_SLICE = S::template SLICE<ARG_V>, FLOATS = TALL * (K_SLICE + V_SLICE) * 4;
+    Fragments<TALL, K_SLICE> k = {};
+    Fragments<TALL, V_SLICE> v = {};
+
+    MEMBER void put(const S &share) const {
+        share.template rows<ARG_K_GRAD>().put_all(k, share.top, share.left, S::SCALE);
+        share.template rows<ARG_V_GRAD>().put_all(v, share.top, share.left, 1);
+    }
+
+    // Pairs each element with its place among the partial sums of the run that has that head. They lie as
+    // they do in registers, with the threads side by side.
+    template <typename Visit>
+    MEMBER void with_partials(const S &share, int head, float *partials, Visit visit) {
+        const i64 run = ((i64)share.batch * S::HEADS + head) / P::heads_summed,
+                  block = (run * S::TILES + share.top / S::OWNED) * P::slices + share.left / ATTENTION_SLICE;
+        float *const own = partials + block * FLOATS * ATTENTION_THREADS + threadIdx.x;
+        int count = 0;
+        EACH_ELEMENT(TALL, K_SLICE) visit(k[i][j][e], own[count++ * ATTENTION_THREADS]);
+        EACH_ELEMENT(TALL, V_SLICE) visit(v[i][j][e], own[count++ * ATTENTION_THREADS]);
+    }
+};
+
+// The partial sums follow the facts.
+template <typename P> INLINE float *partials_after(QueryFacts *facts) {
+    constexpr i64 QUERIES = P::shape().batch * P::shape().heads * P::shape().queries;
+    return (float *)(facts + QUERIES);
+}
+
+template <typename P> INLINE void attention_by_key(void *const *args, QueryFacts *all_facts) {
     typedef Share<P, true> S;
     constexpr int TALL = S::TALL, WIDE = S::WIDE;
-    const S share(args);
-    const auto k = share.template own<ARG_K>(0);
-    const auto v = share.template own<ARG_V>(k.BYTES);
-    const QueryFacts *const facts = all_facts + share.query_number(0);
-    Fragments<TALL, S::template SLICE<ARG_K>> k_grad = {};
-    Fragments<TALL, S::template SLICE<ARG_V>> v_grad = {};
-    share.template stream<ARG_Q, ARG_OUT_GRAD>(k.BYTES + v.BYTES, false, [&](auto q, auto out_grad) {
-        typename S::Scores x = {}, slope = {}, cap_slopes;
-        share.score(x, cap_slopes, k, q);
-        multiply_transposed<P>(slope, v, out_grad);
-        EACH_ELEMENT(TALL, WIDE) {
-            const int query = share.query(q.first, i, j, e);
-            const QueryFacts own = facts[S::QUERIES % P::streamed ? min(query, S::QUERIES - 1) : query];
-            const float weight = S::weight(x[i][j][e], own.shift) * own.inverse_total;
-            x[i][j][e] = share.dropped_out(weight, q.first, i, j, e);
-            slope[i][j][e] = (x[i][j][e] * slope[i][j][e] - weight * own.average_slope) * cap_slopes[i][j][e];
-        }
-        multiply<P>(v_grad, x, out_grad, share.left);
-        multiply<P>(k_grad, slope, q, share.left);
-    });
-    share.template rows<ARG_K_GRAD>().put_all(k_grad, share.top, share.left, S::SCALE);
-    share.template rows<ARG_V_GRAD>().put_all(v_grad, share.top, share.left, 1);
+    const S first(args);
+    const auto k = first.template own<ARG_K>(0);
+    const auto v = first.template own<ARG_V>(k.BYTES);
+    KeyGradients<P> gradients;
+#pragma unroll 1
+    for (S share = first; share.head < first.head + P::heads_each; share.head++) {
+        const QueryFacts *const facts = all_facts + share.query_number(0);
+        share.template stream<ARG_Q, ARG_OUT_GRAD>(k.BYTES + v.BYTES, false, [&](auto q, auto out_grad) {
+            typename S::Scores x = {}, slope = {}, cap_slopes;
+            share.score(x, cap_slopes, k, q);
+            multiply_transposed<P>(slope, v, out_grad);
+            EACH_ELEMENT(TALL, WIDE) {
+                const int query = share.query(q.first, i, j, e);
+                const QueryFacts own = facts[S::QUERIES % P::streamed ? min(query, S::QUERIES - 1) : query];
+                const float weight = S::weight(x[i][j][e], own.shift) * own.inverse_total;
+                x[i][j][e] = share.dropped_out(weight, q.first, i, j, e);
+                slope[i][j][e] =
+                    (x[i][j][e] * slope[i][j][e] - weight * own.average_slope) * cap_slopes[i][j][e];
+            }
+            multiply<P>(gradients.v, x, out_grad, share.left);
+            multiply<P>(gradients.k, slope, q, share.left);
+        });
+    }
+    if constexpr (P::heads_each == Rows<P, ARG_K>::SHARING)
+        gradients.put(first);
+    else
+        gradients.with_partials(first, first.head, partials_after<P>(all_facts),
+                                [](float sum, float &partial) { partial = sum; });
+}
+
+// Runs only where a group of heads was shared among blocks, for want of keys to keep the card busy.
+template <typename P> INLINE void attention_join(void *const *args, QueryFacts *all_facts) {
+    const Share<P, true> share(args);
+    KeyGradients<P> gradients;
+#pragma unroll 1
+    for (int head = share.head; head < share.head + P::heads_each; head += P::heads_summed)
+        gradients.with_partials(share, head, partials_after<P>(all_facts),
+                                [](float &sum, float partial) { sum += partial; });
+    gradients.put(share);
 }

@@ -39,7 +39,7 @@ template <typename P, int ARG> struct Rows {
                          WIDTH = FORMAT == FORMAT_f32 ? 4 : 2;
     static constexpr i64 BATCH = P::shape().strides[ARG][0], ROW = P::shape().strides[ARG][1],
                          HEAD = P::shape().strides[ARG][2], STEP = P::shape().strides[ARG][3];
-    static constexpr int SHARING = ARG == ARG_K || ARG == ARG_V ? P::shape().heads / P::shape().key_heads : 1;
+    static constexpr int SHARING = KEYS ? P::shape().heads / P::shape().key_heads : 1;
     char *data;
 
     MEMBER Rows(void *const *args, int batch, int head)
