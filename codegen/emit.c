@@ -35,6 +35,7 @@ static void place_constants(Emitter *e) {
 static Address address_of(const Emitter *e, const Node *node) {
     const Buffer *buffer = e->f->of[node->id].buffer;
     const Node *owner = buffer->owner;
+    if (is_lasting_copy(owner)) return (Address){SPACE_COPIES, buffer->offset};
     if (owner->op->kind != KIND_STORED) return (Address){SPACE_ARENA, buffer->offset};
     int64_t index = owner->attrs[SOURCE_VALUE].i;
     if (is_variable(owner)) {
@@ -298,13 +299,27 @@ static void emit_ports(Emitter *e, int loss_root) {
     }
 }
 
-bool emit_program(Fusion *fusion, Target target, const PassContext *context, Program *program) {
+static Emitter emitter_new(Fusion *fusion, Target target, const Signature *signature, Program *program) {
     static const Backend *const backends[TARGET_KINDS] = {
         [TARGET_CPU] = &cpu_backend, [TARGET_CUDA] = &cuda_backend};
-    Emitter e = {fusion, context->signature, backends[target.kind], program, target.cpu};
     program->kind = target.kind;
     program->target = arena_string(&program->arena, target_name(target).text);
+    return (Emitter){fusion, signature, backends[target.kind], program, target.cpu};
+}
+
+// The groups before `end` become a program of their own.
+static bool emit_refresher(Fusion *fusion, int end, Target target, const PassContext *context,
+                           Program *refresher) {
+    Emitter e = emitter_new(fusion, target, context->signature, refresher);
+    refresher->key = "refresh";
+    for (int next = 0; next < end;) next = emit_groups(&e, next);
+    return context->only_sizes || e.backend->build(&e.sources, target, refresher, context->error);
+}
+
+bool emit_program(Fusion *fusion, Target target, const PassContext *context, Program *program) {
+    Emitter e = emitter_new(fusion, target, context->signature, program);
     program->arena_bytes = fusion->arena_bytes;
+    program->copy_bytes = fusion->copy_bytes;
     program->micro_batches = context->memory.micro_batches;
     program->recomputes = context->memory.recomputes;
     program->random_keys = fusion->graph->random_keys;
@@ -312,7 +327,11 @@ bool emit_program(Fusion *fusion, Target target, const PassContext *context, Pro
     program->state_bytes = context->goal == GOAL_TRAIN ? context->signature->state_bytes : 0;
     place_constants(&e);
     emit_ports(&e, context->loss_root);
-    for (int next = 0; next < fusion->groups.count;) next = emit_section(&e, next);
+    int first = 0;
+    while (first < fusion->groups.count && group_refreshes(fusion->groups.items[first])) first++;
+    for (int next = first; next < fusion->groups.count;) next = emit_section(&e, next);
+    if (first) program->refresher = program_new();
+    if (first && !emit_refresher(fusion, first, target, context, program->refresher)) return false;
 
     if (wants_dump(context, "emit")) {
         Text text = {0};

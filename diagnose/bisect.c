@@ -155,7 +155,7 @@ static Elements read_stored(Bisector *b, Fusion *f, const Node *node) {
     const Placement *own = &f->of[node->id];
     const Node *owner = own->buffer->owner;
     const Variable *variable = is_variable(owner) ? variable_of(&b->model->signature, owner) : NULL;
-    Space space = variable ? variable_space(variable) : SPACE_ARENA;
+    Space space = variable ? variable_space(variable) : is_lasting_copy(owner) ? SPACE_COPIES : SPACE_ARENA;
     int64_t offset = variable ? variable->offset : own->buffer->offset;
     const char *data = device_read(b->engine->device, space, offset, own->buffer->bytes, b->error);
     Scalar *values = NEW_ARRAY(&b->arena, Scalar, node_size(node));
@@ -170,7 +170,7 @@ static double root_mean_square(const Node *node, const Scalar *values) {
 }
 
 // All values are roots, so a value's number among them is its id. A scatter overwrites its base, and a
-// loop its carries.
+// loop its carries. An update overwrites the copies of its weight.
 static void check_kernels(Bisector *b, Fusion *f, const Program *program, const EmitNotes *notes) {
     Graph probes = {.names = f->graph->names, .nodes = f->graph->nodes, .loop_turns = f->graph->loop_turns};
     bool *overwritten = NEW_ARRAY(&b->arena, bool, probes.nodes.count);
@@ -180,6 +180,13 @@ static void check_kernels(Bisector *b, Fusion *f, const Program *program, const 
         if (node->op->kind == KIND_SCATTER || node->op == &op_carry)
             overwritten[beneath_views(node->in[0])->id] = true;
         overwritten[id] |= node->op == &op_carry;
+    }
+    for (const Root *root = f->graph->roots.items; root < END_OF(f->graph->roots); root++)
+        if (root->kind == ROOT_UPDATE) overwritten[root->target->id] = true;
+    for (int id = 0; id < probes.nodes.count; id++) {
+        const Node *node = probes.nodes.items[id];
+        for (int i = 0; is_lasting_copy(node) && node->op == &op_cat && i < node->count; i++)
+            overwritten[id] |= overwritten[beneath_views(node->in[i])->id];
     }
     Scalar **values = interpret(&probes, (Feed){feed, b}, &b->arena, b->error);
     for (int g = 0, launch = 0; values && g < f->groups.count; g++) {

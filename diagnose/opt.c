@@ -76,10 +76,11 @@ static bool apply(Dump *dump, const char *pass, Error *error) {
     int index = 0, legalize = word_index(pass_names, "legalize");
     if (!json_expect_word(&(Json){JSON_STRING, .string = pass}, pass_names + 1, "a pass", &index, error))
         return false;
-    if (++index > legalize) {
-        bool is_legal = dump->after >= legalize;
+    if (++index > legalize && dump->after < legalize)
+        return FAIL(error, "%s needs legalize to have run last", pass);
+    if (index >= word_index(pass_names, "fuse")) {
         dump->after = index;
-        return is_legal || FAIL(error, "%s needs legalize to have run last", pass);
+        return true;
     }
     if (!check_ready(dump, pass, error) || (!strcmp(pass, "decode") && !prepare_to_decode(dump, error)) ||
         (!strcmp(pass, "shard") && !prepare_to_shard(dump, error)))
@@ -95,7 +96,7 @@ static bool apply(Dump *dump, const char *pass, Error *error) {
 static bool send_result(Dump *dump) {
     PassContext *context = &dump->context;
     context->dump = pass_names[dump->after];
-    if (dump->after <= word_index(pass_names, "legalize")) {
+    if (dump->after < word_index(pass_names, "fuse")) {
         send_dump(context, context->dump, dump->graph, NULL);
         return true;
     }

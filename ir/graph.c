@@ -61,6 +61,15 @@ static bool defined_before(const Graph *graph, const Node *node, int id) {
     return node->id >= 0 && node->id < id && graph->nodes.items[node->id] == node;
 }
 
+static bool comes_from_weights(const Node *node) {
+    bool from_weights = !is_loop(node->section);
+    for (int i = 0; i < node->count; i++) {
+        const Node *source = beneath_views(node->in[i]);
+        from_weights &= source->op == &op_param || source->op == &op_full || source->phase == PHASE_REFRESH;
+    }
+    return from_weights && (node->op == &op_cast || node->op == &op_copy || node->op == &op_cat);
+}
+
 static bool verify_node(Builder *checker, const Graph *graph, int id) {
     const Node *node = graph->nodes.items[id];
     checker->origin = node->origin;
@@ -71,6 +80,8 @@ static bool verify_node(Builder *checker, const Graph *graph, int id) {
             return REJECT(checker, "value %d uses an undefined operand", id);
     const char *fault = section_fault(graph, node);
     if (fault) return REJECT(checker, "this %s is misplaced: %s", node->op->name, fault);
+    if (node->phase == PHASE_REFRESH && node->count && !comes_from_weights(node))
+        return REJECT(checker, "only casts, copies and cats of parameters can last between steps");
     Node expected = *node;
     if (!node->op->infer(checker, &expected)) return false;
     return (expected.dtype == node->dtype && shape_equal(expected.shape, node->shape)) ||

@@ -20,8 +20,9 @@ typedef struct {
     const double *numbers;
 } Attr;
 
-// PHASE_CLIP finds the gradients' norm, before anything is updated.
-typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_CLIP, PHASE_UPDATE } Phase;
+// PHASE_CLIP finds the gradients' norm, before anything is updated. PHASE_REFRESH is no part of a step: it
+// makes the copies of weights that last between steps, and only the last graph pass sets it.
+typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_CLIP, PHASE_UPDATE, PHASE_REFRESH } Phase;
 
 // The model's node that a value comes from.
 typedef struct {
@@ -57,7 +58,7 @@ typedef VEC(Node *) Nodes;
 typedef enum {
     ROOT_RESULT,
     ROOT_GRADIENT, // a result too: the loss's gradient for the parameter `target`, or their norm
-    ROOT_UPDATE,   // the next value of `target`, a parameter or optimizer state
+    ROOT_UPDATE,   // the next value of `target`, a parameter, optimizer state, a cache or a lasting copy
 } RootKind;
 
 typedef struct {

@@ -272,8 +272,9 @@ static void parse_root(Parser *p) {
     root.value = parse_operand(p, &literal);
     if (!root.value) root.value = make_constant(p, literal, NULL);
     const Op *target = root.target ? root.target->op : NULL;
-    if (root.kind == ROOT_UPDATE ? target != &op_param && target != &op_state && target != &op_cache
-                                 : target && target != &op_param)
+    bool lasts = target == &op_param || target == &op_state || target == &op_cache ||
+                 (target && root.target->phase == PHASE_REFRESH);
+    if (root.kind == ROOT_UPDATE ? !lasts : target && target != &op_param)
         reject(&p->b, "this must be 'of' a parameter%s",
                root.kind == ROOT_UPDATE ? ", state or a cache" : "");
     else if (target && (!shape_equal(root.value->shape, root.target->shape) && root.kind == ROOT_UPDATE))

@@ -5,7 +5,7 @@
 #include "ir/op.h"
 #include "ir/text.h"
 
-const char *const phase_names[] = {"forward", "backward", "clip", "update", NULL};
+const char *const phase_names[] = {"forward", "backward", "clip", "update", "refresh", NULL};
 const char *const root_names[] = {"result", "gradient", "next", NULL};
 
 // They do not depend on ids, so a dump changes only where the graph does.

@@ -38,6 +38,8 @@ Program *program_new(void) {
 }
 
 void program_free(Program *program) {
-    if (program) arena_free(&program->arena);
+    if (!program) return;
+    program_free(program->refresher);
+    arena_free(&program->arena);
     free(program);
 }

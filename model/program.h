@@ -7,14 +7,15 @@
 #include "model/target.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/11"
+#define PROGRAM_ABI TPCC_VERSION "/12"
 
 typedef enum {
     SPACE_NONE,  // a null pointer
     SPACE_ARENA, // inputs, temporaries and results
     SPACE_WEIGHTS,
     SPACE_STATE,
-    SPACE_CACHE, // what generation keeps between steps
+    SPACE_CACHE,  // what generation keeps between steps
+    SPACE_COPIES, // of weights, in the form that one program reads them
     SPACE_CONSTANTS,
     SPACE_SETTINGS,
     SPACE_FAULTS,
@@ -96,7 +97,7 @@ typedef struct {
     Shape shape; // of the indices
 } IndexCheck;
 
-typedef struct {
+typedef struct Program {
     Arena arena;
     const char *key;    // which specialisation of the model this is
     const char *target; // "cpu:avx2", "cuda:sm_90"
@@ -116,6 +117,9 @@ typedef struct {
     int64_t exchange_bytes;            // where a CPU rank receives the terms of a reduction
     int64_t scales_loss;               // so a gradient that is not finite may only have overflowed
     int64_t weight_bytes, state_bytes; // the stores that it was compiled against
+    // Its copies of weights last between its own steps. After anything else, the refresher makes them again.
+    int64_t copy_bytes;
+    struct Program *refresher; // NULL if there are none
 } Program;
 
 static inline bool on_accelerator(const Program *program) {

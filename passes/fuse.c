@@ -63,6 +63,7 @@ static const char *why_not_in_loop(const Group *group, const Node *node) {
     if (!product && !is_joinable(anchor))
         return "the first one's kernel has a loop of its own, which takes no more work";
     if (anchor->section != node->section) return "a loop begins or ends between them";
+    if (is_lasting_copy(anchor) != is_lasting_copy(node)) return "a copy of a weight lasts between steps";
     if ((anchor->phase == PHASE_UPDATE) != (node->phase == PHASE_UPDATE))
         return "updates wait until all else has read the old values";
     if (node->op->kind != KIND_REDUCE)

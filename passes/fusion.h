@@ -60,7 +60,7 @@ typedef struct {
     Placement *of; // by node id
     Groups groups; // in order of execution, once scheduled
     VEC(Buffer *) buffers;
-    int64_t arena_bytes;
+    int64_t arena_bytes, copy_bytes;
 } Fusion;
 
 // Takes ownership of the graph.
@@ -80,6 +80,8 @@ void memory_print(const Fusion *fusion, Text *out);
 
 static inline const Node *group_anchor(const Group *group) { return group->members.items[0]; }
 static inline int group_section(const Group *group) { return group_anchor(group)->section; }
+static inline bool is_lasting_copy(const Node *node) { return node->phase == PHASE_REFRESH; }
+static inline bool group_refreshes(const Group *group) { return is_lasting_copy(group_anchor(group)); }
 static inline bool reduces_a_row(const Node *node) {
     return node->op->kind == KIND_REDUCE && !node->attrs[REDUCE_BLOCK].i;
 }

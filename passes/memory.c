@@ -20,6 +20,11 @@ static void give_own_buffer(Fusion *f, const Node *node) {
         buffer->first = 0;
         buffer->last = INT_MAX;
     }
+    if (is_lasting_copy(node)) {
+        buffer->in_arena = false;
+        buffer->offset = f->copy_bytes;
+        f->copy_bytes += round_up(buffer->bytes, TENSOR_ALIGNMENT);
+    }
     f->of[node->id].buffer = buffer;
     f->of[node->id].home = layout_dense(node_size(node));
     VEC_PUSH(&f->arena, f->buffers, buffer);
@@ -43,24 +48,28 @@ static void share_home(Placement *guest, const Placement *host) {
     guest->home = host->home;
 }
 
-// Last node first, so that a cat has its home before its parts ask for theirs.
+static void house(Fusion *f, const Node *node) {
+    if (!f->of[node->id].buffer) give_own_buffer(f, node);
+    if (node->op->kind == KIND_CAT) house_parts(f, node);
+    if (node->op->kind == KIND_SCATTER || node->op == &op_carry || node->op == &op_next)
+        share_home(placement_under(f, node->in[0]), &f->of[node->id]);
+}
+
+// Last node first, so that a cat has its home before its parts ask for theirs. What lasts has its home before
+// its next value moves in.
 static void assign_homes(Fusion *f) {
     const Graph *graph = f->graph;
+    Node *const *nodes = graph->nodes.items;
     for (int id = 0; id < graph->nodes.count; id++)
-        if (f->uses[id] && graph->nodes.items[id]->op->kind == KIND_STORED)
-            give_own_buffer(f, graph->nodes.items[id]);
+        if (f->uses[id] && nodes[id]->op->kind == KIND_STORED) give_own_buffer(f, nodes[id]);
+    for (int id = graph->nodes.count - 1; id >= 0; id--)
+        if (f->of[id].stored && is_lasting_copy(nodes[id])) house(f, nodes[id]);
     for (int i = 0; i < graph->roots.count; i++) {
         const Root *root = &graph->roots.items[i];
         if (root->kind == ROOT_UPDATE) share_home(&f->of[root->value->id], &f->of[root->target->id]);
     }
-    for (int id = graph->nodes.count - 1; id >= 0; id--) {
-        const Node *node = graph->nodes.items[id];
-        if (!f->of[id].stored) continue;
-        if (!f->of[id].buffer) give_own_buffer(f, node);
-        if (node->op->kind == KIND_CAT) house_parts(f, node);
-        if (node->op->kind == KIND_SCATTER || node->op == &op_carry || node->op == &op_next)
-            share_home(placement_under(f, node->in[0]), &f->of[id]);
-    }
+    for (int id = graph->nodes.count - 1; id >= 0; id--)
+        if (f->of[id].stored && !is_lasting_copy(nodes[id])) house(f, nodes[id]);
 }
 
 static void find_lifetimes(Fusion *f) {

@@ -81,6 +81,7 @@ static void place_required(Fusion *f, const bool *in_mask, int *readers) {
             node->op == &op_cast && dtype_is_half(node->dtype) && !dtype_has_blocks(node->in[0]->dtype);
         f->of[id].placed |=
             !can_float(node) || node->op == &op_pin || has_effect(node) || (narrows && !in_mask[id]);
+        f->of[id].placed |= is_lasting_copy(node);
         for (int i = 0; i < node->count; i++) {
             const View *view = view_of(&f->views, node->in[i]);
             readers[view->base->id] += !i || node->in[i] != node->in[i - 1];

@@ -54,7 +54,7 @@ typedef enum { AT_ONCE, IN_ORDER, AT_THE_END, TIER_COUNT } Tier;
 static Tier tier_of(const Fusion *f, const Group *group) {
     const Node *anchor = group_anchor(group);
     if (anchor->phase == PHASE_UPDATE || anchor->op == &op_next) return AT_THE_END;
-    return shrinks(f, group) ? AT_ONCE : IN_ORDER;
+    return group_refreshes(group) || shrinks(f, group) ? AT_ONCE : IN_ORDER;
 }
 
 void schedule(Fusion *f) {

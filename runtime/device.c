@@ -14,6 +14,8 @@ Footprint program_footprint(const Program *program, int threads) {
     else
         f.scratch *= threads;
     f.scratch += program->exchange_bytes;
+    f.copies = program->copy_bytes;
+    f.weights += f.copies;
     f.total = f.weights + f.state + f.arena + f.scratch;
     return f;
 }
@@ -27,16 +29,23 @@ bool refuse_footprint(Footprint need, const char *room, int64_t bytes, Error *er
                             phrase_bytes(bytes).text);
 }
 
-Executable *device_load(Device *device, const Program *program, Error *error) {
-    for (int i = 0; i < device->loaded.count; i++)
-        if (device->loaded.items[i]->program == program) return device->loaded.items[i];
+static Executable *add_executable(Device *device, const Program *program) {
     Executable *executable = NEW(&device->arena, Executable);
     executable->program = program;
     executable->inputs = executable->next_inputs =
         NEW_ARRAY(&executable->arena, char *, program->inputs.count);
     executable->results = NEW_ARRAY(&executable->arena, char *, program->results.count);
     VEC_PUSH(&device->arena, device->loaded, executable);
+    return executable;
+}
+
+Executable *device_load(Device *device, const Program *program, Error *error) {
+    for (int i = 0; i < device->loaded.count; i++)
+        if (device->loaded.items[i]->program == program) return device->loaded.items[i];
+    Executable *executable = add_executable(device, program);
+    if (program->refresher) executable->refresher = add_executable(device, program->refresher);
     device->changes++;
+    device->last_run = NULL; // the copies may move
     return device->kind->load(device, executable, error) ? executable : NULL;
 }
 
@@ -58,11 +67,23 @@ static void write_settings(const Executable *executable, const StepSettings *ste
         cells[SETTING_FIRST_RANDOM_KEY + i] = (int32_t)hash_combine(stream, (uint64_t)i);
 }
 
+// Only a program's own steps keep its copies right, so it trusts them only if it was the last to run.
+static bool refresh_copies(Device *device, const Executable *executable, Error *error) {
+    if (!executable->refresher || device->last_run == executable) return true;
+    Errand for_the_step = device->errand;
+    device->errand = (Errand){0};
+    bool ok = device->kind->run(device, executable->refresher, false, error);
+    device->errand = for_the_step;
+    return ok;
+}
+
 bool device_run(Device *device, Executable *executable, const StepSettings *settings, bool again,
                 Error *error) {
     write_settings(executable, settings);
     device->changes++;
-    bool ok = device->kind->run(device, executable, again, error);
+    bool ok =
+        refresh_copies(device, executable, error) && device->kind->run(device, executable, again, error);
+    device->last_run = ok ? executable : NULL;
     executable->timed_runs += executable->seconds != NULL;
     device->errand = (Errand){0};
     return ok;
@@ -83,8 +104,13 @@ double executable_scalar(const Executable *executable, int result) {
     return scalar_load(F32, executable->results[result], 0).f;
 }
 
-bool device_clear(Device *device, Space space, int64_t bytes, Error *error) {
+static void note_write(Device *device, Space space) {
     device->changes++;
+    if (space == SPACE_WEIGHTS) device->last_run = NULL;
+}
+
+bool device_clear(Device *device, Space space, int64_t bytes, Error *error) {
+    note_write(device, space);
     return device->kind->clear(device, space, bytes, error);
 }
 
@@ -93,7 +119,7 @@ const char *device_read(Device *device, Space space, int64_t offset, int64_t byt
 }
 
 char *device_write(Device *device, Space space, int64_t offset, int64_t bytes, Error *error) {
-    device->changes++;
+    note_write(device, space);
     return device->kind->borrow(device, space, offset, bytes, false, error);
 }
 

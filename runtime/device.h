@@ -8,8 +8,9 @@
 #include "runtime/ranks/ranks.h"
 
 // A program that is ready to run on one device. All these pointers are to the host's memory.
-typedef struct {
+typedef struct Executable {
     const Program *program;
+    struct Executable *refresher; // of the program's copies of weights, or NULL
     Arena arena;
     int32_t *settings;
     Fault *faults;
@@ -29,6 +30,7 @@ typedef struct {
 typedef struct Device Device;
 
 typedef struct {
+    // Its refresher too, which some ranks may lack.
     bool (*load)(Device *device, Executable *executable, Error *error);
     // With `again`, it runs on the last inputs even if the next have been written.
     bool (*run)(Device *device, Executable *executable, bool again, Error *error);
@@ -53,9 +55,10 @@ struct Device {
     Ranks *ranks;      // NULL for a process on its own
     bool left_in_step; // every rank has finished, so closing may wait for the others
     Sink warnings;
-    Errand errand;   // the next run may take it
-    int64_t changes; // counts all that may have changed its stores
-    Choices choices; // a CPU makes none, but passes on those of a checkpoint
+    Errand errand;              // the next run may take it
+    int64_t changes;            // counts all that may have changed its stores
+    Choices choices;            // a CPU makes none, but passes on those of a checkpoint
+    const Executable *last_run; // whose copies of the weights are right; NULL once they are set another way
     Arena arena;
     VEC(Executable *) loaded;
     void *own; // the kind's
@@ -71,6 +74,7 @@ typedef struct {
 // Bytes in the device's memory while a program runs.
 typedef struct {
     int64_t weights, state, arena, scratch, total;
+    int64_t copies; // of weights, which `weights` counts too
 } Footprint;
 
 Footprint program_footprint(const Program *program, int threads);

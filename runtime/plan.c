@@ -113,7 +113,7 @@ static void code_check(Codec *c, IndexCheck *check) {
     code_shape(c, &check->shape);
 }
 
-static void code_program(Codec *c, Program **slot) {
+static void code_one_program(Codec *c, Program **slot) {
     Arena *outer = c->arena;
     if (c->reading) *slot = program_new();
     Program *program = *slot;
@@ -133,9 +133,14 @@ static void code_program(Codec *c, Program **slot) {
     int64_t *numbers[] = {&program->arena_bytes,    &program->random_keys,   &program->scales_loss,
                           &program->weight_bytes,   &program->state_bytes,   &program->toolkit,
                           &program->exchange_bytes, &program->micro_batches, &program->recomputes,
-                          &program->cache_bytes};
+                          &program->cache_bytes,    &program->copy_bytes};
     for (int i = 0; i < COUNT_OF(numbers); i++) code_number(c, numbers[i]);
     c->arena = outer;
+}
+
+static void code_program(Codec *c, Program **slot) {
+    code_one_program(c, slot);
+    if ((*slot)->copy_bytes) code_one_program(c, &(*slot)->refresher);
 }
 
 static void code_entry(Codec *c, PlanEntry *entry) {

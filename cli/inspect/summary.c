@@ -146,6 +146,7 @@ void summary_as_json(const Inspection *in, bool launches, JsonTree *object) {
     json_add_integer(object, "trainable_parameters", trainable_count(signature));
     json_add_integer(object, "peak_bytes", memory.total);
     json_add_integer(object, "weight_bytes", memory.weights);
+    json_add_integer(object, "weight_copy_bytes", memory.copies);
     json_add_integer(object, "optimizer_bytes", memory.state);
     json_add_integer(object, "arena_bytes", memory.arena);
     json_add_integer(object, "scratch_bytes", memory.scratch);
@@ -199,11 +200,13 @@ void describe_summary(const Inspection *in, Text *out) {
     describe_masks(in, out);
     describe_work(program, out);
     text_printf(out, "peak memory  %s\n", phrase_bytes(memory.total).text);
+    text_printf(out, "  %10s  weights", phrase_bytes(memory.weights).text);
+    if (memory.copies) text_printf(out, ", with %s of copies for products", phrase_bytes(memory.copies).text);
     text_printf(out,
-                "  %10s  weights\n  %10s  optimizer state\n  %10s  activations and gradients\n  %10s  "
+                "\n  %10s  optimizer state\n  %10s  activations and gradients\n  %10s  "
                 "%s\n",
-                phrase_bytes(memory.weights).text, phrase_bytes(memory.state).text,
-                phrase_bytes(memory.arena).text, phrase_bytes(memory.scratch).text,
+                phrase_bytes(memory.state).text, phrase_bytes(memory.arena).text,
+                phrase_bytes(memory.scratch).text,
                 on_accelerator(program) ? "workspace" : "scratch for threads and collectives");
     describe_needs(in, out);
     describe_mesh(in, out);

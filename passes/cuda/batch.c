@@ -40,7 +40,8 @@ static bool is_light(const Group *group, const bool *outlives_backward) {
     OpKind kind = group_anchor(group)->op->kind;
     return kind != KIND_LIBRARY && kind != KIND_COLLECTIVE && kind != KIND_LOOP &&
            !stands_apart(group_anchor(group)) &&
-           (is_update(group) || reads_only_params(group) || holds_little(group, outlives_backward));
+           (is_update(group) || group_refreshes(group) || reads_only_params(group) ||
+            holds_little(group, outlives_backward));
 }
 
 static void append(Batcher *b, Group *group) {
@@ -88,16 +89,22 @@ static void order_section(Batcher *b, Group *const *groups, int count, const boo
     while (b->light.count) run_ready(b);
 }
 
+// What refreshes the copies of weights comes first, and shares no launch with the step.
 void batch_light_groups(Fusion *f) {
-    Group *const *groups = f->groups.items;
-    int count = f->groups.count;
-    Batcher b = {f, .waiting = NEW_ARRAY(&f->arena, int, count)};
+    Batcher b = {f, .waiting = NEW_ARRAY(&f->arena, int, f->groups.count)};
     bool *outlives_backward = NEW_ARRAY(&f->arena, bool, f->graph->nodes.count);
-    for (int i = 0; i < count; i++) {
-        b.waiting[groups[i]->index] = groups[i]->needs.count;
-        for (int r = 0; r < groups[i]->reads.count && is_update(groups[i]); r++)
-            outlives_backward[groups[i]->reads.items[r].view->base->id] = true;
+    Groups refresh = {0}, step = {0};
+    for (int i = 0; i < f->groups.count; i++) {
+        Group *group = f->groups.items[i];
+        Groups *list = group_refreshes(group) ? &refresh : &step;
+        VEC_PUSH(&f->arena, *list, group);
+        b.waiting[group->index] = group->needs.count;
+        for (int r = 0; r < group->reads.count && is_update(group); r++)
+            outlives_backward[group->reads.items[r].view->base->id] = true;
     }
+    order_section(&b, refresh.items, refresh.count, outlives_backward);
+    Group *const *groups = step.items;
+    int count = step.count;
     for (int first = 0, end = 0; first < count; first = end) {
         while (end < count && group_section(groups[end]) == group_section(groups[first])) end++;
         order_section(&b, groups + first, end - first, outlives_backward);

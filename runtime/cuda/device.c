@@ -60,9 +60,11 @@ static bool reserve_shared(Gpu *gpu, const Program *program, bool *moved) {
     int64_t scratch = program_scratch(program);
     bool new_state = program->state_bytes > state->bytes;
     *moved = program->arena_bytes > shared[SPACE_ARENA].bytes || scratch > shared[SPACE_SCRATCH].bytes ||
-             program->cache_bytes > shared[SPACE_CACHE].bytes;
+             program->cache_bytes > shared[SPACE_CACHE].bytes ||
+             program->copy_bytes > shared[SPACE_COPIES].bytes;
     return has_room(gpu, program) &&
            reserve(gpu, &shared[SPACE_WEIGHTS], program->weight_bytes, "the weights") &&
+           reserve(gpu, &shared[SPACE_COPIES], program->copy_bytes, "copies of the weights") &&
            reserve(gpu, state, program->state_bytes, "the optimizer") &&
            (!new_state || CALL(gpu, fill, state->address, 0, (size_t)state->bytes, gpu->work)) &&
            reserve(gpu, &shared[SPACE_CACHE], program->cache_bytes, "the KV cache") &&
@@ -136,11 +138,18 @@ static bool load_alone(Gpu *gpu, Executable *executable, bool *moved) {
            CALL(gpu, create_event, &own->taken, GPU_UNTIMED) && step_prepare(gpu, executable);
 }
 
+// It uses only spaces that its step has reserved, and has no collectives and no choices.
+static bool load_refresher(Gpu *gpu, Executable *refresher) {
+    return !refresher || (load_alone(gpu, refresher, &(bool){false}) && step_capture(gpu, refresher));
+}
+
 static bool load(Device *device, Executable *executable, Error *error) {
+    Executable *refresher = executable->refresher;
     executable->own = NEW(&executable->arena, GpuProgram);
+    if (refresher) refresher->own = NEW(&refresher->arena, GpuProgram);
     Gpu *gpu = enter(device, error);
     bool moved = false, overruled = false;
-    bool ready = gpu && load_alone(gpu, executable, &moved);
+    bool ready = gpu && load_alone(gpu, executable, &moved) && load_refresher(gpu, refresher);
     if (!all_ranks_succeed(device->ranks, ready, error) || !ready ||
         !choices_agree(&device->choices, device->ranks, device->warnings, &overruled, error))
         return false;

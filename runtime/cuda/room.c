@@ -25,11 +25,10 @@ static int64_t bytes_for_libraries(const Gpu *gpu, const Program *program) {
 
 // A space never shrinks, so what it holds beyond this program's need is of no use to the others.
 static int64_t bytes_already_held(const Gpu *gpu, const Program *program) {
-    const int64_t needed[SPACE_COUNT] = {[SPACE_WEIGHTS] = program->weight_bytes,
-                                         [SPACE_STATE] = program->state_bytes,
-                                         [SPACE_CACHE] = program->cache_bytes,
-                                         [SPACE_ARENA] = program->arena_bytes,
-                                         [SPACE_SCRATCH] = program_scratch(program)};
+    const int64_t needed[SPACE_COUNT] = {
+        [SPACE_WEIGHTS] = program->weight_bytes, [SPACE_STATE] = program->state_bytes,
+        [SPACE_CACHE] = program->cache_bytes,    [SPACE_COPIES] = program->copy_bytes,
+        [SPACE_ARENA] = program->arena_bytes,    [SPACE_SCRATCH] = program_scratch(program)};
     int64_t bytes = 0;
     for (int space = 0; space < SPACE_COUNT; space++) bytes += min64(gpu->shared[space].bytes, needed[space]);
     return bytes;
