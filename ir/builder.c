@@ -76,11 +76,7 @@ static uint64_t hash_node(const Node *node) {
     return hash_combine(hash, attrs.low ^ attrs.high);
 }
 
-static bool same_node(const Node *a, const Node *b) {
-    if (a->op != b->op || a->count != b->count || !can_stand_for(a, b)) return false;
-    if (a->op->narrow_operands && a->origin.precision != b->origin.precision) return false;
-    for (int i = 0; i < a->count; i++)
-        if (a->in[i] != b->in[i]) return false;
+bool have_same_attrs(const Node *a, const Node *b) {
     for (int i = 0; i < a->op->attr_count; i++) {
         Bytes x = attr_bytes(&a->attrs[i], a->op->attrs[i].kind),
               y = attr_bytes(&b->attrs[i], a->op->attrs[i].kind);
@@ -89,6 +85,14 @@ static bool same_node(const Node *a, const Node *b) {
             return false;
     }
     return true;
+}
+
+static bool same_node(const Node *a, const Node *b) {
+    if (a->op != b->op || a->count != b->count || !can_stand_for(a, b)) return false;
+    if (a->op->narrow_operands && a->origin.precision != b->origin.precision) return false;
+    for (int i = 0; i < a->count; i++)
+        if (a->in[i] != b->in[i]) return false;
+    return have_same_attrs(a, b);
 }
 
 typedef struct NodeSlot {

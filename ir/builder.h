@@ -46,6 +46,9 @@ Node *emit_like(Builder *b, const Node *node, Node *const *in);
 // A copy to give `emit_like`, with one attribute changed.
 Node node_with_attr(const Node *node, int index, Attr attr, Arena *arena);
 
+// Of two nodes with one op.
+bool have_same_attrs(const Node *a, const Node *b);
+
 Attr int_attr(int64_t value);
 // It keeps every 64-bit integer exactly.
 Attr number_attr(long double value);
@@ -55,21 +58,29 @@ static inline long double attr_number(const Attr *attr) {
 Attr ints_attr(const int64_t *values, int count);
 Attr shape_attr(const Shape *shape);
 
+typedef struct Rewriter Rewriter;
+
+// Given an old node and its operands in the new graph, returns its replacement.
+typedef Node *RewriteRule(Rewriter *r, const Node *old, Node **in);
+
 // A pass that makes one graph from another, node by node. Dead nodes are dropped.
-typedef struct Rewriter {
+struct Rewriter {
     Builder b;
     const Graph *from;
     int *uses;  // by old id
     Node **map; // the new node, by old id
     Arena scratch;
-} Rewriter;
-
-// Given an old node and its operands in the new graph, returns its replacement.
-typedef Node *RewriteRule(Rewriter *r, const Node *old, Node **in);
+    RewriteRule *rule; // while rewrite_nodes runs
+};
 
 Rewriter rewriter_new(const Graph *from, Error *error);
 // Rewrites every live node, or copies it when `rule` is NULL.
 void rewrite_nodes(Rewriter *r, RewriteRule *rule);
+// For a rule that needs a later node. Collectives keep their order, which all ranks share.
+Node *rewrite_early(Rewriter *r, const Node *old);
+// Whether the rule for `now` may do so at little cost: `old` is near, and needs nothing from `now` on that is
+// `now` itself, a product, a collective or in another section.
+bool can_rewrite_early(const Rewriter *r, const Node *old, const Node *now);
 Root rewritten_root(const Rewriter *r, int index);
 void rewrite_roots(Rewriter *r);
 Graph *rewriter_finish(Rewriter *r);

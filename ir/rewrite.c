@@ -10,17 +10,59 @@ Rewriter rewriter_new(const Graph *from, Error *error) {
     return r;
 }
 
+static void rewrite_node(Rewriter *r, const Node *old) {
+    Node **in = NEW_ARRAY(&r->scratch, Node *, old->count);
+    for (int i = 0; i < old->count; i++) in[i] = rewrite_early(r, old->in[i]);
+    builder_follow(&r->b, old);
+    Node *fresh = r->rule ? r->rule(r, old, in) : emit_like(&r->b, old, in);
+    r->map[old->id] = node_name(fresh, old->name);
+    if (!fresh->placement) fresh->placement = old->placement;
+}
+
 void rewrite_nodes(Rewriter *r, RewriteRule *rule) {
-    for (int id = 0; id < r->from->nodes.count; id++) {
-        const Node *old = r->from->nodes.items[id];
-        if (!r->uses[id]) continue;
-        Node **in = NEW_ARRAY(&r->scratch, Node *, old->count);
-        for (int i = 0; i < old->count; i++) in[i] = r->map[old->in[i]->id];
-        builder_follow(&r->b, old);
-        Node *fresh = r->map[id] = node_name(rule ? rule(r, old, in) : emit_like(&r->b, old, in), old->name);
-        if (!fresh->placement) fresh->placement = old->placement;
-    }
+    r->rule = rule;
+    for (int id = 0; id < r->from->nodes.count; id++)
+        if (r->uses[id] && !r->map[id]) rewrite_node(r, r->from->nodes.items[id]);
     r->b.section = last_section(r->b.graph);
+}
+
+static const Node *previous_collective(const Rewriter *r, const Node *old) {
+    for (int id = old->id - 1; id >= 0; id--)
+        if (r->uses[id] && r->from->nodes.items[id]->op->kind == KIND_COLLECTIVE)
+            return r->from->nodes.items[id];
+    return NULL;
+}
+
+Node *rewrite_early(Rewriter *r, const Node *old) {
+    if (r->map[old->id]) return r->map[old->id];
+    const Node interrupted = {.origin = r->b.origin,
+                              .phase = r->b.phase,
+                              .section = r->b.section,
+                              .in_chunk = r->b.in_chunk,
+                              .recomputed = r->b.recomputed};
+    const Node *earlier = old->op->kind == KIND_COLLECTIVE ? previous_collective(r, old) : NULL;
+    if (earlier) rewrite_early(r, earlier);
+    rewrite_node(r, old);
+    builder_follow(&r->b, &interrupted);
+    return r->map[old->id];
+}
+
+bool can_rewrite_early(const Rewriter *r, const Node *old, const Node *now) {
+    enum { FARTHEST = 512 };
+    if (old->id < now->id) return true;
+    if (old->id - now->id >= FARTHEST) return false;
+    bool needed[FARTHEST] = {false}; // from `now` on
+    needed[old->id - now->id] = true;
+    for (int id = old->id; id > now->id; id--) {
+        const Node *node = r->from->nodes.items[id];
+        if (!needed[id - now->id]) continue;
+        if (node->op->kind == KIND_MATMUL || node->op->kind == KIND_COLLECTIVE ||
+            node->section != now->section)
+            return false;
+        for (int i = 0; i < node->count; i++)
+            if (node->in[i]->id >= now->id) needed[node->in[i]->id - now->id] = true;
+    }
+    return !needed[0];
 }
 
 Root rewritten_root(const Rewriter *r, int index) {
