@@ -222,10 +222,14 @@ static void lower_gemm(Lowerer *l, const Node *node) {
                 .operand_type = gemm_type(node->in[GEMM_LEFT]->dtype),
                 gemm_type(node->dtype),
                 (Activation)node->attrs[GEMM_ACTIVATION].i,
-                (int)node->attrs[GEMM_TF32].i};
-    const Node *before = l->group->members.count > 1 ? l->group->members.items[1] : NULL;
+                (int)node->attrs[GEMM_TF32].i,
+                (GemmSums)node->attrs[GEMM_SUMMED].i};
+    const Node *tensors[GEMM_ARGS] = {[GEMM_RESULT] = node};
+    for (int i = 0; i < node->count; i++) tensors[i] = node->in[i];
+    for (int i = 1; i < l->group->members.count; i++)
+        tensors[GEMM_RESULT + l->group->members.items[i]->attrs[0].i] = l->group->members.items[i];
     for (int i = 0; i < GEMM_ARGS; i++) {
-        const Node *tensor = i < GEMM_RESULT ? node->in[i] : i == GEMM_RESULT ? node : before;
+        const Node *tensor = tensors[i];
         if (!tensor || tensor->op->kind == KIND_FULL) {
             add_arg(l, (KernelArg){0});
             continue;

@@ -15,6 +15,7 @@ static void describe_gemm(Text *text, const Kernel *k) {
     text_printf(text, " %s%s%s%s", g->tf32 ? "tf32" : dtype_names[args[GEMM_LEFT].node->dtype],
                 args[GEMM_BIAS].node ? " + bias" : "", args[GEMM_ADDEND].node ? " + tensor" : "",
                 activations[g->activation]);
+    if (args[GEMM_SUMS].node) text_put(text, " + bias gradient");
 }
 
 static void describe_work(Text *text, const Kernel *k) {

@@ -240,7 +240,7 @@ enum { NEXT_CARRY, NEXT_VALUE }; // operands
 enum { FUSED_ROUNDING, FUSED_COARSE };
 enum { FUSED_ADDEND = 2 };                                  // the first operand of the second product
 enum { DEEPEST_FUSED_ADDEND = 64, FEWEST_FUSED_ROWS = 33 }; // fewer have kernels that take no addend
-enum { GEMM_DTYPE, GEMM_ACTIVATION, GEMM_TF32 };
+enum { GEMM_DTYPE, GEMM_ACTIVATION, GEMM_TF32, GEMM_SUMMED };
 // A window of n lets a query see its own key and the n - 1 before. 0 is no window, and no cap.
 enum { FLASH_CAUSAL, FLASH_SCALE, FLASH_DROPOUT, FLASH_SOFTCAP, FLASH_WINDOW };
 enum { FLASH_GRADIENT_DTYPE = FLASH_WINDOW + 1, FLASH_UNGROUPED };

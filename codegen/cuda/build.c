@@ -40,7 +40,7 @@ static bool compile(const Nvrtc *nvrtc, const char *source, Strings options, Pro
 static void read_resources(Program *program, const char *log, Arena *scratch) {
     for (int i = 0; i < program->kernels.count; i++) {
         KernelInfo *kernel = &program->kernels.items[i];
-        if (is_gemm(kernel) || is_collective(kernel) || is_copy(kernel)) continue;
+        if (!kernel->cuda.block_threads) continue;
         const char *report = strstr(log, arena_format(scratch, "properties for %s\n", kernel->symbol));
         const char *spills = report ? strstr(report, "stack frame, ") : NULL,
                    *registers = report ? strstr(report, "Used ") : NULL;

@@ -37,6 +37,8 @@ void print_loop_body(Printer *p, const Geometry *g);
 void print_attention(Printer *p, KernelInfo *info);
 void print_mask_blocks(Printer *p, KernelInfo *info);
 int adapt_attention(Kernel *k, Arena *arena);
+void print_gemm(Printer *p, KernelInfo *info);
+int adapt_gemm(Kernel *k, Arena *arena);
 // The head of a kernel that takes its arguments one by one.
 void print_entry(Printer *p, const KernelInfo *info);
 

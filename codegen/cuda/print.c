@@ -20,6 +20,7 @@ static bool needs_halt(const Kernel *k) {
 
 int cuda_adapt(Kernel *k, Arena *arena) {
     if (k->kind == KERNEL_ATTENTION) return adapt_attention(k, arena);
+    if (k->kind == KERNEL_GEMM) return adapt_gemm(k, arena);
     if (k->kind != KERNEL_LOOP) return 1;
     if (k->reduces_rows && !loop_geometry(k).holds_row) merge_sweeps(k, arena);
     int64_t cell = SETTING_HALT * (int64_t)sizeof(int32_t);
@@ -70,20 +71,6 @@ static void print_by_rows(Printer *p, KernelInfo *info) {
     for (int i = 0; i < p->kernel->args.count; i++)
         print_line(p, "    a%d%s", i, i + 1 < p->kernel->args.count ? "," : ");");
     print_line(p, "}");
-}
-
-// There is no code, only a comment that tells it from other products.
-static void print_gemm(Printer *p, KernelInfo *info) {
-    const Gemm *g = &p->kernel->gemm;
-    Arena arena = {0};
-    info->cuda.gemm = *g;
-    info->scratch_bytes = GEMM_WORKSPACE_BYTES;
-    model_time(info, g->operand_type != GEMM_F32 ? H100_HALF : g->tf32 ? H100_TF32 : H100_F32);
-    print_line(p, "// cuBLASLt: %s, into %s%s; strides %ld %ld and %ld %ld",
-               kernel_summary(p->kernel, &arena), dtype_names[p->kernel->args.items[GEMM_RESULT].node->dtype],
-               p->kernel->args.items[GEMM_BEFORE].node ? ", twice" : "", g->operands[0].leading,
-               g->operands[0].next, g->operands[1].leading, g->operands[1].next);
-    arena_free(&arena);
 }
 
 void cuda_print(const Kernel *kernel, KernelInfo *info, Text *out) {

@@ -4,6 +4,7 @@
 #include "ir/ops/rules.h"
 
 static const char *const activations[] = {"none", "relu", "gelu", "gelu_slope", NULL};
+static const char *const summed[] = {"none", "left", "right", NULL};
 
 static bool is_given(const Node *operand) { return operand->shape.rank; }
 
@@ -18,11 +19,18 @@ static bool infer_gemm(Builder *b, Node *y) {
     for (int i = GEMM_ADDEND; i <= GEMM_SAVED; i++)
         if (is_given(y->in[i]) && (y->in[i]->dtype != dtype || !shape_equal(y->in[i]->shape, y->shape)))
             return REJECT(b, "a gemm's further tensors must have the result's type and shape");
+    if (y->attrs[GEMM_SUMMED].i &&
+        (y->shape.rank != 2 || dtype != F32 || is_given(bias) || y->attrs[GEMM_ACTIVATION].i))
+        return REJECT(b, "a gemm that sums an operand must give one f32 matrix, with no bias or activation");
     return set_type(y, dtype, y->shape);
 }
 
-// The further result is the value before the activation.
-static TensorSpec same_type(const Node *y, int result) { return (TensorSpec){NULL, y->dtype, y->shape}; }
+static bool sums_left(const Node *y) { return y->attrs[GEMM_SUMMED].i == SUMS_LEFT; }
+
+static TensorSpec further_type(const Node *y, int result) {
+    bool is_sums = result == GEMM_SUMS - GEMM_RESULT && y->attrs[GEMM_SUMMED].i;
+    return (TensorSpec){NULL, y->dtype, is_sums ? SHAPE(y->shape.dims[sums_left(y) ? 0 : 1]) : y->shape};
+}
 
 static double activate(Activation activation, double x, double saved) {
     const double linear = sqrt(M_2_PI), cubic = 0.044715 * linear,
@@ -35,8 +43,20 @@ static double activate(Activation activation, double x, double saved) {
     }
 }
 
+static void evaluate_sums(const Evaluation *e) {
+    const Node *y = e->node;
+    int side = sums_left(y) ? GEMM_LEFT : GEMM_RIGHT;
+    int64_t columns = shape_last(y->in[side]->shape);
+    for (int64_t i = 0; i < node_size(y->in[side]); i++)
+        e->out[sums_left(y) ? i / columns : i % columns].f += e->in[side][i].f;
+}
+
 static void evaluate_gemm(const Evaluation *e) {
     const Node *y = e->node;
+    if (e->result == GEMM_SUMS - GEMM_RESULT && y->attrs[GEMM_SUMMED].i) {
+        evaluate_sums(e);
+        return;
+    }
     op_matmul.evaluate(e);
     for (int64_t i = 0; i < node_size(y); i++) {
         double x = e->out[i].f;
@@ -65,14 +85,15 @@ static int64_t gemm_flops(const Node *y) {
 const Op op_gemm = {"gemm",
                     KIND_LIBRARY,
                     TAKES({"dtype", ATTR_WORD, .words = element_names},
-                          {"activation", ATTR_WORD, .words = activations}, {"tf32", ATTR_BOOL}),
+                          {"activation", ATTR_WORD, .words = activations}, {"tf32", ATTR_BOOL},
+                          {"sums", ATTR_WORD, .words = summed}),
                     .operands = "left, right, bias, addend, saved",
                     .infer = infer_gemm,
                     .gradient = not_differentiable,
                     .library = {.launch = LAUNCH_AS_GEMM,
                                 .flops = gemm_flops,
-                                .further_results = 1,
-                                .result_type = same_type,
+                                .further_results = 2,
+                                .result_type = further_type,
                                 .arrangement = gemm_arrangement,
                                 .writes_over = adds_in_place},
                     .evaluate = evaluate_gemm};

@@ -1,10 +1,10 @@
 // For CUDA: turns each matmul into a gemm, which takes along what cuBLASLt can do to a product: rounding, a
-// bias or a tensor to add to, and ReLU, GELU or GELU's slope. It runs before decompose, while those are still
-// recognisable.
+// bias or a tensor to add to, ReLU, GELU or GELU's slope, and a bias's gradient. It runs before decompose,
+// while those are still recognisable.
 //
 // Under autocast, the gradients of activations also leave products and attention in low precision.
 #include "ir/build.h"
-#include "passes/pipeline.h"
+#include "passes/cuda/operands.h"
 
 // Sixteen bytes of halves. A product with a shorter side than SHORTEST_PADDED is not worth padding.
 enum { FAST_MULTIPLE = 8, PADDED_MULTIPLE = 64, SHORTEST_PADDED = 1000 };
@@ -14,7 +14,9 @@ typedef struct {
     const Node *rounded;    // the last node that only changes the product's type
     const Node *sum, *term; // an addition, and what it adds
     const Node *activated;  // of `sum`, or failing that of `rounded`
-    bool by_row;            // the term is a bias
+    const Node *summed;     // the sums of one operand, which are a bias's gradient
+    GemmSums sums;
+    bool by_row; // the term is a bias
     DType dtype;
     Activation activation;
     Node *gemm;
@@ -23,37 +25,25 @@ typedef struct {
 typedef struct {
     Rewriter r; // first, so that the rule can reach the rest
     bool tf32;
-    Nodes *users; // this and the next two are by old id
-    bool *feeds_product;
-    Match **match; // at the nodes that a gemm replaces
+    Readers readers;
+    bool *feeds_product; // this and the next are by old id
+    Match **match;       // at the nodes that a gemm replaces
 } Matcher;
 
-static void find_users(Matcher *m) {
+static void find_feeders(Matcher *m) {
     const Graph *graph = m->r.from;
-    m->users = NEW_ARRAY(&m->r.scratch, Nodes, graph->nodes.count);
     m->feeds_product = NEW_ARRAY(&m->r.scratch, bool, graph->nodes.count);
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         Node *node = graph->nodes.items[id];
-        for (int i = 0; m->r.uses[id] && i < node->count; i++) {
-            VEC_PUSH(&m->r.scratch, m->users[node->in[i]->id], node);
+        for (int i = 0; m->r.uses[id] && i < node->count; i++)
             m->feeds_product[node->in[i]->id] |= m->feeds_product[id] || node->op->narrow_operands;
-        }
     }
 }
 
-// Moves past reshapes for as long as nothing else needs the value.
-static const Node *last_shape_of(const Matcher *m, const Node *node) {
-    while (m->r.uses[node->id] == 1 && m->users[node->id].count &&
-           m->users[node->id].items[0]->op == &op_reshape)
-        node = m->users[node->id].items[0];
-    return node;
-}
-
+// Unless another gemm has it.
 static const Node *only_user(const Matcher *m, const Node *node, const Op *op) {
-    node = last_shape_of(m, node);
-    const Node *user =
-        m->r.uses[node->id] == 1 && m->users[node->id].count ? m->users[node->id].items[0] : NULL;
-    return user && user->op == op && !m->match[user->id] ? user : NULL;
+    const Node *user = only_reader(&m->readers, node, op);
+    return user && !m->match[user->id] ? user : NULL;
 }
 
 // The type that the kernel will read: a widened value is read where it was narrow.
@@ -72,13 +62,6 @@ static bool may_round(const Matcher *m, const Node *node) {
     return node->phase == PHASE_BACKWARD && dtype_is_half(node->in[0]->dtype) && m->feeds_product[node->id];
 }
 
-static bool is_bias(const Node *term, const Node *product) {
-    return product->shape.rank == 2 && term->op == &op_expand &&
-           shape_last(term->shape) == shape_last(product->shape) &&
-           shape_last(term->in[0]->shape) == shape_last(term->shape) &&
-           node_size(term->in[0]) == shape_last(term->shape);
-}
-
 static void match_rounding(const Matcher *m, Match *match) {
     const Node *product = match->product, *narrow = only_user(m, product, &op_convert);
     DType half = operand_type(product);
@@ -94,7 +77,7 @@ static void match_rounding(const Matcher *m, Match *match) {
 static void match_sum(const Matcher *m, Match *match) {
     const Node *sum = match->rounded->dtype == F32 ? only_user(m, match->rounded, &op_add) : NULL;
     if (!sum) return;
-    const Node *term = sum->in[sum->in[0] == last_shape_of(m, match->rounded)];
+    const Node *term = sum->in[sum->in[0] == last_shape_of(&m->readers, match->rounded)];
     match->by_row = is_bias(term, match->product);
     bool is_tensor = beneath_views(term)->count && node_size(beneath_views(term)) == node_size(term);
     if (!match->by_row && (match->dtype != F32 || !is_tensor || term->op == &op_scatter_add)) return;
@@ -104,13 +87,14 @@ static void match_sum(const Matcher *m, Match *match) {
 
 // cuBLASLt's GELU has no promised accuracy, so it takes only values that are rounded to a half anyway.
 static void match_activation(const Matcher *m, Match *match) {
-    const Node *value = last_shape_of(m, match->sum ? match->sum : match->rounded);
+    const Node *value = last_shape_of(&m->readers, match->sum ? match->sum : match->rounded);
     if (match->product->shape.rank != 2 || value->dtype != F32) return;
     match->activated = only_user(m, value, &op_relu);
     match->activation = match->activated ? ACTIVATION_RELU : ACTIVATION_NONE;
     if (match->activated || match->dtype == F32 || shape_last(match->product->shape) % FAST_MULTIPLE) return;
-    for (int i = 0; i < m->users[value->id].count; i++) {
-        const Node *user = m->users[value->id].items[i];
+    const Nodes users = readers_of(&m->readers, value);
+    for (int i = 0; i < users.count; i++) {
+        const Node *user = users.items[i];
         const Node *narrow =
             user->op == &op_gelu && user->attrs[0].i ? only_user(m, user, &op_convert) : NULL;
         if (!narrow || narrow->dtype != match->dtype) continue;
@@ -119,18 +103,60 @@ static void match_activation(const Matcher *m, Match *match) {
     }
 }
 
-// The library's own bias gradient is of no use here: it would be rounded to the result's type.
+// The bias's gradient is left to the weight's product: here it would be rounded to the result's type.
 static bool match_slope(Matcher *m, Match *match) {
     const Node *slope = only_user(m, match->product, &op_gelu_backward);
     if (!slope || !slope->attrs[0].i || match->dtype == F32 || match->product->shape.rank != 2 ||
         shape_last(match->product->shape) % FAST_MULTIPLE)
         return false;
-    const Match *forward = m->match[beneath_views(slope->in[0])->id];
-    if (!forward || forward->dtype != match->dtype) return false;
+    const Node *saved = beneath_views(slope->in[0]);
+    const Match *forward = m->match[saved->id];
+    if (!forward || forward->dtype != match->dtype || node_size(saved) != node_size(slope)) return false;
     match->activated = slope;
     match->activation = ACTIVATION_GELU_SLOPE;
     m->match[slope->id] = match;
     return true;
+}
+
+// The gradients of a split's parts are padded and added, which simplify will make one cat of.
+static bool is_joined_from_parts(const Node *x) {
+    while (x->op == &op_add && x->in[1]->op == &op_cat) x = x->in[0];
+    return x->op == &op_cat;
+}
+
+// Whether no kernel of ours holds the matrix whole, and so could sum its columns without reading it again.
+static bool is_written_by_others(const Matcher *m, const Node *matrix) {
+    const Node *source = beneath_views(beneath_views(matrix)->in[0]);
+    const Match *match = m->match[source->id];
+    OpKind kind = source->op->kind;
+    return kind == KIND_LIBRARY || kind == KIND_RESULT || is_joined_from_parts(source) ||
+           (match && match->dtype != F32);
+}
+
+static bool can_multiply_at(const Matcher *m, const Match *match, const Node *now) {
+    const Node *product = match->product;
+    return now->section == product->section && can_rewrite_early(&m->r, product->in[GEMM_LEFT], now) &&
+           can_rewrite_early(&m->r, product->in[GEMM_RIGHT], now) &&
+           (!match->term || can_rewrite_early(&m->r, match->term, now));
+}
+
+// A weight's gradient reads its layer's gradient anyway, and has the f32 result that the bias's needs.
+static void match_bias_gradient(Matcher *m, Match *match) {
+    const Node *product = match->product;
+    if (product->shape.rank != 2 || match->dtype != F32 || match->by_row || match->activated ||
+        !dtype_is_half(product->in[0]->dtype) || product->in[0]->dtype != product->in[1]->dtype)
+        return;
+    for (int side = GEMM_LEFT; side <= GEMM_RIGHT && !match->summed; side++) {
+        const Node *gradient = without_transposes(product->in[side]);
+        if (is_transpose(product->in[side]) != (side == GEMM_LEFT)) continue;
+        const Node *summed = find_column_sums(&m->readers, gradient);
+        if (!summed || m->match[summed->id] || !is_written_by_others(m, gradient) ||
+            !can_multiply_at(m, match, summed))
+            continue;
+        match->summed = summed;
+        match->sums = side == GEMM_LEFT ? SUMS_LEFT : SUMS_RIGHT;
+        m->match[summed->id] = match;
+    }
 }
 
 static void match_product(Matcher *m, const Node *product) {
@@ -140,17 +166,19 @@ static void match_product(Matcher *m, const Node *product) {
     if (match_slope(m, match)) return;
     match_sum(m, match);
     match_activation(m, match);
+    match_bias_gradient(m, match);
     m->match[(match->sum ? match->sum : match->rounded)->id] = match;
     if (match->activated) m->match[match->activated->id] = match;
 }
 
-static bool swaps_axes(const Node *x) { return x->op == &op_permute && x->attrs[0].ints[0]; }
-static bool is_transpose(const Node *x) { return swaps_axes(x) && !is_transpose(x->in[0]); }
-
 // Pads the tensor as it is stored, so that all its uses share one padded copy.
 static Node *padded(Builder *b, Node *x, int axis, int64_t size) {
     if (x->shape.dims[axis] == size) return x;
-    if (x->shape.rank == 2 && swaps_axes(x)) return ir_mt(b, padded(b, x->in[0], 1 - axis, size));
+    if (x->shape.rank == 2) {
+        Node *stored = without_transposes(x);
+        if (is_transpose(x)) return ir_mt(b, padded(b, stored, 1 - axis, size));
+        x = stored;
+    }
     return ir_pad(b, x, axis, 0, size - x->shape.dims[axis]);
 }
 
@@ -189,13 +217,14 @@ static Node *emit_gemm(Matcher *m, const Match *match) {
     const Node *product = match->product;
     Node *none = ir_full(b, SCALAR_SHAPE, F32, 0), *in[GEMM_RESULT] = {[GEMM_BIAS] = none, none, none};
     DType dtype = operand_type(product);
-    for (int i = GEMM_LEFT; i <= GEMM_RIGHT; i++) in[i] = ir_convert(b, m->r.map[product->in[i]->id], dtype);
+    for (int i = GEMM_LEFT; i <= GEMM_RIGHT; i++)
+        in[i] = ir_convert(b, rewrite_early(&m->r, product->in[i]), dtype);
     if (match->term && match->by_row)
         in[GEMM_BIAS] =
             ir_convert(b, ir_reshape(b, m->r.map[match->term->in[0]->id], SHAPE(shape_last(product->shape))),
                        match->dtype);
     else if (match->term)
-        in[GEMM_ADDEND] = ir_reshape(b, m->r.map[match->term->id], product->shape);
+        in[GEMM_ADDEND] = ir_reshape(b, rewrite_early(&m->r, match->term), product->shape);
     if (match->activation == ACTIVATION_GELU_SLOPE)
         in[GEMM_SAVED] =
             ir_convert(b, ir_reshape(b, m->r.map[match->activated->in[0]->id], product->shape), match->dtype);
@@ -203,12 +232,16 @@ static Node *emit_gemm(Matcher *m, const Match *match) {
     b->origin = product->origin;
     return emit(b, (Call){&op_gemm, COUNT_OF(in), in,
                           ATTRS(int_attr(match->dtype), int_attr(match->activation),
-                                int_attr(m->tf32 && dtype == F32))});
+                                int_attr(m->tf32 && dtype == F32), int_attr(match->sums))});
 }
 
 static Node *replace_with_gemm(Matcher *m, Match *match, const Node *old) {
     Builder *b = &m->r.b;
     if (!match->gemm) match->gemm = emit_gemm(m, match);
+    if (old == match->summed) {
+        Node *sums = ir_result(b, match->gemm, GEMM_SUMS - GEMM_RESULT);
+        return ir_reshape(b, ir_slice(b, sums, 0, 0, node_size(old)), old->shape);
+    }
     Node *value = ir_result(b, match->gemm, match->activated && old != match->activated);
     for (int axis = 0; axis < value->shape.rank; axis++)
         value = ir_slice(b, value, axis, 0, match->product->shape.dims[axis]);
@@ -237,7 +270,8 @@ static Node *rewrite(Rewriter *r, const Node *old, Node **in) {
 Graph *add_epilogues(const Graph *graph, const PassContext *context) {
     Matcher m = {rewriter_new(graph, context->error), context->tf32};
     m.match = NEW_ARRAY(&m.r.scratch, Match *, graph->nodes.count);
-    find_users(&m);
+    m.readers = find_readers(&m.r);
+    find_feeders(&m);
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
         // An empty product is left for simplify.

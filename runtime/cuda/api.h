@@ -141,6 +141,8 @@ struct LtChoiceData {
     X(LT_GELU, CUBLASLT_EPILOGUE_GELU, 32)                                                                   \
     X(LT_GELU_AUX, CUBLASLT_EPILOGUE_GELU_AUX, 160)                                                          \
     X(LT_GELU_SLOPE, CUBLASLT_EPILOGUE_DGELU, 192)                                                           \
+    X(LT_SUM_A, CUBLASLT_EPILOGUE_BGRADA, 256)                                                               \
+    X(LT_SUM_B, CUBLASLT_EPILOGUE_BGRADB, 512)                                                               \
     X(LT_BATCH_COUNT, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 5)                                                 \
     X(LT_BATCH_STRIDE, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, 6)                                       \
     X(LT_WORKSPACE_BYTES, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, 1)                                       \

@@ -43,31 +43,37 @@ static struct GemmOperand result_matrix(const Gemm *g) {
     return (struct GemmOperand){false, g->columns, g->rows * g->columns};
 }
 
-static uint32_t epilogue_of(const Gemm *g, const GpuAddress *args) {
-    uint32_t epilogue = g->activation == ACTIVATION_RELU   ? LT_RELU
-                        : g->activation == ACTIVATION_GELU ? LT_GELU
-                                                           : 0;
-    if (args[GEMM_BEFORE]) epilogue = LT_GELU_AUX;
-    if (args[GEMM_SAVED]) epilogue = LT_GELU_SLOPE;
-    if (args[GEMM_BIAS]) epilogue |= LT_BIAS;
-    return epilogue ? epilogue : LT_NO_EPILOGUE;
+static uint32_t epilogue_of(const Gemm *g, const GpuAddress *args, LtShare share) {
+    uint32_t bias = args[GEMM_BIAS] && share <= LT_ADDS_BIAS ? LT_BIAS : 0;
+    if (share != LT_DOES_ALL || (!g->activation && !g->sums)) return bias ? bias : LT_NO_EPILOGUE;
+    if (g->sums) return g->sums == SUMS_LEFT ? LT_SUM_B : LT_SUM_A;
+    if (g->activation == ACTIVATION_GELU_SLOPE) return LT_GELU_SLOPE;
+    if (g->activation == ACTIVATION_RELU) return LT_RELU | bias;
+    return (args[GEMM_BEFORE] ? LT_GELU_AUX : LT_GELU) | bias;
 }
 
-static bool describe_operation(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuAddress *args,
-                               uint32_t epilogue) {
+// Where the library, or the kernel in its place, writes.
+static GpuAddress product_address(const GemmCall *call, const GpuAddress *args) {
+    return args[call->share != LT_DOES_ALL && args[GEMM_BEFORE] ? GEMM_BEFORE : GEMM_RESULT];
+}
+
+static bool describe_operation(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuAddress *args) {
     if (call->operation) gpu->lt.destroy_operation(call->operation);
     call->operation = NULL;
     if (!LT_CALL(gpu, create_operation, &call->operation, g->tf32 ? LT_COMPUTE_TF32 : LT_COMPUTE_F32, LT_F32))
         return false;
     LtOperation o = call->operation;
-    GpuAddress aux = epilogue == LT_NO_EPILOGUE ? 0 : args[GEMM_BEFORE] | args[GEMM_SAVED];
+    uint32_t epilogue = epilogue_of(g, args, call->share);
+    GpuAddress aux = call->share == LT_DOES_ALL ? args[GEMM_BEFORE] | args[GEMM_SAVED] : 0;
+    GpuAddress vector = epilogue & LT_BIAS           ? args[GEMM_BIAS]
+                        : call->share == LT_DOES_ALL ? args[GEMM_SUMS]
+                                                     : 0;
     return LT_SET(gpu, set_operation, o, LT_TRANSPOSE_A, int32_t,
                   g->operands[GEMM_RIGHT].transposed ? LT_TRANSPOSED : 0) &&
            LT_SET(gpu, set_operation, o, LT_TRANSPOSE_B, int32_t,
                   g->operands[GEMM_LEFT].transposed ? LT_TRANSPOSED : 0) &&
            LT_SET(gpu, set_operation, o, LT_EPILOGUE, uint32_t, epilogue) &&
-           (!(epilogue & LT_BIAS) ||
-            LT_SET(gpu, set_operation, o, LT_BIAS_POINTER, GpuAddress, args[GEMM_BIAS])) &&
+           (!vector || LT_SET(gpu, set_operation, o, LT_BIAS_POINTER, GpuAddress, vector)) &&
            (!aux || (LT_SET(gpu, set_operation, o, LT_AUX_POINTER, GpuAddress, aux) &&
                      LT_SET(gpu, set_operation, o, LT_AUX_LEADING, int64_t, g->columns)));
 }
@@ -81,8 +87,8 @@ static GpuAddress alignment_of(GpuAddress address, const Gemm *g, GemmType type,
 
 // Split-K may add its parts only in f32, in the workspace: that is accurate, and the same on every run.
 static bool describe_preference(Gpu *gpu, LtPreference p, const Gemm *g, const GpuAddress *args) {
-    GpuAddress result =
-        alignment_of(args[GEMM_RESULT] | args[GEMM_ADDEND], g, g->result_type, result_matrix(g));
+    GpuAddress result = alignment_of(args[GEMM_RESULT] | args[GEMM_BEFORE] | args[GEMM_ADDEND], g,
+                                     g->result_type, result_matrix(g));
     return LT_SET(gpu, set_preference, p, LT_WORKSPACE_BYTES, uint64_t, GEMM_WORKSPACE_BYTES) &&
            LT_SET(gpu, set_preference, p, LT_REDUCTION_MASK, uint32_t, LT_REDUCE_IN_F32) &&
            LT_SET(gpu, set_preference, p, LT_ALIGNMENT_A, uint32_t,
@@ -96,35 +102,34 @@ static bool describe_preference(Gpu *gpu, LtPreference p, const Gemm *g, const G
 static unsigned multiply(const Gpu *gpu, const GemmCall *call, const GpuAddress *args) {
     const LtLayout *m = call->layouts;
     const float alpha = 1, beta = args[GEMM_ADDEND] ? 1 : 0;
-    GpuAddress addend = args[args[GEMM_ADDEND] ? GEMM_ADDEND : GEMM_RESULT];
+    GpuAddress product = product_address(call, args),
+               addend = args[GEMM_ADDEND] ? args[GEMM_ADDEND] : product;
     return gpu->lt.multiply(gpu->lt_handle, call->operation, &alpha, as_pointer(args[GEMM_RIGHT]), m[LT_A],
                             as_pointer(args[GEMM_LEFT]), m[LT_B], &beta, as_pointer(addend), m[LT_RESULT],
-                            as_pointer(args[GEMM_RESULT]), m[LT_RESULT], &call->choice.algorithm,
+                            as_pointer(product), m[LT_RESULT], &call->choice.algorithm,
                             as_pointer(gpu->shared[SPACE_SCRATCH].address), GEMM_WORKSPACE_BYTES, gpu->work);
 }
 
-// Sets `multiplies` if the call's algorithm launches. It does so into a capture that is thrown away: nothing
-// runs, and a failure cannot spoil the step's capture, which all ranks must make together.
-static bool try_algorithm(Gpu *gpu, GemmCall *call, const GpuAddress *args) {
+// It launches into a capture that is thrown away: nothing runs, and a failure cannot spoil the step's
+// capture, which all ranks must make together.
+static bool try_algorithm(Gpu *gpu, GemmCall *call, const GpuAddress *args, bool *launches) {
     GpuGraph graph = NULL;
     if (!CALL(gpu, begin_capture, gpu->work, GPU_RELAXED_CAPTURE)) return false;
     unsigned status = multiply(gpu, call, args);
     unsigned ended = gpu->driver.api.end_capture(gpu->work, &graph);
     if (graph) gpu->driver.api.destroy_graph(graph);
-    call->multiplies = !status;
+    *launches = !status;
     if (!call->launch_failure) call->launch_failure = status;
     return status || driver_succeeded(&gpu->driver, ended, "end_capture");
 }
 
-// Sets `multiplies` if there is an algorithm. The heuristic's first that launches is taken, never the winner
-// of a race, which could differ from run to run and change the bits.
-static bool choose_algorithm(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuAddress *args,
-                             uint32_t epilogue) {
+// Sets `found` if one of the heuristic's algorithms for the call's share launches, and takes the first.
+static bool choose_algorithm(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuAddress *args, bool *found) {
     LtPreference preference = NULL;
     LtChoice choices[8];
     int count = 0;
-    bool ok = describe_operation(gpu, call, g, args, epilogue) &&
-              LT_CALL(gpu, create_preference, &preference) && describe_preference(gpu, preference, g, args);
+    bool ok = describe_operation(gpu, call, g, args) && LT_CALL(gpu, create_preference, &preference) &&
+              describe_preference(gpu, preference, g, args);
     if (ok) {
         const LtLayout *m = call->layouts;
         unsigned status = gpu->lt.choose(gpu->lt_handle, call->operation, m[LT_A], m[LT_B], m[LT_RESULT],
@@ -132,18 +137,24 @@ static bool choose_algorithm(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuA
         if (status) count = 0;
         ok = status == LT_NOT_SUPPORTED || lt_succeeded(gpu, status, "choose");
     }
-    for (int i = 0; ok && i < count && !call->multiplies; i++) {
+    *found = false;
+    for (int i = 0; ok && i < count && !*found; i++) {
         call->choice = choices[i];
-        if (!choices[i].state) ok = try_algorithm(gpu, call, args);
+        if (!choices[i].state) ok = try_algorithm(gpu, call, args, found);
     }
     if (preference) gpu->lt.destroy_preference(preference);
     return ok;
 }
 
+// Whether the library would be asked for anything other than with the next larger share.
+static bool is_new_share(const GemmCall *call, const Gemm *g, const GpuAddress *args) {
+    return call->share == call->wanted ||
+           epilogue_of(g, args, call->share) != epilogue_of(g, args, call->share - 1);
+}
+
 bool gemm_prepare(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch) {
     const Gemm *g = &kernel->cuda.gemm;
     GemmCall *call = &launch->gemm;
-    uint32_t epilogue = epilogue_of(g, launch->args);
     gemm_release(gpu, call);
     if ((!gpu->lt_handle && !open_library(gpu)) ||
         !describe_matrix(gpu, &call->layouts[LT_A], g, g->operand_type, g->depth, g->columns,
@@ -151,25 +162,61 @@ bool gemm_prepare(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch) {
         !describe_matrix(gpu, &call->layouts[LT_B], g, g->operand_type, g->rows, g->depth,
                          g->operands[GEMM_LEFT]) ||
         !describe_matrix(gpu, &call->layouts[LT_RESULT], g, g->result_type, g->rows, g->columns,
-                         result_matrix(g)) ||
-        !choose_algorithm(gpu, call, g, launch->args, epilogue))
+                         result_matrix(g)))
         return false;
-    call->finishes = call->multiplies;
-    return call->multiplies || epilogue == LT_NO_EPILOGUE ||
-           choose_algorithm(gpu, call, g, launch->args, LT_NO_EPILOGUE);
+    call->wanted = g->sums && !sums_across_lines(g) ? LT_ONLY_MULTIPLIES : LT_DOES_ALL;
+    for (call->share = call->wanted; call->share < LT_DOES_NOTHING; call->share++) {
+        bool found = false;
+        if (is_new_share(call, g, launch->args) && !choose_algorithm(gpu, call, g, launch->args, &found))
+            return false;
+        if (found) break;
+    }
+    return true;
 }
 
-bool gemm_launch(Gpu *gpu, const Gemm *g, GpuLaunch *launch, GpuFunction plain) {
-    const GemmCall *call = &launch->gemm;
-    GpuAddress *args = launch->args;
-    if (call->multiplies && !lt_succeeded(gpu, multiply(gpu, call, args), "multiply")) return false;
-    if (call->finishes) return true;
-    int must_multiply = !call->multiplies;
-    void *pointers[2 + GEMM_ARGS] = {(void *)g, &must_multiply};
-    for (int i = 0; i < GEMM_ARGS; i++) pointers[2 + i] = &args[i];
+static bool launch_blocks(Gpu *gpu, GpuFunction function, int64_t blocks, int64_t threads, void **arguments) {
+    return CALL(gpu, launch, function, (unsigned)min64(blocks, UINT32_MAX), 1, 1, (unsigned)threads, 1, 1, 0,
+                gpu->work, arguments, NULL);
+}
+
+static bool multiply_plainly(Gpu *gpu, const Gemm *g, GpuLaunch *launch, GpuFunction plain) {
+    GpuAddress *args = launch->args, product = product_address(&launch->gemm, args);
     int64_t blocks = g->batch * ceil_div(g->rows, PLAIN_GEMM_TILE) * ceil_div(g->columns, PLAIN_GEMM_TILE);
-    return CALL(gpu, launch, plain, (unsigned)min64(blocks, UINT32_MAX), 1, 1,
-                PLAIN_GEMM_TILE * PLAIN_GEMM_TILE, 1, 1, 0, gpu->work, pointers, NULL);
+    return launch_blocks(
+        gpu, plain, blocks, (int64_t)PLAIN_GEMM_TILE * PLAIN_GEMM_TILE,
+        (void *[]){(void *)g, &args[GEMM_LEFT], &args[GEMM_RIGHT], &args[GEMM_ADDEND], &product});
+}
+
+static bool launch_epilogue(Gpu *gpu, const KernelInfo *kernel, const GpuLaunch *launch, int64_t packs,
+                            void **arguments) {
+    int64_t threads = kernel->cuda.block_threads;
+    return launch_blocks(gpu, launch->function, ceil_div(packs, threads), threads, arguments);
+}
+
+static bool sum_operand(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch) {
+    const Gemm *g = &kernel->cuda.gemm;
+    GpuAddress *terms = &launch->args[g->sums == SUMS_LEFT ? GEMM_LEFT : GEMM_RIGHT];
+    GpuAddress *sums = &launch->args[GEMM_SUMS], *workspace = &gpu->shared[SPACE_SCRATCH].address;
+    int64_t packs = ceil_div(g->sums == SUMS_LEFT ? g->rows : g->columns, EPILOGUE_LANES);
+    if (g->sum_stretches == 1)
+        return launch_epilogue(gpu, kernel, launch, packs, (void *[]){terms, sums, &(int){0}});
+    return launch_epilogue(gpu, kernel, launch, packs * g->sum_stretches,
+                           (void *[]){terms, workspace, &(int){0}}) &&
+           launch_epilogue(gpu, kernel, launch, packs, (void *[]){workspace, sums, &(int){1}});
+}
+
+bool gemm_launch(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch, GpuFunction plain) {
+    const Gemm *g = &kernel->cuda.gemm;
+    LtShare share = launch->gemm.share;
+    GpuAddress *args = launch->args;
+    bool multiplied = share == LT_DOES_NOTHING
+                          ? multiply_plainly(gpu, g, launch, plain)
+                          : lt_succeeded(gpu, multiply(gpu, &launch->gemm, args), "multiply");
+    if (!multiplied || share == LT_DOES_ALL || !launch->function) return multiplied;
+    if (g->sums) return sum_operand(gpu, kernel, launch);
+    GpuAddress bias = share == LT_ADDS_BIAS ? 0 : args[GEMM_BIAS];
+    return launch_epilogue(gpu, kernel, launch, ceil_div(g->batch * g->rows * g->columns, EPILOGUE_LANES),
+                           (void *[]){&bias, &args[GEMM_SAVED], &args[GEMM_RESULT], &args[GEMM_BEFORE]});
 }
 
 void gemm_release(const Gpu *gpu, GemmCall *call) {

@@ -46,13 +46,16 @@ typedef struct {
 
 #define CALL(gpu, ...) DRIVER_CALL(&(gpu)->driver, __VA_ARGS__)
 
+// How much of a gemm cuBLASLt does. Our own kernels do the rest.
+typedef enum { LT_DOES_ALL, LT_ADDS_BIAS, LT_ONLY_MULTIPLIES, LT_DOES_NOTHING } LtShare;
+
 // A cuBLASLt call, ready to make.
 typedef struct {
     LtOperation operation;
     LtLayout layouts[3]; // of its A, its B and the result
     LtChoice choice;
-    bool multiplies, finishes; // what cuBLASLt has an algorithm for; the plain kernel does the rest
-    unsigned launch_failure;   // the status of a better algorithm that would not launch, or 0
+    LtShare wanted, share;
+    unsigned launch_failure; // the status of a better algorithm that would not launch, or 0
 } GemmCall;
 
 typedef struct {
@@ -91,7 +94,7 @@ void nvtx_pop(const Nvtx *nvtx);
 void nvtx_mark_tensors(const Nvtx *nvtx, const Launch *launch, const GpuAddress *bases);
 
 MUST_USE bool gemm_prepare(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch);
-MUST_USE bool gemm_launch(Gpu *gpu, const Gemm *gemm, GpuLaunch *launch, GpuFunction plain);
+MUST_USE bool gemm_launch(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch, GpuFunction plain);
 void gemm_release(const Gpu *gpu, GemmCall *call);
 
 MUST_USE bool nccl_open(Gpu *gpu);

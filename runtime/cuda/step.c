@@ -27,7 +27,7 @@ bool step_load_kernels(Gpu *gpu, Executable *executable) {
         if (is_collective(kernel) && (!CALL(gpu, create_event, &launch->ready, GPU_UNTIMED) ||
                                       !CALL(gpu, create_event, &launch->done, GPU_UNTIMED)))
             return false;
-        if (is_gemm(kernel) || is_collective(kernel) || is_copy(kernel)) continue;
+        if (!kernel->cuda.block_threads) continue;
         if (!CALL(gpu, get_function, &launch->function, own->module, kernel->symbol) ||
             (kernel->cuda.shared_bytes > SHARED_BYTES_UNASKED &&
              !CALL(gpu, set_function_attribute, launch->function, GPU_DYNAMIC_SHARED_BYTES,
@@ -79,7 +79,7 @@ static bool enqueue_launch(Gpu *gpu, const Executable *executable, int index) {
     nvtx_mark_tensors(&gpu->nvtx, &executable->program->launches.items[index], own->bases);
     bool ok = is_collective(kernel) ? start_collective(gpu, kernel->collective, launch)
               : is_gemm(kernel)
-                  ? gemm_launch(gpu, &kernel->cuda.gemm, launch, own->plain_gemm)
+                  ? gemm_launch(gpu, kernel, launch, own->plain_gemm)
                   : CALL(gpu, launch, launch->function, (unsigned)min64(kernel->pieces, UINT32_MAX), 1, 1,
                          (unsigned)kernel->cuda.block_threads, 1, 1, (unsigned)kernel->cuda.shared_bytes,
                          gpu->work, launch->pointers, NULL);
@@ -145,12 +145,14 @@ static bool capture(Gpu *gpu, const Executable *executable) {
     return ok;
 }
 
-static bool is_first_choice(const GemmCall *call) { return call->finishes && !call->launch_failure; }
+static bool is_first_choice(const GemmCall *call) {
+    return call->share == call->wanted && !call->launch_failure;
+}
 
 static void warn_of_fallback(const Gpu *gpu, const char *summary, const GemmCall *call) {
-    const char *instead = call->finishes     ? "a later one is used"
-                          : call->multiplies ? "its epilogue runs as a kernel of its own"
-                                             : "a much slower kernel computes it";
+    const char *instead = call->share == call->wanted      ? "a later one is used"
+                          : call->share != LT_DOES_NOTHING ? "its epilogue runs as a kernel of its own"
+                                                           : "a much slower kernel computes it";
     if (call->launch_failure)
         sink_printf(gpu->warnings, "cuBLASLt's first algorithm for %s failed to launch (status %u), so %s",
                     summary, call->launch_failure, instead);

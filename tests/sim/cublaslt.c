@@ -81,15 +81,23 @@ static bool has_aux(const Problem *p) {
     return has(p, CUBLASLT_EPILOGUE_GELU_AUX) || has(p, CUBLASLT_EPILOGUE_DGELU);
 }
 
+static bool sums(const Problem *p, int matrix) {
+    return has(p, matrix == A ? CUBLASLT_EPILOGUE_BGRADA : CUBLASLT_EPILOGUE_BGRADB);
+}
+
 static void check_epilogue(const Problem *p) {
     static const int64_t simulated[] = {
         CUBLASLT_EPILOGUE_DEFAULT,   CUBLASLT_EPILOGUE_BIAS,          CUBLASLT_EPILOGUE_RELU,
         CUBLASLT_EPILOGUE_RELU_BIAS, CUBLASLT_EPILOGUE_GELU,          CUBLASLT_EPILOGUE_GELU_BIAS,
-        CUBLASLT_EPILOGUE_GELU_AUX,  CUBLASLT_EPILOGUE_GELU_AUX_BIAS, CUBLASLT_EPILOGUE_DGELU};
+        CUBLASLT_EPILOGUE_GELU_AUX,  CUBLASLT_EPILOGUE_GELU_AUX_BIAS, CUBLASLT_EPILOGUE_DGELU,
+        CUBLASLT_EPILOGUE_BGRADA,    CUBLASLT_EPILOGUE_BGRADB};
     bool known = false;
     for (int i = 0; i < COUNT_OF(simulated); i++) known |= simulated[i] == OPERATION(p, EPILOGUE);
     RULE(known, "epilogue %" PRId64 " is not simulated", OPERATION(p, EPILOGUE));
-    RULE(!has(p, CUBLASLT_EPILOGUE_BIAS) || OPERATION(p, BIAS_POINTER), "the bias pointer is not set");
+    RULE(!(has(p, CUBLASLT_EPILOGUE_BIAS) || sums(p, A) || sums(p, B)) || OPERATION(p, BIAS_POINTER),
+         "the bias pointer is not set");
+    RULE(!(sums(p, A) && is_transposed(p, A)) && !(sums(p, B) && !is_transposed(p, B)),
+         "a bias gradient needs an operand whose depth is not contiguous");
     if (!has_aux(p)) return;
     RULE(OPERATION(p, EPILOGUE_AUX_POINTER), "the aux pointer is not set");
     RULE(OPERATION(p, EPILOGUE_AUX_LD) % 8 == 0 && OPERATION(p, EPILOGUE_AUX_LD) >= rows_of(p, D),
@@ -177,6 +185,16 @@ static void write_element(CUdeviceptr matrix, DType type, int64_t index, double 
         0, (Scalar){.f = (float)value});
 }
 
+// The operand is rows of its depth.
+static void write_sums(const Problem *p, const float *operand, int64_t count) {
+    CUdeviceptr vector = with_provenance((uint64_t)OPERATION(p, BIAS_POINTER));
+    for (int64_t i = 0; i < count; i++) {
+        float sum = 0;
+        for (int64_t k = 0; k < columns_of(p, A); k++) sum += *operand++;
+        write_element(vector, type_of(p, D), i, sum, 2);
+    }
+}
+
 static void multiply_one(const Product *g, int64_t batch) {
     const Problem *p = &g->problem;
     Arena arena = {0};
@@ -194,6 +212,8 @@ static void multiply_one(const Product *g, int64_t batch) {
     const float *saved = has(p, CUBLASLT_EPILOGUE_DGELU)
                              ? read_matrix(&arena, aux, type, rows, columns, aux_leading, false)
                              : NULL;
+    if (sums(p, A)) write_sums(p, a, rows);
+    if (sums(p, B)) write_sums(p, b, columns);
     int writer = g->matrices[C] != g->matrices[D] || !c; // C may be D
     for (int64_t j = 0; j < columns; j++)
         for (int64_t i = 0; i < rows; i++) {

@@ -1,5 +1,4 @@
-// For a product that cuBLASLt has no algorithm for. Without `multiply`, the result already holds the product
-// and the addend, and only the bias and the activation remain.
+// For a product that cuBLASLt has no algorithm for. epilogue.cuh does all that follows the addend.
 #pragma once
 
 #include "gemm.h"
@@ -33,25 +32,15 @@ INLINE float plain_product(const Gemm &g, const void *left, const void *right, i
 }
 
 KERNEL(PLAIN_GEMM_TILE *PLAIN_GEMM_TILE)
-plain_gemm(const Gemm g, int multiply, const void *left, const void *right, const void *bias,
-           const void *addend, const void *saved, void *result, void *before) {
+plain_gemm(const Gemm g, const void *left, const void *right, const void *addend, void *result) {
     const u32 across = (g.columns - 1) / PLAIN_GEMM_TILE + 1, down = (g.rows - 1) / PLAIN_GEMM_TILE + 1;
     const i64 batch = blockIdx.x / across / down,
               row = (i64)(blockIdx.x / across % down) * PLAIN_GEMM_TILE + threadIdx.x / PLAIN_GEMM_TILE,
               column = (i64)(blockIdx.x % across) * PLAIN_GEMM_TILE + threadIdx.x % PLAIN_GEMM_TILE,
               at = (batch * g.rows + row) * g.columns + column;
     const Format format = (Format)g.result_type;
-    float x = multiply ? plain_product(g, left, right, batch, row, column) : 0;
+    float x = plain_product(g, left, right, batch, row, column);
     if (row >= g.rows || column >= g.columns) return;
-    if (!multiply || addend) x += read_element(multiply ? addend : result, format, at);
-    if (bias) x += read_element(bias, format, column);
-    if (before) write_element(before, format, at, x);
-    if (g.activation == ACTIVATION_RELU) x = maximum_f32(x, 0);
-    const float LINEAR = 1.5957691216f, CUBIC = 0.044715f * LINEAR,
-                u = saved ? read_element(saved, format, at) : x,
-                gate = sigmoid_f32(u * (LINEAR + CUBIC * u * u));
-    if (g.activation == ACTIVATION_GELU) x *= gate;
-    if (g.activation == ACTIVATION_GELU_SLOPE)
-        x *= gate * (1 + u * (1 - gate) * (LINEAR + 3 * CUBIC * u * u));
+    if (addend) x += read_element(addend, format, at);
     write_element(result, format, at, x);
 }
