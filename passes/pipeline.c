@@ -59,6 +59,7 @@ static void place_values(Fusion *fusion, const PassContext *context) {
     PASS("shard",     PLANS,         .run = shard, .is_wanted = divides_step)                  \
     PASS("heads",     PLANS,         .run = separate_heads, .is_wanted = runs_on_threads)      \
     PASS("products",  PLANS,         .run = fuse_products, .is_wanted = packs_operands)        \
+    PASS("siblings",  PLANS,         .run = join_siblings, .is_wanted = uses_blas)             \
     PASS("epilogues", PLANS,         .run = add_epilogues, .is_wanted = uses_blas)             \
     PASS("decompose", PLANS,         .run = decompose)                                         \
     PASS("simplify",  PLANS,         .run = simplify)                                          \

@@ -74,6 +74,7 @@ Graph *chunk_logits(const Graph *graph, const PassContext *context);
 Graph *shard(const Graph *graph, const PassContext *context);
 Graph *separate_heads(const Graph *graph, const PassContext *context);
 Graph *fuse_products(const Graph *graph, const PassContext *context);
+Graph *join_siblings(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);
 Graph *move_casts(const Graph *graph, const PassContext *context);
