@@ -169,6 +169,11 @@ static double root_mean_square(const Node *node, const Scalar *values) {
                 (double)max64(node_size(node), 1));
 }
 
+// Of attention. Each kernel keeps them in a form of its own.
+static bool is_statistics(const Node *node) {
+    return node->op == &op_result && node->in[0]->op == &op_flash_attention;
+}
+
 // All values are roots, so a value's number among them is its id. A scatter overwrites its base, and a
 // loop its carries. An update overwrites the copies of its weight.
 static void check_kernels(Bisector *b, Fusion *f, const Program *program, const EmitNotes *notes) {
@@ -200,7 +205,7 @@ static void check_kernels(Bisector *b, Fusion *f, const Program *program, const 
                 bool has_cancelled = m && beneath_views(first) == group->members.items[m - 1] && size < floor;
                 if (!has_cancelled) floor = 0.01 * size;
             }
-            if (!f->of[node->id].stored || overwritten[node->id]) continue;
+            if (!f->of[node->id].stored || overwritten[node->id] || is_statistics(node)) continue;
             Distance d =
                 distance_between(read_stored(b, f, node), (Elements){NULL, values[node->id], node->dtype},
                                  NULL, node_size(node), floor, true);
