@@ -59,6 +59,17 @@ int64_t choices_find(Choices *choices, const ChoiceKey *key) {
 void choices_keep(Choices *choices, const ChoiceKey *key, int64_t value, Sink warnings) {
     INVARIANT(value >= 0);
     set(choices, key, value);
+    choices_cache(choices, key, value, warnings);
+}
+
+int64_t choices_at_most(Choices *choices, const ChoiceKey *key, int64_t most) {
+    int64_t value = value_of(choices, key);
+    if (value >= 0 && value <= most) return value;
+    set(choices, key, most);
+    return most;
+}
+
+void choices_cache(Choices *choices, const ChoiceKey *key, int64_t value, Sink warnings) {
     Arena scratch = {0};
     Error cause = {0};
     const char *folder = cache_folder(&scratch, &cause);

@@ -30,8 +30,11 @@ typedef struct {
 int64_t choices_find(Choices *choices, const ChoiceKey *key);
 // For this run and, through the cache, for later ones.
 void choices_keep(Choices *choices, const ChoiceKey *key, int64_t value, Sink warnings);
-// Only what this machine has decided, whatever a checkpoint says; or -1.
+// These two concern only what this machine has decided, whatever a checkpoint says. The first may give -1.
 int64_t choice_in_cache(const ChoiceKey *key);
+void choices_cache(Choices *choices, const ChoiceKey *key, int64_t value, Sink warnings);
+// Makes that this run's choice, unless it has a smaller one, and returns the result.
+int64_t choices_at_most(Choices *choices, const ChoiceKey *key, int64_t most);
 
 // All ranks call it together, and each then has every rank's choices, so their shapes may differ. Sets
 // `changed` if one of this rank's own gave way.
