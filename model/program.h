@@ -2,12 +2,13 @@
 // list, and going round its loops.
 #pragma once
 
+#include "model/attention.h"
 #include "model/gemm.h"
 #include "model/mesh.h"
 #include "model/target.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/12"
+#define PROGRAM_ABI TPCC_VERSION "/13"
 
 typedef enum {
     SPACE_NONE,  // a null pointer
@@ -40,6 +41,7 @@ typedef struct {
     int64_t by_table; // it takes one pointer, to a table of its arguments
     int64_t registers, spilled_bytes;
     Gemm gemm; // for a call to cuBLASLt, which has no symbol
+    AttentionLaunch attention;
 } CudaKernel;
 
 typedef struct {
@@ -63,6 +65,10 @@ static inline bool is_copy(const KernelInfo *kernel) { return kernel->copied_byt
 static inline bool is_collective(const KernelInfo *kernel) { return kernel->collective.total; }
 
 static inline bool is_gemm(const KernelInfo *kernel) { return kernel->cuda.gemm.batch; }
+
+static inline bool is_offered_to_cudnn(const KernelInfo *kernel) {
+    return kernel->cuda.attention.launches && !kernel->cuda.attention.obstacle;
+}
 
 typedef struct {
     int64_t kernel;
