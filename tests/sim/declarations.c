@@ -17,7 +17,11 @@ typedef cublasLtMatmulHeuristicResult_t LtChoice;
 typedef ncclUniqueId NcclId;
 #endif
 
-#include "runtime/cuda/api.h"
+#ifdef SIM_HAS_CUDNN
+#include <cudnn.h>
+#endif
+
+#include "runtime/cuda/cudnn_api.h"
 
 #define SAME_VALUE(name, header_name, value) static_assert((int)(header_name) == (value), #header_name);
 DRIVER_CONSTANTS(SAME_VALUE)
@@ -42,4 +46,12 @@ static_assert(sizeof(struct LtAlgorithmData) == sizeof(LtAlgorithm) &&
 NCCL_CONSTANTS(SAME_VALUE)
 NCCL_FUNCTIONS(SAME_TYPE)
 static_assert(sizeof(struct NcclIdData) == sizeof(NcclId), "ncclUniqueId");
+#endif
+
+#ifdef SIM_HAS_CUDNN
+DNN_CONSTANTS(SAME_VALUE)
+DNN_FUNCTIONS(SAME_TYPE)
+static_assert(_Generic(&cudnnGetVersion, size_t (*)(void) : 1, default : 0), "cudnnGetVersion");
+static_assert(_Generic(&cudnnGetLastErrorString, void (*)(char *, size_t) : 1, default : 0),
+              "cudnnGetLastErrorString");
 #endif
