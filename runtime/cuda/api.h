@@ -99,6 +99,7 @@ struct LtChoiceData {
 };
 
 #define LT_FUNCTIONS(X)                                                                                      \
+    X(get_property, cublasLtGetProperty, cublasLtGetProperty, (unsigned, int *))                             \
     X(create, cublasLtCreate, cublasLtCreate, (LtHandle *))                                                  \
     X(destroy, cublasLtDestroy, cublasLtDestroy, (LtHandle))                                                 \
     X(create_operation, cublasLtMatmulDescCreate, cublasLtMatmulDescCreate,                                  \

@@ -4,6 +4,7 @@
 #include "runtime/cuda/gpu.h"
 
 enum { LT_A, LT_B, LT_RESULT };
+enum { MOST_ALGORITHMS = 8 };
 
 static bool lt_succeeded(const Gpu *gpu, unsigned status, const char *what) {
     return !status ||
@@ -24,6 +25,8 @@ static bool open_library(Gpu *gpu) {
         library ? find_functions(library, functions, COUNT_OF(functions)) : "libcublasLt.so";
     if (missing)
         return FAIL_ENVIRONMENT(gpu->driver.error, "cannot load cuBLASLt (%s); " TOOLKIT_ADVICE, missing);
+    for (unsigned part = 0; part < COUNT_OF(gpu->lt_version); part++)
+        if (!LT_CALL(gpu, get_property, part, &gpu->lt_version[part])) return false;
     return LT_CALL(gpu, create, &gpu->lt_handle);
 }
 
@@ -123,10 +126,11 @@ static bool try_algorithm(Gpu *gpu, GemmCall *call, const GpuAddress *args, bool
     return status || driver_succeeded(&gpu->driver, ended, "end_capture");
 }
 
-// Sets `found` if one of the heuristic's algorithms for the call's share launches, and takes the first.
-static bool choose_algorithm(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuAddress *args, bool *found) {
+bool gemm_choose(Gpu *gpu, const Gemm *g, GpuLaunch *launch, int first_place, int end_place, bool *found) {
+    GemmCall *call = &launch->gemm;
+    const GpuAddress *args = launch->args;
     LtPreference preference = NULL;
-    LtChoice choices[8];
+    LtChoice choices[MOST_ALGORITHMS];
     int count = 0;
     bool ok = describe_operation(gpu, call, g, args) && LT_CALL(gpu, create_preference, &preference) &&
               describe_preference(gpu, preference, g, args);
@@ -138,7 +142,8 @@ static bool choose_algorithm(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuA
         ok = status == LT_NOT_SUPPORTED || lt_succeeded(gpu, status, "choose");
     }
     *found = false;
-    for (int i = 0; ok && i < count && !*found; i++) {
+    for (int i = first_place; ok && i < count && i < end_place && !*found; i++) {
+        call->place = i;
         call->choice = choices[i];
         if (!choices[i].state) ok = try_algorithm(gpu, call, args, found);
     }
@@ -152,22 +157,24 @@ static bool is_new_share(const GemmCall *call, const Gemm *g, const GpuAddress *
            epilogue_of(g, args, call->share) != epilogue_of(g, args, call->share - 1);
 }
 
+bool gemm_describe(Gpu *gpu, const Gemm *g, GemmCall *call) {
+    gemm_release(gpu, call);
+    LtLayout *m = call->layouts;
+    return (gpu->lt_handle || open_library(gpu)) &&
+           describe_matrix(gpu, &m[LT_A], g, g->operand_type, g->depth, g->columns,
+                           g->operands[GEMM_RIGHT]) &&
+           describe_matrix(gpu, &m[LT_B], g, g->operand_type, g->rows, g->depth, g->operands[GEMM_LEFT]) &&
+           describe_matrix(gpu, &m[LT_RESULT], g, g->result_type, g->rows, g->columns, result_matrix(g));
+}
+
 bool gemm_prepare(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch) {
     const Gemm *g = &kernel->cuda.gemm;
     GemmCall *call = &launch->gemm;
-    gemm_release(gpu, call);
-    if ((!gpu->lt_handle && !open_library(gpu)) ||
-        !describe_matrix(gpu, &call->layouts[LT_A], g, g->operand_type, g->depth, g->columns,
-                         g->operands[GEMM_RIGHT]) ||
-        !describe_matrix(gpu, &call->layouts[LT_B], g, g->operand_type, g->rows, g->depth,
-                         g->operands[GEMM_LEFT]) ||
-        !describe_matrix(gpu, &call->layouts[LT_RESULT], g, g->result_type, g->rows, g->columns,
-                         result_matrix(g)))
-        return false;
+    if (!gemm_describe(gpu, g, call)) return false;
     call->wanted = g->sums && !sums_across_lines(g) ? LT_ONLY_MULTIPLIES : LT_DOES_ALL;
     for (call->share = call->wanted; call->share < LT_DOES_NOTHING; call->share++) {
         bool found = false;
-        if (is_new_share(call, g, launch->args) && !choose_algorithm(gpu, call, g, launch->args, &found))
+        if (is_new_share(call, g, launch->args) && !gemm_choose(gpu, g, launch, 0, MOST_ALGORITHMS, &found))
             return false;
         if (found) break;
     }

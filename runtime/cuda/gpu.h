@@ -38,6 +38,7 @@ typedef struct {
     bool capturing;
     GpuContext context;
     LtHandle lt_handle;
+    int lt_version[3]; // major, minor and patch, as its properties are numbered
     GpuStream work, uploads, collectives;
     GpuBlock shared[SPACE_COUNT]; // the spaces that all programs share
     Pages window;                 // a host copy of the part of a store that is borrowed
@@ -54,6 +55,7 @@ typedef struct {
     LtOperation operation;
     LtLayout layouts[3]; // of its A, its B and the result
     LtChoice choice;
+    int place; // in the heuristic's list
     LtShare wanted, share;
     unsigned launch_failure; // the status of a better algorithm that would not launch, or 0
 } GemmCall;
@@ -93,7 +95,15 @@ void nvtx_pop(const Nvtx *nvtx);
 // Marks each tensor that the launch may touch. A checker cannot otherwise tell them apart inside the arena.
 void nvtx_mark_tensors(const Nvtx *nvtx, const Launch *launch, const GpuAddress *bases);
 
+// Starts a call afresh.
+MUST_USE bool gemm_describe(Gpu *gpu, const Gemm *g, GemmCall *call);
+// Takes the first algorithm for the call's share that launches, among those places of the heuristic's list.
+MUST_USE bool gemm_choose(Gpu *gpu, const Gemm *g, GpuLaunch *launch, int first_place, int end_place,
+                          bool *found);
+// Both of those, for the largest share that cuBLASLt can take.
 MUST_USE bool gemm_prepare(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch);
+// Changes a prepared call to the fastest way. Finding that out, once, overwrites the arena.
+MUST_USE bool gemm_tune(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch);
 MUST_USE bool gemm_launch(Gpu *gpu, const KernelInfo *kernel, GpuLaunch *launch, GpuFunction plain);
 void gemm_release(const Gpu *gpu, GemmCall *call);
 

@@ -188,7 +188,8 @@ bool step_prepare(Gpu *gpu, Executable *executable) {
         for (int a = 0; a < planned->args.count; a++)
             launch->args[a] =
                 own->bases[planned->args.items[a].space] + (GpuAddress)planned->args.items[a].offset;
-        if (is_gemm(kernel) && !gemm_prepare(gpu, kernel, launch)) return false;
+        if (is_gemm(kernel) && !(gemm_prepare(gpu, kernel, launch) && gemm_tune(gpu, kernel, launch)))
+            return false;
         if (!kernel->cuda.by_table) continue;
         launch->table = table;
         table += bytes;

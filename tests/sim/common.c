@@ -9,6 +9,7 @@
 
 void (*describe_fault_site)(void);
 Tensors marked_tensors;
+bool in_timing_trial;
 static Arena marks;
 static int range_depth;
 static atomic_bool wedged;
@@ -52,12 +53,14 @@ void nvtxMarkA(const char *text);
 int nvtxRangePushA(const char *name) {
     if (sim_option("TRACE", 0)) fprintf(stderr, "range %s\n", name);
     marked_tensors.count = 0;
+    in_timing_trial = !strcmp(name, "timing trial");
     return range_depth++;
 }
 
 int nvtxRangePop(void) {
     REQUIRE(range_depth > 0, "nvtxRangePop with no range open");
     marked_tensors.count = 0;
+    in_timing_trial = false;
     return --range_depth;
 }
 

@@ -12,6 +12,7 @@
 
 // Each descriptor is its attributes, by number.
 enum { MOST_ATTRIBUTES = 16, WORKSPACE_NEEDED = 1024, USABLE_ALGORITHMS = 3, KERNEL_BYTES = 128 << 20 };
+enum { BACKWARD_PLACE = 1 }; // that algorithm sums in another order, and so gives other bits
 enum { A, B, C, D, MATRICES };
 
 typedef struct {
@@ -35,6 +36,7 @@ typedef struct {
     Problem problem;
     CUdeviceptr matrices[MATRICES], workspace;
     float alpha, beta;
+    uint32_t place;
 } Product;
 
 static void *new_descriptor(Attributes attributes) {
@@ -218,7 +220,10 @@ static void multiply_one(const Product *g, int64_t batch) {
     for (int64_t j = 0; j < columns; j++)
         for (int64_t i = 0; i < rows; i++) {
             float sum = 0;
-            for (int64_t k = 0; k < depth; k++) sum += a[i * depth + k] * b[j * depth + k];
+            for (int64_t step = 0; step < depth; step++) {
+                int64_t k = g->place == BACKWARD_PLACE ? depth - 1 - step : step;
+                sum += a[i * depth + k] * b[j * depth + k];
+            }
             double x = g->alpha * sum + (c ? g->beta * c[i * columns + j] : 0) + (bias ? bias[i] : 0);
             if (has(p, CUBLASLT_EPILOGUE_GELU_AUX)) write_element(aux, type, j * aux_leading + i, x, 2);
             if (has(p, CUBLASLT_EPILOGUE_GELU)) x = gelu(x);
@@ -230,16 +235,37 @@ static void multiply_one(const Product *g, int64_t batch) {
     arena_free(&arena);
 }
 
+// TPCC_SIM_LT_GAIN is the percentage of its time that the second algorithm saves, and
+// TPCC_SIM_LT_EPILOGUE_COST that which an epilogue other than a bias adds.
+static double modelled_seconds(const Product *g) {
+    const Problem *p = &g->problem;
+    int64_t percent = 100;
+    if (g->place == BACKWARD_PLACE) percent -= sim_option("LT_GAIN", 0);
+    if (OPERATION(p, EPILOGUE) & ~(CUBLASLT_EPILOGUE_DEFAULT | CUBLASLT_EPILOGUE_BIAS))
+        percent += sim_option("LT_EPILOGUE_COST", 0);
+    return 1e-11 * (double)(percent * LAYOUT(p, D, BATCH_COUNT) * rows_of(p, D) * columns_of(p, D) *
+                            columns_of(p, A));
+}
+
 // The workspace is no tensor of the launch's, and is left holding NaNs.
 static void multiply(const Command *command) {
     const Product *g = command->details;
     for (int64_t batch = 0; batch < LAYOUT(&g->problem, D, BATCH_COUNT); batch++) multiply_one(g, batch);
+    device_seconds += modelled_seconds(g);
     end_work();
     begin_work(&(Tensors){0});
     if (g->workspace) memset(access_global(g->workspace, WORKSPACE_NEEDED, WRITE, 0), 0xff, WORKSPACE_NEEDED);
 }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the header's names are not in our style
+cublasStatus_t cublasLtGetProperty(libraryPropertyType property, int *value) {
+    int64_t version = sim_option("LT_VERSION", 130000);
+    *value = (int)(property == MAJOR_VERSION   ? version / 10000
+                   : property == MINOR_VERSION ? version / 100 % 100
+                                               : version % 100);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
     enter_call_outside_capture(__func__);
     *handle = new_descriptor((Attributes){0});
@@ -362,6 +388,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     const Problem *p = &g.problem;
     Algorithm algorithm;
     memcpy(&algorithm, chosen, sizeof algorithm);
+    g.place = algorithm.place;
     RULE(algorithm.problem == fingerprint(*p),
          "the algorithm is not one that the heuristic gave for this problem");
     RULE(workspace_bytes >= chosen->data[7] && (uintptr_t)workspace % 256 == 0,

@@ -121,7 +121,7 @@ void check_shadow(Shadow *shadow, int64_t bytes, Access access, int thread, uint
                   const char *space) {
     for (Shadow *s = shadow; s < shadow + bytes; s++) {
         if (s->written < valid_from) {
-            REQUIRE(access == WRITE, "an uninitialised read of %s memory", space);
+            REQUIRE(access == WRITE || in_timing_trial, "an uninitialised read of %s memory", space);
             *s = (Shadow){0};
         }
         REQUIRE(!(s->writer & COPY_IN_FLIGHT),

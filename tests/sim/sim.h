@@ -71,6 +71,9 @@ typedef struct {
 
 typedef VEC(Tensor) Tensors;
 
+// Within the range of that name, results are thrown away, so what was never written may be read.
+extern bool in_timing_trial;
+
 // Those marked since the last range began.
 extern Tensors marked_tensors;
 
@@ -100,6 +103,9 @@ typedef struct Command {
     atomic_int *graph_count; // if given, it counts this command for as long as a graph holds it
 } Command;
 
+// What events tell. Each command takes a microsecond, and a product more, so that a choice by time is the
+// same on every run.
+extern double device_seconds;
 // Runs the command, or if its stream is being captured keeps a copy.
 void submit(Command command);
 // The running command touched [start, end).

@@ -78,6 +78,8 @@ void invalidate_capture(CUstream stream) {
     if (resolve(stream)->capture) stream->capture->invalid = true;
 }
 
+double device_seconds;
+
 static void execute(const Command *command, CUstream stream) {
     join(&stream->clock, &host_clock);
     for (CUstream other = streams; other < streams + MOST_STREAMS; other++)
@@ -85,6 +87,7 @@ static void execute(const Command *command, CUstream stream) {
             join(&stream->clock, &other->clock);
     stream->clock.done[number_of(stream)]++;
     running = stream;
+    device_seconds += 1e-6;
     begin_work(&command->tensors);
     command->run(command);
     end_work();
@@ -205,7 +208,7 @@ CUresult cuEventDestroy(CUevent event) {
 
 static void record(const Command *command) {
     CUevent event = *(const CUevent *)command->details;
-    *event = (struct CUevent_st){running->clock, event->timed, true, .seconds = seconds_now()};
+    *event = (struct CUevent_st){running->clock, event->timed, true, .seconds = device_seconds};
 }
 
 static void wait_for_event(const Command *command) {
