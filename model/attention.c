@@ -34,11 +34,11 @@ int64_t attention_workspace(const AttentionProblem *p) {
     if (!p->backward) return SLACK;
     double queries = (double)round_up(p->queries, TILE), keys = (double)round_up(p->keys, TILE);
     double size = (double)p->size, value_size = (double)p->value_size;
-    double each_head = queries * FULL;                  // the rows' sums
-    each_head += p->repeatable ? queries * keys * HALF  // the scores' gradient
-                               : queries * size * FULL; // the queries', which atomics add to
-    if (p->heads > p->key_heads) // the gradients of keys and values, before their heads are summed
-        each_head += keys * (size + value_size) * (p->repeatable ? HALF : FULL);
+    double row_sums = queries * FULL, score_gradient = queries * keys * HALF;
+    // Where atomics add. Hopper needs only the first term.
+    double accumulators = (queries * size + fmax(queries, keys) * fmax(size, value_size)) * FULL;
+    double unsummed_heads = p->heads > p->key_heads ? keys * (size + value_size) * HALF : 0;
+    double each_head = row_sums + (p->repeatable ? score_gradient : accumulators) + unsummed_heads;
     int64_t bytes = capped((double)p->batch * (double)p->heads * each_head) + SLACK;
     for (AttentionTensor unwanted = TENSOR_Q_GRAD; unwanted < ATTENTION_TENSORS; unwanted++) {
         int64_t dims[ATTENTION_AXES];

@@ -5,7 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/attention.h"
 
 ChoiceKey gpu_choice_key(const Gpu *gpu, const char *library, const char *problem, ...) {
     ChoiceKey key = {0};
@@ -270,6 +270,7 @@ static bool close_gpu(Device *device) {
     for (int space = 0; space < SPACE_COUNT; space++)
         if (gpu->shared[space].address) api->free(gpu->shared[space].address);
     if (gpu->lt_handle) gpu->lt.destroy(gpu->lt_handle);
+    attention_close(gpu);
     api->release_context(gpu->driver.gpu);
     return true;
 }

@@ -22,6 +22,8 @@ typedef enum {
     GPU_STUCK,   // a call to NCCL has not returned, so any other might hang, and nothing is given back
 } GpuHealth;
 
+typedef struct AttentionLibrary AttentionLibrary;
+
 typedef struct {
     Driver driver;
     LtApi lt;
@@ -38,7 +40,8 @@ typedef struct {
     bool capturing;
     GpuContext context;
     LtHandle lt_handle;
-    int lt_version[3]; // major, minor and patch, as its properties are numbered
+    int lt_version[3];           // major, minor and patch, as its properties are numbered
+    AttentionLibrary *attention; // NULL until a program offers cuDNN some
     GpuStream work, uploads, collectives;
     GpuBlock shared[SPACE_COUNT]; // the spaces that all programs share
     Pages window;                 // a host copy of the part of a store that is borrowed
@@ -65,8 +68,9 @@ typedef struct {
     GpuAddress *args, table;
     void **pointers; // to what the kernel takes
     GemmCall gemm;
-    GpuEvent ready, done;  // of a collective
-    GpuEvent began, ended; // for profiling
+    const struct DnnGraph *cudnn; // if that replaces this launch
+    GpuEvent ready, done;         // of a collective
+    GpuEvent began, ended;        // for profiling
 } GpuLaunch;
 
 // An Executable's own part.
@@ -120,6 +124,8 @@ MUST_USE bool has_room(Gpu *gpu, const Program *program);
 MUST_USE bool room_for_any_program(Gpu *gpu, int64_t *bytes);
 
 MUST_USE bool step_load_kernels(Gpu *gpu, Executable *executable);
+// One of tpcc's own.
+MUST_USE bool step_launch_kernel(Gpu *gpu, const KernelInfo *kernel, const GpuLaunch *launch);
 // Resolves the program's addresses and readies its calls to libraries, making any choice that is still open.
 MUST_USE bool step_prepare(Gpu *gpu, Executable *executable);
 MUST_USE bool step_capture(Gpu *gpu, Executable *executable);

@@ -5,19 +5,22 @@
 // Estimates, on the generous side.
 enum {
     LAZY_KERNEL_BYTES = 256 << 20,  // cuBLASLt's handle, and the kernels that it loads when first used
+    CUDNN_BYTES = 256 << 20,        // the same for cuDNN
     COMMUNICATOR_BYTES = 512 << 20, // NCCL's buffers and kernels, from the first collective on
     GRAPH_BYTES_A_LAUNCH = 16 << 10,
 };
 
 // What earlier programs made the libraries take is gone from the free memory already.
 static int64_t bytes_for_libraries(const Gpu *gpu, const Program *program) {
-    bool multiplies = false, communicates = false;
+    bool multiplies = false, attends = false, communicates = false;
     for (int i = 0; i < program->kernels.count; i++) {
         multiplies |= is_gemm(&program->kernels.items[i]);
+        attends |= is_offered_to_cudnn(&program->kernels.items[i]);
         communicates |= is_collective(&program->kernels.items[i]);
     }
     int64_t bytes = program_launches_run(program) * GRAPH_BYTES_A_LAUNCH;
     if (multiplies && !gpu->lt_handle) bytes += LAZY_KERNEL_BYTES;
+    if (attends && !gpu->attention) bytes += CUDNN_BYTES;
     for (int peers = 0; communicates && peers < PEERS_COUNT; peers++)
         if (gpu->communicators[peers] && !gpu->connected[peers]) bytes += COMMUNICATOR_BYTES;
     return bytes;
@@ -51,7 +54,7 @@ bool has_room(Gpu *gpu, const Program *program) {
 bool room_for_any_program(Gpu *gpu, int64_t *bytes) {
     size_t free, total;
     if (!CALL(gpu, memory_info, &free, &total)) return false;
-    *bytes = (int64_t)free - LAZY_KERNEL_BYTES;
+    *bytes = (int64_t)free - LAZY_KERNEL_BYTES - (gpu->attention ? 0 : CUDNN_BYTES);
     for (int space = 0; space < SPACE_COUNT; space++) *bytes += gpu->shared[space].bytes;
     for (int peers = 0; peers < PEERS_COUNT; peers++)
         if (gpu->communicators[peers] && !gpu->connected[peers]) *bytes -= COMMUNICATOR_BYTES;

@@ -1,5 +1,5 @@
 // One program's step on the GPU: its kernels, their arguments, and the graph that replays them.
-#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/attention.h"
 
 // A newer card cannot run the cubin, but its driver can compile the PTX.
 static bool load_module(Gpu *gpu, const Program *program, GpuModule *module) {
@@ -71,6 +71,12 @@ static bool enqueue_copy(Gpu *gpu, const Executable *executable, Cursor at) {
                 (size_t)launch_kernel(executable->program, at.launch)->copied_bytes, gpu->work);
 }
 
+bool step_launch_kernel(Gpu *gpu, const KernelInfo *kernel, const GpuLaunch *launch) {
+    return CALL(gpu, launch, launch->function, (unsigned)min64(kernel->pieces, UINT32_MAX), 1, 1,
+                (unsigned)kernel->cuda.block_threads, 1, 1, (unsigned)kernel->cuda.shared_bytes, gpu->work,
+                launch->pointers, NULL);
+}
+
 static bool enqueue_launch(Gpu *gpu, const Executable *executable, int index) {
     const GpuProgram *own = executable->own;
     const KernelInfo *kernel = launch_kernel(executable->program, index);
@@ -78,11 +84,9 @@ static bool enqueue_launch(Gpu *gpu, const Executable *executable, int index) {
     nvtx_push(&gpu->nvtx, executable->program->launches.items[index].label);
     nvtx_mark_tensors(&gpu->nvtx, &executable->program->launches.items[index], own->bases);
     bool ok = is_collective(kernel) ? start_collective(gpu, kernel->collective, launch)
-              : is_gemm(kernel)
-                  ? gemm_launch(gpu, kernel, launch, own->plain_gemm)
-                  : CALL(gpu, launch, launch->function, (unsigned)min64(kernel->pieces, UINT32_MAX), 1, 1,
-                         (unsigned)kernel->cuda.block_threads, 1, 1, (unsigned)kernel->cuda.shared_bytes,
-                         gpu->work, launch->pointers, NULL);
+              : is_gemm(kernel)     ? gemm_launch(gpu, kernel, launch, own->plain_gemm)
+              : launch->cudnn       ? attention_launch(gpu, executable, index)
+                                    : step_launch_kernel(gpu, kernel, launch);
     nvtx_pop(&gpu->nvtx);
     return ok;
 }
@@ -195,7 +199,7 @@ bool step_prepare(Gpu *gpu, Executable *executable) {
         table += bytes;
         if (!CALL(gpu, upload, launch->table, launch->args, bytes, gpu->work)) return false;
     }
-    return CALL(gpu, synchronize, gpu->work);
+    return attention_prepare(gpu, executable) && CALL(gpu, synchronize, gpu->work);
 }
 
 bool step_capture(Gpu *gpu, Executable *executable) {
