@@ -12,14 +12,16 @@ Graph *keep_copies(const Graph *graph, const PassContext *context);
 
 // These fix the order of summation, so they must not depend on the machine.
 enum {
-    LONGEST_ROW = 1 << 17,     // a longer reduction is split, for parallelism and accuracy
-    ROW_PIECE = 1 << 13,       // into pieces of about this length
-    SHORTEST_BLOCK = 32,       // rows summed into one row of column partials
-    LONGEST_BLOCK = 1024,      // since a block is summed serially, and a longer one would drift
-    LONGEST_MIDDLE = 1024,     // a longer reduction between kept axes is moved to the front first
-    FEWEST_COLUMNS = 8,        // narrower than this, a column reduction wastes its vectors
-    LONGEST_SCATTER = 1 << 13, // a longer one is summed in pieces, for the same reason as a block
-    SPARE_ELEMENTS = 1 << 22,  // that the pieces' sums may always take
+    LONGEST_ROW = 1 << 17,      // a longer reduction is split, for parallelism and accuracy,
+    ROW_PIECE = 1 << 13,        // into pieces of about this length,
+    BUSY_ROWS = 128,            // unless a GPU has this many rows to keep it busy,
+    LONGEST_BUSY_ROW = 1 << 19, // and they are no longer than the largest vocabularies
+    SHORTEST_BLOCK = 32,        // rows summed into one row of column partials
+    LONGEST_BLOCK = 1024,       // since a block is summed serially, and a longer one would drift
+    LONGEST_MIDDLE = 1024,      // a longer reduction between kept axes is moved to the front first
+    FEWEST_COLUMNS = 8,         // narrower than this, a column reduction wastes its vectors
+    LONGEST_SCATTER = 1 << 13,  // a longer one is summed in pieces, for the same reason as a block
+    SPARE_ELEMENTS = 1 << 22,   // that the pieces' sums may always take
 };
 
 typedef struct {
@@ -103,7 +105,8 @@ static Node *reduce_columns(Legalizer *l, const Op *op, Node *x, int64_t rows, i
 static Node *reduce_rows(Legalizer *l, const Op *op, Node *x, int64_t rows, int64_t columns) {
     Builder *b = &l->r.b;
     x = ir_reshape(b, x, SHAPE(rows, columns));
-    if (columns <= LONGEST_ROW) return ir_reduce(b, op, x, axis_bit(1));
+    bool rows_suffice = l->target->is_accelerator && rows >= BUSY_ROWS && columns <= LONGEST_BUSY_ROW;
+    if (columns <= LONGEST_ROW || rows_suffice) return ir_reduce(b, op, x, axis_bit(1));
     for (int64_t piece = ROW_PIECE; piece >= ROW_PIECE / 16; piece--)
         if (columns % piece == 0)
             return reduce_rows(l, op, reduce_rows(l, op, x, rows * (columns / piece), piece), rows,
