@@ -69,6 +69,7 @@ static const char *apply_expression(const Kernel *k, const Instr *instr, Arena *
                    ? arena_format(arena, "round_%s(%s)", dtype_names[instr->dtype], value)
                    : value;
     }
+    if (instr->from_peak && !k->cpu) return arena_format(arena, "exp_from_peak_f32(v%d)", instr->in[0]);
     const char *call = arena_format(arena, "%s_%s(v%d", instr->op->name, from, instr->in[0]);
     for (int i = 1; i < instr->count; i++) call = arena_format(arena, "%s, v%d", call, instr->in[i]);
     return arena_format(arena, "%s)", call);

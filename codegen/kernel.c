@@ -90,8 +90,16 @@ static void address_indexed(Lowerer *l, Instr *instr, const Node *node, const No
     l->kernel->bytes += node_size(index) * dtype_bytes(node->dtype);
 }
 
+// The graph decides this, and not the kernel, so that the value has the same bits wherever it is recomputed.
+static bool is_exp_from_peak(const Node *node) {
+    if (node->op != &op_exp || node->in[0]->op != &op_sub) return false;
+    const Node *peak = beneath_views(node->in[0]->in[1]);
+    while (peak->op->is_identity) peak = beneath_views(peak->in[0]);
+    return peak->op == &op_amax;
+}
+
 static int lower_value(Lowerer *l, const Node *node) {
-    Instr instr = {INSTR_APPLY, node->dtype, node->op};
+    Instr instr = {INSTR_APPLY, node->dtype, node->op, .from_peak = is_exp_from_peak(node)};
     for (int i = 0; i < node->count; i++)
         if (operand_is_inline(node, i)) instr.in[instr.count++] = lower_operand(l, node->in[i]);
     Layout home = l->f->of[node->id].home;

@@ -31,9 +31,10 @@ typedef struct {
     Layout layout;
     int64_t extent;
     Scalar value;
-    bool varies; // along the row; otherwise it runs once a row
-    int stage;   // how many sweeps of the row come before it
-    int peak;    // if not 0: this sums exp(in[0] - that maximum), in the sweep that finds the maximum
+    bool varies;    // along the row; otherwise it runs once a row
+    int stage;      // how many sweeps of the row come before it
+    bool from_peak; // an exp of something less a maximum, as in a softmax
+    int peak;       // if not 0: this sums exp(in[0] - that maximum), in the sweep that finds the maximum
 } Instr;
 
 // `offset` elements into the buffer of `node`, or the fault record of a check_index. Without a node it is

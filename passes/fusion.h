@@ -63,6 +63,10 @@ typedef struct {
     int64_t arena_bytes, copy_bytes;
 } Fusion;
 
+// Rows of a scan or scatter, past which CUDA may take several launches over it, so that it cannot be in a
+// batch.
+enum { LONGEST_WALK = 128 };
+
 // Takes ownership of the graph.
 Fusion *fuse(Graph *graph);
 void fusion_free(Fusion *fusion);

@@ -1,6 +1,6 @@
 // Deals a loop out to threads. The choice fixes the order of sums, so it depends on shapes alone, not on the
 // card.
-#include "codegen/cuda/cuda.h"
+#include "codegen/cuda/loop.h"
 
 enum {
     BUSY_THREADS = 1 << 18,  // about as many as a large GPU holds at once
@@ -10,6 +10,8 @@ enum {
     FEWEST_ACROSS = 8,       // packs side by side that fill a 128-byte line
     SHORTEST_SEARCH = 64,    // rows of a scatter, under which one thread may as well walk them all
     MOST_OWNERS = 1024,
+    SHORTEST_SHARED_SUM = 32, // rows of a running sum, under which one thread may as well walk them all
+    STRETCH_ROWS = 8,         // of one, for each thread: a sector of f32
 };
 
 bool moves_packs(const Kernel *k, const Instr *instr) {
@@ -55,7 +57,7 @@ static int choose_lanes(const Kernel *k) {
     return lanes;
 }
 
-static const Instr *find_instr(const Kernel *k, InstrKind kind) {
+const Instr *find_instr(const Kernel *k, InstrKind kind) {
     for (int i = 0; i < k->body.count; i++)
         if (k->body.items[i].kind == kind) return &k->body.items[i];
     return NULL;
@@ -85,7 +87,9 @@ static void deal_rows(const Kernel *k, Geometry *g) {
         g->across = threads = MOST_BLOCK_THREADS;
     g->down = threads / g->across;
     g->chunks = ceil_div(g->packs, g->across);
-    g->blocks = ceil_div(k->rows, find_instr(k, INSTR_REDUCE_COLUMNS) ? k->block : g->down);
+    g->tall = find_instr(k, INSTR_REDUCE_COLUMNS) ? k->block : g->down;
+    g->blocks = ceil_div(k->rows, g->tall);
+    g->round_trips = ceil_div(g->tall, g->down) * k->stages * (g->holds_row ? 1 : ceil_div(g->chunks, 2));
     if (g->across > WARP) g->shared_bytes = 2 * (int64_t)k->body.count * EXCHANGE_BYTES;
 }
 
@@ -96,6 +100,28 @@ static void deal_destinations(const Kernel *k, Geometry *g) {
     g->owners = 1;
     while (g->owners < MOST_OWNERS && g->owners * WARP / 2 < k->block) g->owners *= 2;
     g->blocks = ceil_div(k->rows / k->block * g->owners * ceil_div(g->packs, WARP), g->down);
+    g->round_trips = k->block; // if all have one destination
+}
+
+// Its launches differ, so segments.c sizes them.
+static void deal_segments(Geometry *g) {
+    g->deal = DEAL_SEGMENTS;
+    g->across = BLOCK_THREADS;
+    g->down = 1;
+}
+
+// A batch is one launch, so in one a block of threads has all of a column.
+static void deal_stretches(const Kernel *k, Geometry *g) {
+    *g = (Geometry){DEAL_STRETCHES, .lanes = 1, .down = 1, .packs = k->columns, .chunks = 1};
+    while (g->down * (int64_t)STRETCH_ROWS < k->block &&
+           BLOCK_THREADS / g->down / 2 >= min64(k->columns, FEWEST_ACROSS))
+        g->down *= 2;
+    g->across = BLOCK_THREADS / g->down;
+    g->tiles = k->group->batched ? 1 : min64(ceil_div(k->block, g->down * (int64_t)STRETCH_ROWS), g->down);
+    g->stretch = ceil_div(k->block, g->tiles * g->down);
+    g->blocks = ceil_div(k->rows / k->block * k->columns, g->across) * g->tiles;
+    g->shared_bytes = BLOCK_THREADS * (int64_t)sizeof(int64_t);
+    g->round_trips = 2 * g->stretch;
 }
 
 // A column's rows are shared among teams while that is what it takes to keep the card busy.
@@ -107,6 +133,22 @@ static void deal_packs(const Kernel *k, Geometry *g) {
         g->down *= 2;
     g->across = BLOCK_THREADS / g->down;
     g->blocks = ceil_div(slots, g->across);
+    g->round_trips = ceil_div(k->block, g->down);
+}
+
+static bool wants_segments(const Kernel *k) {
+    const Instr *scatter = find_instr(k, INSTR_SCATTER);
+    bool moves_whole_rows = scatter && (moves_packs(k, scatter) || k->columns == 1);
+    return moves_whole_rows && !instr_overwrites(scatter) && k->block > LONGEST_WALK && !k->group->batched;
+}
+
+// A plain running sum, whose columns are too few to fill the card or a line of its memory.
+static bool wants_stretches(const Kernel *k) {
+    const Instr *scan = find_instr(k, INSTR_SCAN), *decay = scan ? &k->body.items[scan->in[1]] : NULL;
+    if (!decay || decay->kind != INSTR_CONSTANT || scalar_number(decay->value, decay->dtype) != 1)
+        return false;
+    return k->block >= SHORTEST_SHARED_SUM &&
+           (k->columns < FEWEST_ACROSS || k->rows / k->block * k->columns < BUSY_THREADS);
 }
 
 Geometry loop_geometry(const Kernel *k) {
@@ -115,6 +157,10 @@ Geometry loop_geometry(const Kernel *k) {
     const Instr *scatter = find_instr(k, INSTR_SCATTER);
     if (k->reduces_rows)
         deal_rows(k, &g);
+    else if (wants_stretches(k))
+        deal_stretches(k, &g);
+    else if (wants_segments(k))
+        deal_segments(&g);
     else if (scatter && moves_packs(k, scatter) && k->block >= SHORTEST_SEARCH)
         deal_destinations(k, &g);
     else

@@ -1,6 +1,6 @@
 // A row that is too long for registers is read once for each sweep, so this merges sweeps. Cross-entropy and
 // its gradient then take two: one for the peak and the denominator, and one for everything else.
-#include "codegen/cuda/cuda.h"
+#include "codegen/cuda/loop.h"
 
 static bool applies(const Instr *instr, const Op *op) {
     return instr->kind == INSTR_APPLY && instr->op == op;

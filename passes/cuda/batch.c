@@ -38,6 +38,7 @@ static bool holds_little(const Group *group, const bool *outlives_backward) {
 
 static bool is_light(const Group *group, const bool *outlives_backward) {
     OpKind kind = group_anchor(group)->op->kind;
+    if ((kind == KIND_SCAN || kind == KIND_SCATTER) && group->block > LONGEST_WALK) return false;
     return kind != KIND_LIBRARY && kind != KIND_COLLECTIVE && kind != KIND_LOOP &&
            !stands_apart(group_anchor(group)) &&
            (is_update(group) || group_refreshes(group) || reads_only_params(group) ||

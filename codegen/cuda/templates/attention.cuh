@@ -22,8 +22,7 @@ template <typename P, bool OWNS_KEYS> struct Share {
                          TILES = ((OWNS_KEYS ? KEYS : QUERIES) + OWNED - 1) / OWNED;
     static constexpr bool CAUSAL = P::shape().causal, BIASED = P::shape().biased,
                           SINKS = P::present >> ARG_SINKS & 1;
-    static constexpr float SCALE = P::shape().scale, DROPOUT = P::shape().dropout, CAP = P::shape().softcap,
-                           LOG2_E = 1.44269504089f;
+    static constexpr float SCALE = P::shape().scale, DROPOUT = P::shape().dropout, CAP = P::shape().softcap;
     // Scores are kept in bits, which saves a multiplication, unless a huge bias could then overflow, or the
     // sinks' gradient reads the statistics.
     static constexpr float UNIT = BIASED || SINKS ? 1 : LOG2_E;
@@ -123,11 +122,7 @@ template <typename P, bool OWNS_KEYS> struct Share {
         }
     }
 
-    INLINE float weight(float score, float shift) {
-        float power;
-        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"((score - shift) * (LOG2_E / UNIT)));
-        return power;
-    }
+    INLINE float weight(float score, float shift) { return power_of_two((score - shift) * (LOG2_E / UNIT)); }
 
     MEMBER float dropped_out(float x, int first, int i, int j, int e) const {
         if (DROPOUT == 0) return x;

@@ -11,6 +11,12 @@ enum {
 };
 
 enum {
+    SORTED_TOGETHER = 1024, // keys, in a block's shared memory
+    MERGED_RUNS = 16,
+    SEGMENT_WINDOW = 32, // the most rows of a sorted scatter that one thread sums
+};
+
+enum {
     ATTENTION_THREADS = 4 * WARP,
     MMA_ROWS = 16,
     ATTENTION_ROWS = ATTENTION_THREADS / WARP * MMA_ROWS, // that a block owns, for each fragment of a warp

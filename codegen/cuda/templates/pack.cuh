@@ -19,6 +19,9 @@ ELEMENT(f16, vf32, mem_f16, widen_f16(x), narrow_f16(x))
 ELEMENT(bf16, vf32, mem_bf16, widen_bf16(x), narrow_bf16(x))
 ELEMENT(f32, vf32, u32, __uint_as_float(x), __float_as_uint(x))
 
+INLINE u32 encode_pair(as_f16, float low, float high) { return pack_halves<FORMAT_f16>(low, high); }
+INLINE u32 encode_pair(as_bf16, float low, float high) { return pack_halves<FORMAT_bf16>(low, high); }
+
 template <int WORDS> struct alignas(WORDS >= 4 ? WIDEST_ACCESS : 4 * WORDS) Words { u32 at[WORDS]; };
 
 // It stays as whole words, so that halves take half a register each. With ALIGNED, a whole pack is contiguous
@@ -60,7 +63,12 @@ template <typename As, int LANES> struct Pack {
     INLINE void store(void *to, i64 stride, int lanes, const typename As::Value (&x)[LANES]) {
         if (ALIGNED && lanes == LANES) {
             Pack pack;
-            UNROLLED for (int i = 0; i < LANES; i++) pack.set_bits(i, As::encode(x[i]));
+            if constexpr (WIDTH == 2 && LANES > 1) {
+                UNROLLED for (int i = 0; i < WORDS; i++) pack.words.at[i] =
+                    encode_pair(As{}, x[2 * i], x[2 * i + 1]);
+            } else {
+                UNROLLED for (int i = 0; i < LANES; i++) pack.set_bits(i, As::encode(x[i]));
+            }
             *(Words<WORDS> *)to = pack.words;
         } else {
             UNROLLED for (int i = 0; i < LANES; i++) if (i < lanes)((Bits *)to)[i * stride] =

@@ -65,6 +65,26 @@ INLINE float sigmoid_f32(float x) { return __fdividef(1, 1 + expf(-x)); }
 INLINE float larger(float x, float y) { return fmaxf(x, y); }
 INLINE float pow_f32(float x, float y) { return powf(x, y); }
 
+// As maximum_f32, in one instruction, but for the sign of a zero.
+INLINE float larger_or_nan(float x, float y) {
+    float result;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(y));
+    return result;
+}
+
+constexpr float LOG2_E = 1.44269504089f;
+
+// Good to two units in the last place. It is 0 under 2^-126.
+INLINE float power_of_two(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+// For a value less its row's peak: two instructions, where expf takes eight. Rounding the product costs about
+// as much as rounding that difference did.
+INLINE float exp_from_peak_f32(float x) { return power_of_two(x * LOG2_E); }
+
 INLINE u32 mix32(u32 x) {
     x = (x ^ (x >> 16)) * 0x85ebca6bU;
     x = (x ^ (x >> 13)) * 0xc2b2ae35U;
@@ -124,6 +144,15 @@ INLINE mem_f16 narrow_f16(float x) {
     mem_f16 half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
     return half;
+}
+
+template <Format FORMAT> INLINE u32 pack_halves(float low, float high) {
+    u32 both;
+    if constexpr (FORMAT == FORMAT_bf16)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
 }
 
 INLINE float round_bf16(float x) { return widen_bf16(narrow_bf16(x)); }

@@ -36,7 +36,7 @@ template <auto JOIN, int ACROSS, int DOWN, typename T, int LANES> INLINE void do
 // A softmax's denominator can be summed before its peak is known, by rescaling whenever the peak rises.
 INLINE float shift_for(float peak) { return peak == -INFINITE ? 0 : peak; }
 INLINE float rescaled(float total, float old_peak, float peak) {
-    return total * expf(old_peak - shift_for(peak));
+    return total * exp_from_peak_f32(old_peak - shift_for(peak));
 }
 
 // One thread's share of a long row. What rounding drops is kept, or a large term would swallow the small
@@ -57,7 +57,8 @@ struct LongSum {
         const float shrink = rescaled(1, old_peak, peak);
         sum *= shrink;
         dropped *= shrink;
-        UNROLLED for (int i = 0; i < LANES; i++) if (i < lanes) x[i] = expf(x[i] - shift_for(peak));
+        UNROLLED for (int i = 0; i < LANES; i++) if (i < lanes) x[i] =
+            exp_from_peak_f32(x[i] - shift_for(peak));
         add(x, lanes);
     }
 };

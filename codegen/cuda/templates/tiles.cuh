@@ -18,15 +18,6 @@ template <int TALL> INLINE int warp_top() { return threadIdx.x / WARP * TALL * M
     UNROLLED for (int i = 0; i < TALL; i++) UNROLLED for (int j = 0; j < WIDE; j++)                          \
         UNROLLED for (int e = 0; e < 4; e++)
 
-template <Format FORMAT> INLINE u32 pack_halves(float low, float high) {
-    u32 both;
-    if constexpr (FORMAT == FORMAT_bf16)
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-    else
-        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-    return both;
-}
-
 // One head of the argument ARG: COUNT rows of SIZE elements.
 template <typename P, int ARG> struct Rows {
     static constexpr bool KEYS = ARG == ARG_K || ARG == ARG_V || (P::backward && ARG > ARG_Q_GRAD),
