@@ -53,16 +53,21 @@ static Phrase registers_or_library(const KernelInfo *kernel) {
     return phrase_count(kernel->cuda.registers);
 }
 
+// A library chooses its own grid.
+static Phrase blocks_or_none(const KernelInfo *kernel) {
+    return kernel->pieces ? phrase_count(kernel->pieces) : (Phrase){"-"};
+}
+
 void list_launches(const Program *program, Text *out) {
     text_printf(out, "\n launch         MB      GFLOP%s  kernel\n",
-                on_accelerator(program) ? "  registers  modelled us" : "");
+                on_accelerator(program) ? "     blocks  registers  modelled us" : "");
     for (int i = 0; i < program->launches.count; i++) {
         const KernelInfo *kernel = launch_kernel(program, i);
         const Launch *launch = &program->launches.items[i];
         text_printf(out, "%7d %10.3f %10.4f", i, 1e-6 * (double)kernel->bytes, 1e-9 * (double)kernel->flops);
         if (on_accelerator(program))
-            text_printf(out, " %10s %12.1f", registers_or_library(kernel).text,
-                        1e-3 * (double)kernel->nanoseconds);
+            text_printf(out, " %10s %10s %12.1f", blocks_or_none(kernel).text,
+                        registers_or_library(kernel).text, 1e-3 * (double)kernel->nanoseconds);
         text_printf(out, "  %s  (%s)\n", kernel->summary, launch->label);
         if (launch->closes)
             text_printf(out, "        launches %" PRId64 " to %d are a loop of %" PRId64 " turns\n",

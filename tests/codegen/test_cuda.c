@@ -2,9 +2,11 @@
 //
 // `test_cuda MODEL` compiles that model for each architecture. Each model is a test with its own time limit.
 #include <elf.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "codegen/cuda/nvrtc.h"
 #include "support/support.h"
 
@@ -34,6 +36,36 @@ static void expect_cubins(const char *model, int sm, const char *flags) {
     plan_free(&plan);
 }
 
+static double figure_of(const Json *object, const char *key) { return json_get(object, key)->number; }
+
+// All of its time if its grid is small. Otherwise, what it takes beyond a launch at the card's full rates.
+static double idle_microseconds(const Json *launch) {
+    enum { MULTIPROCESSORS = 132 };
+    double time = figure_of(launch, "modelled_h100_us");
+    double at_peak = fmax(figure_of(launch, "bytes") / 3.35e6, figure_of(launch, "flops") / 989e6);
+    return figure_of(launch, "blocks") < MULTIPROCESSORS / 2.0 ? time : time - 2 - at_peak;
+}
+
+// The modelled share of a step that our worst kernel, over all its launches, leaves most of the card idle
+// for.
+static double worst_idle_share(const char *model, const char *flags) {
+    Error error = {0};
+    shell(0, "tpcc inspect '%s' --target cuda:sm_90 %s --launches --json >step.json", model, flags);
+    const Json *step = json_read(&test_arena, "step.json", &error);
+    EXPECT(step, &error);
+    const Json *schedule = json_get(step, "schedule"), *end = schedule->items + schedule->count;
+    double worst = 0;
+    for (const Json *kernel = schedule->items; kernel < end; kernel++) {
+        const char *name = json_get_string(kernel, "kernel");
+        double idle = 0;
+        for (const Json *launch = kernel; launch < end && !starts_with(name, "matmul"); launch++)
+            if (json_get(launch, "blocks") && !strcmp(name, json_get_string(launch, "kernel")))
+                idle += figure_of(launch, "turns") * idle_microseconds(launch);
+        worst = fmax(worst, idle);
+    }
+    return worst / (1000 * figure_of(step, "modelled_h100_ms"));
+}
+
 static void the_model_compiles_without_spills(void **state) {
     const char *model = *state, *name = path_name(model);
     bool takes_sequences = !strstr(name, "mlp") && !strstr(name, "grpo");
@@ -41,6 +73,9 @@ static void the_model_compiles_without_spills(void **state) {
         expect_cubins(model, sm, "");
         expect_cubins(model, sm, takes_sequences ? "--autocast bf16 -D B=16 -D T=1024" : "--autocast bf16");
     }
+    // The others' whole steps are as short as a few dozen launches.
+    if (takes_sequences && !strstr(name, "mini"))
+        assert_true(worst_idle_share(model, "--autocast bf16 -D B=16 -D T=1024") < 0.01);
     if (strstr(name, "retnet")) expect_cubins(model, 90, "--autocast f16 --param-dtype bf16 -D distill=1");
 }
 
@@ -64,12 +99,35 @@ static void gpt2_keeps_to_its_launches_and_traffic(void **state) {
 
 static void inspect_lists_each_launch(void **state) {
     const char *list = inspect_gpt2("--launches");
-    expect_contains(list, "MB      GFLOP  registers  modelled us");
-    expect_contains(list, "316.4854   cuBLASLt        322.0  matmul [4096, 50304, 768] NT bf16");
+    expect_contains(list, "MB      GFLOP     blocks  registers  modelled us");
+    expect_contains(list, "316.4854          -   cuBLASLt        322.0  matmul [4096, 50304, 768] NT bf16");
     // Two reads and one write, of 2 bytes each, for a quarter of the logits.
     expect_contains(list, "1235.1");
+    expect_contains(list, "      4,096 "); // a block for each of their rows
     expect_contains(inspect_gpt2("--launches --json"), "\"modelled_h100_us\"");
     expect_contains(inspect_gpt2("--dump-ir epilogues"), "activation=gelu_slope");
+}
+
+static void the_modelled_time_counts_small_grids_and_serial_chains(void **state) {
+    const char *model =
+        "{'tpcc': 1, 'inputs': {'x': {'shape': [%s]}, 'ids': {'shape': [%s], 'dtype': 'i32'}},"
+        "'params': {'w': {'shape': [8, 4096]}}, 'nodes': [%s], 'outputs': ['y']%s}";
+    const char *softmax = "{'out': 'y', 'op': 'softmax', 'in': ['x'], 'dim': 1}";
+    write_json("few.json", arena_format(&test_arena, model, "2, 100000", "1", softmax, ""));
+    assert_true(worst_idle_share("few.json", "") > 0.9);
+    write_json("many.json", arena_format(&test_arena, model, "4096, 100000", "1", softmax, ""));
+    assert_true(worst_idle_share("many.json", "") < 0.01);
+    // This grid is large, but if the ids are all one, each column has a chain of 128.
+    const char *lookup =
+        "{'out': 'y', 'op': 'embedding', 'in': ['ids', 'w']}, {'out': 'loss', 'op': 'sum', 'in': ['y']}";
+    write_json("chain.json", arena_format(&test_arena, model, "1", "128", lookup, ", 'loss': 'loss'"));
+    assert_true(worst_idle_share("chain.json", "") > 0.5);
+}
+
+// Qwen's is longer than a row that a CPU takes whole.
+static void a_large_vocabulary_keeps_its_loss_in_one_kernel(void **state) {
+    expect_contains(inspect_gpt2("-D V=151936 -D L=1 --launches"),
+                    "rows [4096, 151936]: cast amax sub exp sum eq");
 }
 
 static void wide_accesses_and_tensor_cores_reach_the_ptx(void **state) {
@@ -110,6 +168,8 @@ int main(int count, char **words) {
         cmocka_unit_test(gpt2_keeps_to_its_launches_and_traffic),
         cmocka_unit_test(every_family_compiles_without_spills),
         cmocka_unit_test(inspect_lists_each_launch),
+        cmocka_unit_test(the_modelled_time_counts_small_grids_and_serial_chains),
+        cmocka_unit_test(a_large_vocabulary_keeps_its_loss_in_one_kernel),
         cmocka_unit_test(wide_accesses_and_tensor_cores_reach_the_ptx),
     };
     return RUN_TESTS(tests);
