@@ -41,6 +41,7 @@ static const char *program_key(const Engine *engine, Model *model, const Request
     text_printf(&key, "; rank %d of %d; %s;", mesh.rank, mesh_size(mesh),
                 digest_hex(digest_params(&model->signature)).text);
     if (request->window) text_printf(&key, " window %" PRId64 ";", request->window);
+    if (request->samples) text_printf(&key, " samples%s;", request->penalises ? " with a penalty" : "");
     for (int i = 0; i < model->dims.dims.capacity; i++) {
         const char *name = model->dims.dims.slots[i].key;
         double value;

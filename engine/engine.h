@@ -35,6 +35,7 @@ typedef struct {
     DimSettings bound;          // dims taken from a file's shapes
     int64_t batch;              // 0 for the model's own batch size
     int64_t window;             // if not 0, a step of generation that takes this many positions
+    bool samples, penalises;    // its results are tokens and not logits; with a penalty for repetition
     bool pooled, counts_tokens; // a summary with the further results of pooling.h
 } Request;
 

@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "engine/sampler.h"
 #include "ir/calls.h"
 #include "runtime/random.h"
 
@@ -33,12 +34,10 @@ typedef struct {
     int64_t longest, needed; // positions: of those now, and by the stage's end
     int64_t batch, capacity;
     Executable *prefill, *decode;
-    Candidate *candidates;
+    Sampler sampler;
     int32_t *tokens, *positions; // of the next step
     Sample *samples;             // by example
-    bool *seen;                  // by example and token, if there is a repetition penalty
-    float *penalised;
-    int64_t cached; // positions of the one prompt that the kept cache has
+    int64_t cached;              // positions of the one prompt that the kept cache has
 } Generator;
 
 static bool check_options(Generator *g) {
@@ -164,13 +163,6 @@ static bool choose_shape(Generator *g) {
     return found;
 }
 
-static int64_t vocabulary_of(const Generator *g) {
-    return shape_last(g->decode->program->results.items[0].tensor.shape);
-}
-static bool penalises(const Generator *g) {
-    return g->options->repetition_penalty != 0 && g->options->repetition_penalty != 1;
-}
-
 // All of the kept cache or none: a ring, or a recurrence's state, cannot be wound back.
 static int64_t count_cached(const Generator *g) {
     const KeptCache *kept = g->options->kept;
@@ -184,20 +176,18 @@ static int64_t count_cached(const Generator *g) {
 static bool load_programs(Generator *g) {
     Sizes sizes = {g->batch, g->capacity};
     Request decode = request_at(g, sizes, 1);
+    decode.samples = target_traits[g->engine->target.kind].is_accelerator;
+    decode.penalises = decode.samples && is_penalty(g->options->repetition_penalty);
     if (!(g->decode = engine_load(g->engine, &decode, g->error))) return false;
     g->cached = count_cached(g);
     int64_t unread = g->longest - 1 - g->cached,
             window = g->options->kept ? SHORTEST_KEPT_WINDOW : SHORTEST_WINDOW;
     while (window < min64(unread, LONGEST_WINDOW) && 2 * window * g->batch <= MOST_PREFILL_TOKENS)
         window *= 2;
-    g->candidates = NEW_ARRAY(&g->arena, Candidate, vocabulary_of(g));
+    g->sampler = sampler_new(g->decode, g->options->sampling, g->options->repetition_penalty, &g->arena);
     g->tokens = NEW_ARRAY(&g->arena, int32_t, g->batch * window);
     g->positions = NEW_ARRAY(&g->arena, int32_t, g->batch * window);
     g->samples = NEW_ARRAY(&g->arena, Sample, g->batch);
-    if (penalises(g)) {
-        g->seen = NEW_ARRAY(&g->arena, bool, g->batch *vocabulary_of(g));
-        g->penalised = NEW_ARRAY(&g->arena, float, vocabulary_of(g));
-    }
     Request prefill = request_at(g, sizes, window);
     bool prefills = unread > 0 && g->decode->program->cache_bytes;
     g->prefill = prefills ? engine_load(g->engine, &prefill, g->error) : NULL;
@@ -233,8 +223,9 @@ static bool run_step(Generator *g, Executable *executable) {
     if (!may_go_on(g)) return false;
     for (int port = 0; port < executable->program->inputs.count; port++) {
         const TensorSpec *input = &executable->program->inputs.items[port].tensor;
-        const int32_t *from = strcmp(input->name, TOKENS_INPUT) ? g->positions : g->tokens;
         void *to = executable_input(executable, port);
+        if (sampler_feed(&g->sampler, input->name, to)) continue;
+        const int32_t *from = strcmp(input->name, TOKENS_INPUT) ? g->positions : g->tokens;
         for (int64_t i = 0; i < shape_size(input->shape); i++)
             scalar_store(input->dtype, to, i, (Scalar){.i = from[i]});
     }
@@ -263,24 +254,21 @@ static bool is_stop(const Generator *g, int32_t token) {
     return false;
 }
 
-static void mark_seen(Generator *g, int64_t example, int32_t token) {
-    if (g->seen && token >= 0 && token < vocabulary_of(g)) g->seen[example * vocabulary_of(g) + token] = true;
-}
-
-static Sample sample_for(Generator *g, int64_t example, const Sequence *sequence) {
-    int32_t vocabulary = (int32_t)vocabulary_of(g);
-    const float *logits = (const float *)g->decode->results[0] + example * vocabulary;
-    double uniform = (double)(hash_combine(sequence->stream, (uint64_t)sequence->made) >> 11) * 0x1p-53;
-    if (!g->seen) return sample_token(logits, vocabulary, g->options->sampling, uniform, g->candidates);
-    mark_seen(g, example, g->tokens[example]);
-    Repetition repetition = {g->seen + example * vocabulary, g->options->repetition_penalty, g->penalised};
-    return sample_with_penalty(logits, vocabulary, g->options->sampling, repetition, uniform, g->candidates);
+static void prepare_draws(Generator *g, Sequence *const *batch) {
+    for (int64_t i = 0; i < g->batch; i++) {
+        if (g->positions[i] < 0) continue;
+        uint64_t bits = hash_combine(batch[i]->stream, (uint64_t)batch[i]->made);
+        g->sampler.uniforms[i] = (double)(bits >> 11) * 0x1p-53;
+        sampler_mark_seen(&g->sampler, i, g->tokens[i]);
+    }
 }
 
 // The first rank's choices hold for all, since another kind of processor could round a logit otherwise.
 static bool sample_step(Generator *g, Sequence *const *batch) {
+    prepare_draws(g, batch);
+    if (!run_step(g, g->decode)) return false;
     for (int64_t i = 0; i < g->batch; i++)
-        if (g->positions[i] >= 0) g->samples[i] = sample_for(g, i, batch[i]);
+        if (g->positions[i] >= 0) g->samples[i] = sampler_take(&g->sampler, i);
     return ranks_broadcast(g->engine->device->ranks, g->samples, g->batch * (int64_t)sizeof(Sample),
                            g->error);
 }
@@ -311,11 +299,12 @@ static bool decode_batch(Generator *g, Sequence *const *batch, int64_t count) {
         g->tokens[i] = i < count ? batch[i]->text.tokens[batch[i]->text.length - 1] : 0;
         g->positions[i] = i < count ? (int32_t)batch[i]->text.length - 1 : -1;
     }
-    if (g->seen) memset(g->seen, 0, (size_t)(g->batch * vocabulary_of(g)));
-    for (int64_t i = 0; g->seen && i < count; i++)
-        for (int64_t t = 0; t < batch[i]->text.length; t++) mark_seen(g, i, batch[i]->text.tokens[t]);
+    sampler_forget(&g->sampler);
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t t = 0; t < batch[i]->text.length; t++)
+            sampler_mark_seen(&g->sampler, i, batch[i]->text.tokens[t]);
     for (int64_t running = count; running;) {
-        if (!run_step(g, g->decode) || !sample_step(g, batch)) return false;
+        if (!sample_step(g, batch)) return false;
         for (int64_t i = 0; i < count; i++) {
             if (g->positions[i] < 0) continue;
             if (!keep_sample(g, batch[i], g->samples[i], g->positions[i])) return false;

@@ -3,6 +3,7 @@
 
 #include "engine/engine.h"
 #include "engine/pooling.h"
+#include "ir/ops/generation.h"
 
 // The place of the loss among the roots, or -1.
 static int loss_root(const Model *model) {
@@ -20,10 +21,24 @@ void add_positions_input(Signature *signature, int64_t window, Arena *arena) {
     VEC_PUSH(arena, signature->inputs, (InputSpec){{"tpcc.positions", I32, SHAPE(batch, window)}});
 }
 
+// The decode pass has the step sample if it finds these.
+static void add_sampling_inputs(Model *model, bool penalises) {
+    Signature *signature = &model->signature;
+    int64_t batch =
+        signature->inputs.items[signature_find_input(signature, TOKENS_INPUT)].tensor.shape.dims[0];
+    int64_t words = ceil_div(shape_last(model->builder.graph->roots.items[0].value->shape), SEEN_BITS);
+    VEC_PUSH(&model->arena, signature->inputs, (InputSpec){{RATES_INPUT, F32, SHAPE(SAMPLE_RATES)}});
+    VEC_PUSH(&model->arena, signature->inputs, (InputSpec){{DRAWS_INPUT, I64, SHAPE(batch, SAMPLE_DRAWS)}});
+    if (penalises)
+        VEC_PUSH(&model->arena, signature->inputs, (InputSpec){{SEEN_INPUT, I32, SHAPE(batch, words)}});
+}
+
 static bool add_results(Model *model, const Request *request, Error *error) {
     if (request->window) {
+        if (!model_add_result(model, "logits", true)) return false;
+        if (request->samples) add_sampling_inputs(model, request->penalises);
         add_positions_input(&model->signature, request->window, &model->arena);
-        return model_add_result(model, "logits", true);
+        return true;
     }
     bool summary = is_summary(request), needs_loss = summary || request->goal != GOAL_FORWARD;
     if (needs_loss && !model->loss)

@@ -109,6 +109,8 @@ typedef struct {
     int64_t (*flops)(const Node *node);
     // Optional: what one CPU thread needs, when it is launched by rows.
     int64_t (*scratch_bytes)(const Node *node);
+    // Optional, for CUDA: how many blocks of threads it takes, if not one for each row.
+    int64_t (*pieces)(const Node *node);
     int further_results;
     TensorSpec (*result_type)(const Node *node, int result); // of those, from 1
     // Optional: of an operand, or of every result. The default is ANY_STRIDES.

@@ -1,5 +1,6 @@
 // Chooses attention's tiles, and describes the problem to templates/attention.cuh.
 #include "codegen/cuda/cuda.h"
+#include "codegen/cuda/one_query.h"
 #include "codegen/mask.h"
 
 enum { QUERY_FACTS_BYTES = 16 }; // of the templates' QueryFacts
@@ -116,6 +117,7 @@ static int64_t partial_bytes(const Attention *a) {
 
 int adapt_attention(Kernel *k, Arena *arena) {
     const Attention *a = &k->attention;
+    if (splits_keys(a)) return adapt_one_query(k, arena);
     if (!a->backward) return 1;
     int64_t bytes = a->batch * a->heads * a->queries * QUERY_FACTS_BYTES + partial_bytes(a);
     VEC_PUSH(arena, k->args, (KernelArg){.fixed = {SPACE_SCRATCH, .bytes = bytes, USE_WRITE}});
@@ -203,7 +205,16 @@ void print_mask_blocks(Printer *p, KernelInfo *info) {
     arena_free(&arena);
 }
 
-void print_attention(Printer *p, KernelInfo *info) {
+static void print_one_query(Printer *p, KernelInfo *info) {
+    size_one_query(p->kernel, info);
+    print_line(p, "#include \"one_query.cuh\"");
+    print_problem(p, (Tiles){0}, (Grid){0});
+    print_entry_with_args(p, info);
+    print_one_query_call(p);
+    print_line(p, "}");
+}
+
+static void print_by_tiles(Printer *p, KernelInfo *info) {
     static const char *const functions[] = {"attention", "attention_by_query", "attention_by_key",
                                             "attention_join"};
     const Kernel *k = p->kernel;
@@ -224,4 +235,8 @@ void print_attention(Printer *p, KernelInfo *info) {
     else
         print_line(p, "%s<" SYMBOL_MARK "_problem>(args);", functions[pass]);
     print_line(p, "}");
+}
+
+void print_attention(Printer *p, KernelInfo *info) {
+    (splits_keys(&p->kernel->attention) ? print_one_query : print_by_tiles)(p, info);
 }

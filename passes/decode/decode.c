@@ -4,6 +4,7 @@
 // rules that sharding uses, and everything that has them shrinks to a window. Where such a value meets one
 // that does not depend on the tokens, such as rope's angles or a table of positions, the window is picked
 // from it.
+#include "ir/ops/generation.h"
 #include "passes/decode/decoder.h"
 
 static Node *retain_in_cache(Decoder *d, const Node *old, Node **in) {
@@ -61,8 +62,23 @@ static Node *decode_node(Rewriter *r, const Node *old, Node **in) {
     return old->op == &op_flash_attention ? attend_to_cache(d, old) : narrow_to_window(d, old, in, slot);
 }
 
-// They become [examples, vocabulary].
-static void add_logits(Decoder *d) {
+static Node *input_or_absent(Builder *b, const Signature *signature, const char *name) {
+    int index = signature_find_input(signature, name);
+    return index < 0 ? ir_absent(b, I32)
+                     : ir_stored(b, &op_input, index, signature->inputs.items[index].tensor);
+}
+
+static void add_samples(Builder *b, const Signature *signature, Node *logits) {
+    Node *rates = input_or_absent(b, signature, RATES_INPUT),
+         *draws = input_or_absent(b, signature, DRAWS_INPUT),
+         *seen = input_or_absent(b, signature, SEEN_INPUT);
+    Node *tokens = emit(b, (Call){&op_sample, OPERANDS(logits, rates, draws, seen)});
+    graph_add_root(b->graph, (Root){ROOT_RESULT, "tokens", tokens});
+    graph_add_root(b->graph, (Root){ROOT_RESULT, "logprobs", ir_result(b, tokens, 1)});
+}
+
+// The logits become [examples, vocabulary], or what is sampled from them.
+static void add_results(Decoder *d, const Signature *signature) {
     Builder *b = &d->r.b;
     const Node *old = d->r.from->roots.items[0].value;
     Root root = rewritten_root(&d->r, 0);
@@ -73,7 +89,10 @@ static void add_logits(Decoder *d) {
         reject(b, "to generate, the logits must depend on the tokens, and be [batch, positions, vocabulary]");
     } else if (d->window.length == 1) {
         root.value = ir_reshape(b, ir_cast(b, root.value, F32), SHAPE(d->examples, vocabulary));
-        graph_add_root(b->graph, root);
+        if (signature_find_input(signature, DRAWS_INPUT) < 0)
+            graph_add_root(b->graph, root);
+        else
+            add_samples(b, signature, root.value);
     }
 }
 
@@ -93,7 +112,7 @@ Graph *decode(const Graph *whole, const PassContext *context) {
     d.cached = NEW_ARRAY(&d.r.scratch, Node *, graph->nodes.count);
     read_masks(&d);
     rewrite_nodes(&d.r, decode_node);
-    if (!builder_failed(b)) add_logits(&d);
+    if (!builder_failed(b)) add_results(&d, context->signature);
     graph_free(graph);
     return rewriter_finish(&d.r);
 }
