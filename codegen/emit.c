@@ -171,6 +171,9 @@ static void emit_collective(Emitter *e, Group *group) {
     VEC_PUSH(&e->program->arena, launch.args,
              resolve_arg(e, &owner, &(KernelArg){view_of(&e->f->views, node->in[0])->base}));
     VEC_PUSH(&e->program->arena, launch.args, resolve_arg(e, &owner, &(KernelArg){node}));
+    // The runtime writes the padding of the whole tensor first.
+    if (e->f->padded_for && collective_padding(collective_of(node), *e->f->padded_for))
+        launch.args.items[collective_of(node).kind == ALL_GATHER].use = USE_WRITE;
     add_launch(e, launch, group);
     VEC_PUSH(&e->f->arena, e->collectives, group);
 }

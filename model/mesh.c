@@ -44,3 +44,9 @@ Shape split_shape(Shape whole, Split split, Mesh mesh) {
         whole.dims[split.axis] = whole.dims[split.axis] / split.units * split_share(split, mesh).count;
     return whole;
 }
+
+int64_t collective_padding(Collective collective, Mesh mesh) {
+    return collective.kind == ALL_REDUCE
+               ? 0
+               : collective.each * peers_count(mesh, collective.over) - collective.total;
+}

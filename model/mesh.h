@@ -36,7 +36,7 @@ typedef struct {
     int64_t first, count;
 } Span;
 
-// Every peer but the last ones gets the same number, so a gather needs no padding. The last may get none.
+// Every peer but the last ones gets the same number, so any padding is at the end. The last may get none.
 Span share_of(int64_t total, int64_t each, int place);
 Span split_share(Split split, Mesh mesh);
 bool split_equal(Split a, Split b);
@@ -54,3 +54,6 @@ typedef struct {
     DType dtype;
     int64_t total, each;
 } Collective;
+
+// The elements that a gather or a scatter lacks, for all its shares to be full.
+int64_t collective_padding(Collective collective, Mesh mesh);

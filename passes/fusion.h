@@ -60,6 +60,7 @@ typedef struct {
     Placement *of; // by node id
     Groups groups; // in order of execution, once scheduled
     VEC(Buffer *) buffers;
+    const Mesh *padded_for; // if its collectives need full shares
     int64_t arena_bytes, copy_bytes;
 } Fusion;
 

@@ -89,6 +89,12 @@ static Node *library_operand(Legalizer *l, Node *x, Arrangement arrangement) {
     return arrangement == DENSE ? dense(l, x) : library_matrix(l, x);
 }
 
+// What a scatter sends may be padded where it lies, which a variable cannot be.
+static Node *collective_operand(Legalizer *l, const Node *collective, Node *x) {
+    bool is_stored = view(l, x)->base->op->kind == KIND_STORED;
+    return is_stored && collective_of(collective).kind == REDUCE_SCATTER ? copy(l, x) : dense(l, x);
+}
+
 // Reductions
 
 static Node *reduce_columns(Legalizer *l, const Op *op, Node *x, int64_t rows, int64_t columns, bool finish) {
@@ -258,7 +264,7 @@ static Node *legalize_node(Rewriter *r, const Node *old, Node **in) {
             if (!is_mask_operand(old, i)) in[i] = library_operand(l, in[i], arrangement_of(old->op, i));
         break;
     case KIND_LOOP: return legalize_loop_op(l, old, in);
-    case KIND_COLLECTIVE: in[0] = dense(l, in[0]); break;
+    case KIND_COLLECTIVE: in[0] = collective_operand(l, old, in[0]); break;
     case KIND_CAT:
         for (int i = 0; i < old->count; i++)
             if (!writes_anywhere(l, old, old->in[i])) in[i] = copy(l, in[i]);

@@ -130,6 +130,22 @@ static void reuse_in_place(Fusion *f, const Group *group) {
     }
 }
 
+static void lengthen(Fusion *f, const Node *value, int64_t elements) {
+    Buffer *buffer = placement_under(f, value)->buffer;
+    INVARIANT(buffer->in_arena); // legalize saw to it
+    buffer->bytes = max64(buffer->bytes, dtype_size(value->dtype, elements));
+}
+
+// Makes room for full shares after the tensors' ends, so that nothing large is copied to pad it. A gather's
+// operand may be a weight, so a short one is sent from its place in the result.
+static void pad_collective(Fusion *f, const Node *node) {
+    Collective c = collective_of(node);
+    int64_t padding = collective_padding(c, *f->padded_for);
+    if (!padding) return;
+    lengthen(f, c.kind == ALL_GATHER ? node : node->in[0], c.total + padding);
+    if (c.kind == REDUCE_SCATTER) lengthen(f, node, c.each);
+}
+
 static int by_size(const void *left, const void *right) {
     const Buffer *a = *(Buffer *const *)left, *b = *(Buffer *const *)right;
     if (a->bytes != b->bytes) return a->bytes > b->bytes ? -1 : 1;
@@ -171,6 +187,9 @@ void plan_memory(Fusion *f, bool reuses) {
     for (int i = 0; i < f->groups.count; i++) reuse_in_place(f, f->groups.items[i]);
     for (int id = 0; id < f->graph->nodes.count; id++)
         if (f->of[id].buffer) f->of[id].buffer = memory_of(f->of[id].buffer);
+    for (int i = 0; f->padded_for && i < f->groups.count; i++)
+        if (group_anchor(f->groups.items[i])->op->kind == KIND_COLLECTIVE)
+            pad_collective(f, group_anchor(f->groups.items[i]));
     assign_offsets(f);
 }
 

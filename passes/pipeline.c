@@ -42,6 +42,8 @@ static void order_groups(Fusion *fusion, const PassContext *context) {
 }
 
 static void place_values(Fusion *fusion, const PassContext *context) {
+    if (context->signature && traits_of(context)->is_accelerator)
+        fusion->padded_for = &context->signature->mesh;
     plan_memory(fusion, !context->keeps_values);
 }
 

@@ -170,18 +170,12 @@ typedef struct NcclIdData NcclId;
     X(destroy, ncclCommDestroy, ncclCommDestroy, (NcclCommunicator))                                         \
     X(abort, ncclCommAbort, ncclCommAbort, (NcclCommunicator))                                               \
     X(find_failure, ncclCommGetAsyncError, ncclCommGetAsyncError, (NcclCommunicator, unsigned *))            \
-    X(begin_group, ncclGroupStart, ncclGroupStart, (void))                                                   \
-    X(end_group, ncclGroupEnd, ncclGroupEnd, (void))                                                         \
     X(all_gather, ncclAllGather, ncclAllGather,                                                              \
       (const void *, void *, size_t, unsigned, NcclCommunicator, GpuStream))                                 \
     X(reduce_scatter, ncclReduceScatter, ncclReduceScatter,                                                  \
       (const void *, void *, size_t, unsigned, unsigned, NcclCommunicator, GpuStream))                       \
     X(all_reduce, ncclAllReduce, ncclAllReduce,                                                              \
-      (const void *, void *, size_t, unsigned, unsigned, NcclCommunicator, GpuStream))                       \
-    X(broadcast, ncclBroadcast, ncclBroadcast,                                                               \
-      (const void *, void *, size_t, unsigned, int, NcclCommunicator, GpuStream))                            \
-    X(reduce, ncclReduce, ncclReduce,                                                                        \
-      (const void *, void *, size_t, unsigned, unsigned, int, NcclCommunicator, GpuStream))
+      (const void *, void *, size_t, unsigned, unsigned, NcclCommunicator, GpuStream))
 
 #define NCCL_CONSTANTS(X)                                                                                    \
     X(NCCL_U8, ncclUint8, 1)                                                                                 \

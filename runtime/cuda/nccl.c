@@ -119,8 +119,6 @@ bool nccl_open(Gpu *gpu) {
     return CALL(gpu, create_stream, &gpu->collectives, GPU_NON_BLOCKING);
 }
 
-// NCCL's own gather and scatter need equal shares. Uneven ones go as a group of rooted calls, and need no
-// padding.
 static unsigned enqueue_collective(NcclCall *call) {
     static const unsigned types[] = {[BOOL] = NCCL_U8, [I32] = NCCL_I32,   [I64] = NCCL_I64,
                                      [F16] = NCCL_F16, [BF16] = NCCL_BF16, [F32] = NCCL_F32},
@@ -132,23 +130,24 @@ static unsigned enqueue_collective(NcclCall *call) {
     void *from = as_pointer(call->from), *to = as_pointer(call->to);
     unsigned type = types[c.dtype], join = joins[c.join];
     if (c.kind == ALL_REDUCE) return nccl->all_reduce(from, to, (size_t)c.total, type, join, peers, stream);
-    if (c.total == c.each * call->count)
-        return c.kind == ALL_GATHER
-                   ? nccl->all_gather(from, to, (size_t)c.each, type, peers, stream)
-                   : nccl->reduce_scatter(from, to, (size_t)c.each, type, join, peers, stream);
-    unsigned result = nccl->begin_group();
-    if (result) return result;
-    for (int root = 0; !result && root < call->count && share_of(c.total, c.each, root).count; root++) {
-        Span share = share_of(c.total, c.each, root);
-        GpuAddress offset = (GpuAddress)share.first * (GpuAddress)dtype_bytes(c.dtype);
-        size_t count = (size_t)share.count;
-        result =
-            c.kind == ALL_GATHER
-                ? nccl->broadcast(from, as_pointer(call->to + offset), count, type, root, peers, stream)
-                : nccl->reduce(as_pointer(call->from + offset), to, count, type, join, root, peers, stream);
-    }
-    unsigned ended = nccl->end_group();
-    return result ? result : ended;
+    return c.kind == ALL_GATHER ? nccl->all_gather(from, to, (size_t)c.each, type, peers, stream)
+                                : nccl->reduce_scatter(from, to, (size_t)c.each, type, join, peers, stream);
+}
+
+// NCCL's gather and scatter need full shares, and the memory plan has left room for them. A short share is
+// gathered in place, from where it belongs in the result.
+static bool pad_shares(Gpu *gpu, NcclCall *call) {
+    Collective c = call->collective;
+    size_t width = (size_t)dtype_bytes(c.dtype), padding = (size_t)collective_padding(c, gpu->mesh) * width;
+    if (!padding) return true;
+    if (c.kind == REDUCE_SCATTER)
+        return CALL(gpu, fill, call->from + (size_t)c.total * width, 0, padding, call->stream);
+    size_t full = (size_t)c.each * width, own = (size_t)share_of(c.total, c.each, call->place).count * width;
+    if (own == full) return true;
+    GpuAddress share = call->from;
+    call->from = call->to + (size_t)call->place * full;
+    return (!own || CALL(gpu, copy, call->from, share, own, call->stream)) &&
+           CALL(gpu, fill, call->from + own, 0, full - own, call->stream);
 }
 
 // A step is captured before it is ever profiled, and that makes all its connections.
@@ -157,6 +156,7 @@ bool nccl_launch(Gpu *gpu, Collective collective, GpuAddress from, GpuAddress to
     call.collective = collective;
     call.from = from;
     call.to = to;
+    if (!pad_shares(gpu, &call)) return false;
     gpu->connected[same_peers(gpu->mesh, collective.over)] = true;
     return gpu->capturing ? call_in_time(gpu, &call, "connecting for a collective")
                           : nccl_succeeded(gpu, enqueue_collective(&call), "a collective");

@@ -22,11 +22,11 @@ struct ncclComm {
 
 enum { BUFFER_BYTES = 256 << 20 };
 
-typedef enum { CONNECT, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, BROADCAST, REDUCE, DESTROY } Kind;
+typedef enum { CONNECT, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, DESTROY } Kind;
 
 // What every rank must pass alike.
 typedef struct {
-    int64_t kind, count, type, join, root, captured;
+    int64_t kind, count, type, join, captured;
 } Terms;
 
 typedef struct {
@@ -34,11 +34,6 @@ typedef struct {
     ncclComm_t comm;
     CUdeviceptr from, to;
 } Call;
-
-// NVIDIA's header declares these without prototypes.
-ncclResult_t ncclGroupStart(void), ncclGroupEnd(void); // NOLINT(readability-redundant-declaration)
-
-static int group_depth;
 
 static const char *file_of(ncclComm_t comm, int64_t call, int rank, Arena *arena) {
     return arena_format(arena, "%s/%" PRId64 ".%d", comm->folder.internal, call, rank);
@@ -64,7 +59,7 @@ static const char **meet(ncclComm_t comm, Terms terms, const void *sent, int64_t
     for (int rank = 0; rank < comm->count; rank++) {
         all[rank] = wait_for_file(file_of(comm, comm->calls, rank, arena), arena) + sizeof terms;
         RULE(!memcmp(all[rank] - sizeof terms, &terms, sizeof terms),
-             "ranks %d and %d differ in the call, its count, type, operation or root, or in capturing it",
+             "ranks %d and %d differ in the call, its count, type or operation, or in capturing it",
              comm->rank, rank);
     }
     unlink(file_of(comm, comm->calls - 1, comm->rank, arena));
@@ -101,12 +96,8 @@ static void run_call(const Command *command) {
     Kind kind = (Kind)c->terms.kind;
     int count = c->comm->count, rank = c->comm->rank;
     int64_t each = c->terms.count * dtype_bytes(type_of(c->terms.type));
-    int64_t sent = kind == BROADCAST && rank != c->terms.root ? 0
-                   : kind == REDUCE_SCATTER                   ? each * count
-                                                              : each,
-            received = kind == REDUCE && rank != c->terms.root ? 0
-                       : kind == ALL_GATHER                    ? each * count
-                                                               : each;
+    int64_t sent = kind == REDUCE_SCATTER ? each * count : each,
+            received = kind == ALL_GATHER ? each * count : each;
     CUdeviceptr own = (CUdeviceptr)rank * (CUdeviceptr)each;
     RULE(!sent || !received || c->from + (CUdeviceptr)sent <= c->to ||
              c->to + (CUdeviceptr)received <= c->from ||
@@ -117,8 +108,7 @@ static void run_call(const Command *command) {
     char *result = received ? access_inside(c->to, received, WRITE) : NULL;
     for (int other = 0; result && kind == ALL_GATHER && other < count; other++)
         memcpy(result + other * each, all[other], (size_t)each);
-    if (result && kind == BROADCAST) memcpy(result, all[c->terms.root], (size_t)each);
-    if (result && kind != ALL_GATHER && kind != BROADCAST)
+    if (result && kind != ALL_GATHER)
         reduce(c, all, kind == REDUCE_SCATTER ? rank * c->terms.count : 0, result);
     arena_free(&arena);
 }
@@ -137,7 +127,6 @@ static void wait_for_graphs(ncclComm_t comm, const char *name) {
 static ncclResult_t enqueue(const char *name, Terms terms, const void *from, void *to, ncclComm_t comm,
                             cudaStream_t stream) {
     enter_call(name);
-    RULE(terms.root >= 0 && terms.root < comm->count, "there is no such root");
     if (!comm->connected && stalls(FIRST_CONNECTION_HANGS)) hang("NCCL's first connection");
     if (!comm->connected && !take_library_memory(BUFFER_BYTES)) return ncclUnhandledCudaError;
     comm->connected = true;
@@ -201,16 +190,6 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *failure) {
     return ncclSuccess;
 }
 
-ncclResult_t ncclGroupStart(void) {
-    group_depth++;
-    return ncclSuccess;
-}
-
-ncclResult_t ncclGroupEnd(void) {
-    RULE(group_depth-- > 0, "a group ended that had not begun");
-    return ncclSuccess;
-}
-
 ncclResult_t ncclAllGather(const void *from, void *to, size_t count, ncclDataType_t type, ncclComm_t comm,
                            cudaStream_t stream) {
     return enqueue(__func__, (Terms){ALL_GATHER, (int64_t)count, type}, from, to, comm, stream);
@@ -224,15 +203,5 @@ ncclResult_t ncclReduceScatter(const void *from, void *to, size_t count, ncclDat
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t join,
                            ncclComm_t comm, cudaStream_t stream) {
     return enqueue(__func__, (Terms){ALL_REDUCE, (int64_t)count, type, join}, from, to, comm, stream);
-}
-
-ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t type, int root,
-                           ncclComm_t comm, cudaStream_t stream) {
-    return enqueue(__func__, (Terms){BROADCAST, (int64_t)count, type, .root = root}, from, to, comm, stream);
-}
-
-ncclResult_t ncclReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t join,
-                        int root, ncclComm_t comm, cudaStream_t stream) {
-    return enqueue(__func__, (Terms){REDUCE, (int64_t)count, type, join, root}, from, to, comm, stream);
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -15,6 +15,32 @@ static void ranks_need_a_gpu_each(void **state) {
     expect_contains(shell(3, "TPCC_SIM_GPUS=1 " BENCH), "GPU");
 }
 
+// The last rank has a short share of the table, and none of the four examples. The stand-in has only NCCL's
+// calls for equal shares, and stops at an access past a buffer's planned end.
+static void uneven_shares_are_padded(void **state) {
+    enum { ROWS = 32771, PADDED_ROWS = 32772 };
+    write_json(
+        "m.json",
+        "{'tpcc': 1, 'dims': {'B': 4}, 'batch': 'B', 'inputs': {'ids': {'shape': ['B'], 'dtype': 'i32'}},"
+        "'params': {'table': {'shape': [32771, 2], 'init': {'normal': 1}}}, 'nodes': ["
+        "{'out': 'y', 'op': 'embedding', 'in': ['ids', 'table']}, {'out': 'h', 'op': 'linear', 'in': ['y', "
+        "'table']},"
+        "{'out': 'loss', 'op': 'cross_entropy', 'in': ['h', 'ids']}], 'outputs': ['y'], 'loss': 'loss', "
+        "'train': {'lr': 0.1, 'eps': 0.01}}");
+    WRITE_TENSORS("in.safetensors", {"ids", I32, SHAPE(4), (double[]){0, ROWS - 1, 20000, 7}});
+    const char *run = "tpcc run m.json --inputs in.safetensors";
+    shell(0, "%s --target cpu -o whole.safetensors", run);
+    expect_contains(shell(0, "TPCC_SIM_TRACE=1 %s --fsdp 3 -o out.safetensors", run), "call ncclAllGather");
+    expect_tensor("out.safetensors", read_tensor("whole.safetensors", "y"), 0);
+
+    const char *train = "tpcc train m.json --data in.safetensors --steps 2";
+    shell(0, "%s --target cpu -o whole", train);
+    expect_contains(shell(0, "TPCC_SIM_TRACE=1 %s --fsdp 3 -o out", train), "call ncclReduceScatter");
+    expect_tensor("out/model.safetensors", read_tensor("whole/model.safetensors", "table"), 1e-5);
+    expect_contains(shell(0, "tpcc inspect m.json --target cuda --fsdp 3 --dump-ir memory"),
+                    FORMAT(" %zu  ", sizeof(float) * PADDED_ROWS * 2));
+}
+
 // A call that is left without a deadline ends in the simulator's own status, after its patience.
 static const char *stall(int status, Stall kind, const char *flags) {
     return shell(status, "TMPDIR=$PWD TPCC_SIM_NCCL_SECONDS=60 TPCC_SIM_STALL=%d " BENCH " %s", kind, flags);
@@ -99,6 +125,7 @@ int main(void) {
     if (lacks_mpi()) return EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_need_a_gpu_each),
+        cmocka_unit_test(uneven_shares_are_padded),
         cmocka_unit_test(a_stalled_or_failed_collective_ends_the_job),
         cmocka_unit_test(an_abort_is_not_held_up_by_the_graphs),
         cmocka_unit_test(every_wait_in_nccl_has_a_deadline),
