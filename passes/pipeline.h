@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ir/variables.h"
+#include "model/attention.h"
 #include "model/target.h"
 #include "passes/fusion.h"
 
@@ -53,6 +54,7 @@ typedef struct {
     bool tf32;
     MemoryChoices memory;
     Window window;
+    AttentionPolicy attention;
     bool only_sizes;   // so kernels are not compiled
     bool keeps_values; // so no memory is reused
     Observer observer;
