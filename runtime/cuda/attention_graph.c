@@ -110,10 +110,9 @@ static void draw_forward(const Drawing *d) {
     Value peak = dnn_reduce(g, DNN_LARGEST, x, by_query(d));
     Value powers = on_scores(d, DNN_EXP, OF(on_scores(d, DNN_SUB, OF(x, peak))));
     Value total = dnn_reduce(g, DNN_SUM, powers, by_query(d));
-    if (d->p->tensors[TENSOR_LOG_SUMS].arg >= 0) {
-        Value log_total = dnn_pointwise(g, DNN_LOG, OF(total), by_query(d));
-        dnn_pointwise(g, DNN_ADD, OF(peak, log_total), stored(d, TENSOR_LOG_SUMS));
-    }
+    // The form includes the log sums even where nothing keeps them.
+    DnnTensor log_sums = d->p->tensors[TENSOR_LOG_SUMS].arg < 0 ? by_query(d) : stored(d, TENSOR_LOG_SUMS);
+    dnn_pointwise(g, DNN_ADD, OF(peak, dnn_pointwise(g, DNN_LOG, OF(total), by_query(d))), log_sums);
     Value weights = dnn_pointwise(g, DNN_DIV, OF(powers, total), scores(d, d->half));
     dnn_matmul(g, weights, operand(d, TENSOR_V), stored(d, TENSOR_OUT));
 }

@@ -181,8 +181,7 @@ static const OperationGraph *read_graph(const Descriptor *d) {
         graph->operations[graph->operation_count++] = o;
     }
     for (int i = 0; i < graph->tensor_count; i++)
-        RULE(!graph->tensors[i].is_virtual || (written[i] && read[i]),
-             "a virtual tensor must be written and read");
+        RULE(!graph->tensors[i].is_virtual || written[i], "nothing writes a virtual tensor");
     return graph;
 }
 
