@@ -4,6 +4,7 @@
 
 #include "base/map.h"
 #include "codegen/backend.h"
+#include "codegen/cuda/cudnn_offer.h"
 #include "passes/dump.h"
 
 typedef struct {
@@ -11,7 +12,8 @@ typedef struct {
     const Signature *signature;
     const Backend *backend;
     Program *program;
-    const CpuKind *cpu;
+    Target target;
+    AttentionPolicy attention;
     Map kernels; // by text; the value is a pointer to the kernel's number
     Strings sources;
     EmitNotes notes;
@@ -231,7 +233,9 @@ static int emit_groups(Emitter *e, int first) {
         // A cat's parts are computed straight into it, so it has no kernel.
         if (group_anchor(groups->items[next])->op->kind == KIND_CAT) continue;
         Kernel *kernel = kernel_from_group(e->f, groups->items[next], &scratch);
-        kernel->cpu = e->cpu;
+        kernel->cpu = e->target.cpu;
+        if (kernel->kind == KERNEL_ATTENTION && e->target.kind == TARGET_CUDA)
+            offer_to_cudnn(kernel, e->f, e->target.sm, e->attention);
         launches = e->backend->adapt ? e->backend->adapt(kernel, &scratch) : 1;
         VEC_PUSH(&scratch, kernels, kernel);
     }
@@ -307,7 +311,7 @@ static Emitter emitter_new(Fusion *fusion, Target target, const Signature *signa
         [TARGET_CPU] = &cpu_backend, [TARGET_CUDA] = &cuda_backend};
     program->kind = target.kind;
     program->target = arena_string(&program->arena, target_name(target).text);
-    return (Emitter){fusion, signature, backends[target.kind], program, target.cpu};
+    return (Emitter){fusion, signature, backends[target.kind], program, target};
 }
 
 // The groups before `end` become a program of their own.
@@ -321,6 +325,7 @@ static bool emit_refresher(Fusion *fusion, int end, Target target, const PassCon
 
 bool emit_program(Fusion *fusion, Target target, const PassContext *context, Program *program) {
     Emitter e = emitter_new(fusion, target, context->signature, program);
+    e.attention = context->attention;
     program->arena_bytes = fusion->arena_bytes;
     program->copy_bytes = fusion->copy_bytes;
     program->micro_batches = context->memory.micro_batches;

@@ -70,6 +70,7 @@ enum { ATTENTION_FIRST_RESULT = FLASH_OUT_GRAD + 1, ATTENTION_ARGS = ATTENTION_F
 
 typedef struct {
     bool backward, cached, causal;
+    bool log_sums; // its statistics are as cuDNN has them, so that either may compute each pass
     double scale, dropout, softcap, hiding;
     int64_t window, batch, heads, key_heads, queries, keys, size, value_size;
 } Attention;
@@ -104,6 +105,7 @@ typedef struct {
     Product product;
     Gemm gemm;
     Attention attention;
+    AttentionLaunch offer; // to cuDNN
     VEC(LibraryArg) library_args;
     int64_t flops, bytes;
 } Kernel;

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "frontend/import/importer.h"
+#include "model/attention.h"
 #include "runtime/cpu/pool.h"
 
 #define IN(command) (1U << (command))

@@ -99,6 +99,7 @@ static bool settle_defaults(How *how, Error *error) {
     enum { DEFAULT_LORA_RANK = 8 };
     if (is_none(how->autocast)) how->autocast = NULL;
     if (is_none(how->quantize)) how->quantize = NULL;
+    if (how->attention && !strcmp(how->attention, "repeatable")) how->attention = NULL;
     if (is_none(how->recompute) && !how->memory_limit) how->recompute = NULL;
     if (!how->lora.count)
         return (!how->lora_rank && how->lora_alpha == 0) ||

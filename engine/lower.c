@@ -206,5 +206,8 @@ PassContext engine_pass_context(const Engine *engine, const Model *model, Goal g
                          .autocast = model->signature.precision.autocast,
                          .target = engine->target.kind,
                          .tf32 = how->tf32,
+                         .attention = how->attention
+                                          ? (AttentionPolicy)word_index(attention_policies, how->attention)
+                                          : ATTENTION_REPEATABLE,
                          .memory = memory};
 }

@@ -26,6 +26,10 @@ void summary_as_json(const Inspection *in, bool launches, JsonTree *object);
 void describe_masks(const Inspection *in, Text *out);
 void masks_as_json(const Inspection *in, JsonTree *object);
 
+// attention.c
+void describe_attention(const Inspection *in, Text *out);
+void attention_as_json(const Inspection *in, JsonTree *object);
+
 // mesh.c
 void describe_mesh(const Inspection *in, Text *out);
 void mesh_as_json(const Inspection *in, JsonTree *object);

@@ -49,6 +49,7 @@ static void launch_as_json(const Program *program, int index, JsonTree *object) 
 
 static Phrase registers_or_library(const KernelInfo *kernel) {
     if (is_gemm(kernel)) return (Phrase){"cuBLASLt"};
+    if (is_offered_to_cudnn(kernel)) return (Phrase){"cuDNN"};
     if (is_collective(kernel)) return (Phrase){"NCCL"};
     return phrase_count(kernel->cuda.registers);
 }
@@ -174,6 +175,7 @@ void summary_as_json(const Inspection *in, bool launches, JsonTree *object) {
     json_add_integer(object, "code_bytes", (int64_t)program->image.length);
     json_add_string(object, "needs", needs_of(in, &scratch));
     masks_as_json(in, object);
+    attention_as_json(in, object);
     mesh_as_json(in, object);
     arena_free(&scratch);
 }
@@ -203,6 +205,7 @@ void describe_summary(const Inspection *in, Text *out) {
     if (signature->precision.frozen)
         text_printf(out, "quantize     %s\n", dtype_names[signature->precision.frozen]);
     describe_masks(in, out);
+    describe_attention(in, out);
     describe_work(program, out);
     text_printf(out, "peak memory  %s\n", phrase_bytes(memory.total).text);
     text_printf(out, "  %10s  weights", phrase_bytes(memory.weights).text);

@@ -115,13 +115,18 @@ static int64_t partial_bytes(const Attention *a) {
     return blocks_by_key(a, heads_summed(a)) * ATTENTION_ROWS * columns * (int64_t)sizeof(float);
 }
 
-int adapt_attention(Kernel *k, Arena *arena) {
+// cuDNN's workspace and our own are the same memory, since only one of the two runs.
+static int adapt_by_tiles(Kernel *k, Arena *arena) {
     const Attention *a = &k->attention;
-    if (splits_keys(a)) return adapt_one_query(k, arena);
-    if (!a->backward) return 1;
-    int64_t bytes = a->batch * a->heads * a->queries * QUERY_FACTS_BYTES + partial_bytes(a);
-    VEC_PUSH(arena, k->args, (KernelArg){.fixed = {SPACE_SCRATCH, .bytes = bytes, USE_WRITE}});
-    return partial_bytes(a) ? 3 : 2;
+    int64_t bytes = a->backward ? a->batch * a->heads * a->queries * QUERY_FACTS_BYTES + partial_bytes(a) : 0;
+    if (!k->offer.obstacle) bytes = max64(bytes, attention_workspace(&k->offer.problem));
+    if (bytes) VEC_PUSH(arena, k->args, (KernelArg){.fixed = {SPACE_SCRATCH, .bytes = bytes, USE_WRITE}});
+    return !a->backward ? 1 : partial_bytes(a) ? 3 : 2;
+}
+
+int adapt_attention(Kernel *k, Arena *arena) {
+    k->offer.launches = splits_keys(&k->attention) ? adapt_one_query(k, arena) : adapt_by_tiles(k, arena);
+    return (int)k->offer.launches;
 }
 
 static int64_t result_bytes(const Kernel *k, int operand) {
@@ -132,10 +137,10 @@ static int64_t result_bytes(const Kernel *k, int operand) {
 // Both backward passes read nearly everything, and each computes the scores and their slopes for itself.
 static void count_work(const Kernel *k, Pass pass, KernelInfo *info) {
     const Attention *a = &k->attention;
+    info->scratch_bytes = k->args.items[k->args.count - 1].fixed.bytes;
     if (pass == FORWARD) return;
     int64_t by_query = result_bytes(k, FLASH_Q) + result_bytes(k, FLASH_BIAS),
             by_key = result_bytes(k, FLASH_K) + result_bytes(k, FLASH_V), read = k->bytes - by_query - by_key;
-    info->scratch_bytes = k->args.items[k->args.count - 1].fixed.bytes;
     if (pass == JOIN) {
         info->bytes = partial_bytes(a) + by_key;
         info->flops = 0;
@@ -165,8 +170,8 @@ static void print_problem(Printer *p, Tiles tiles, Grid grid) {
         aligned |= (unsigned)has_aligned_rows(k, i) << i;
     }
     print_line(p, "struct " SYMBOL_MARK "_problem {");
-    print_line(p, "static constexpr bool backward = %d, tensor_cores = %d;", k->attention.backward,
-               tiles.tensor_cores);
+    print_line(p, "static constexpr bool backward = %d, tensor_cores = %d, log_sums = %d;",
+               k->attention.backward, tiles.tensor_cores, k->attention.log_sums);
     print_line(p, "static constexpr int fragments = %d, streamed = %d, slices = %" PRId64 ";",
                tiles.fragments, tiles.streamed, grid.slices);
     print_line(p,
@@ -238,5 +243,10 @@ static void print_by_tiles(Printer *p, KernelInfo *info) {
 }
 
 void print_attention(Printer *p, KernelInfo *info) {
-    (splits_keys(&p->kernel->attention) ? print_one_query : print_by_tiles)(p, info);
+    const Kernel *k = p->kernel;
+    // Kernels are merged by their text, so it has to tell these apart.
+    if (!k->offer.obstacle) print_line(p, "// It stands by for cuDNN.");
+    (splits_keys(&k->attention) ? print_one_query : print_by_tiles)(p, info);
+    info->cuda.attention = k->offer;
+    info->cuda.attention.place = k->launch;
 }

@@ -12,8 +12,10 @@ static const char *launches(const char *flags) {
 
 // Tensor cores round the weights of a softmax, and products round the gradients of activations.
 static OracleOptions narrowed(const char *type) {
-    return (OracleOptions){
-        .autocast = type, .tolerance = strcmp(type, "f16") ? 2e-2 : 3e-3, .skip_slopes = true};
+    return (OracleOptions){.autocast = type,
+                           .attention = "own",
+                           .tolerance = strcmp(type, "f16") ? 2e-2 : 3e-3,
+                           .skip_slopes = true};
 }
 
 static void expect_tensor_cores(int size, const char *type, const char *sources, const char *rest,

@@ -205,6 +205,7 @@ void expect_agreement(const char *model_path, OracleOptions options) {
         engine_open(&t.engine,
                     &(EngineOptions){model_path,
                                      .how = {.autocast = options.autocast,
+                                             .attention = options.attention,
                                              .param_dtype = options.storage,
                                              .state_dtype = options.storage},
                                      .target = options.target, .threads = options.threads, .will_run = true},

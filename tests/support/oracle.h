@@ -15,7 +15,7 @@ typedef struct {
     int threads;
     bool training;                  // a whole step with dropout on, comparing the updates too
     const char *autocast, *storage; // the flags' values; `storage` is for parameters and state alike
-    const char *target;
+    const char *target, *attention;
     double tolerance; // for f32 results, in place of the usual
     bool skip_slopes; // for a graph whose gradient is not the slope of its value, as with detach
 } OracleOptions;

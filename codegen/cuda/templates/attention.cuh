@@ -86,6 +86,10 @@ template <typename P, bool OWNS_KEYS> struct Share {
         return OWNS_KEYS ? row(i, e) : first + j * 8 + fragment_column(e);
     }
     MEMBER i64 query_number(int query) const { return ((i64)batch * HEADS + head) * QUERIES + query; }
+    // With P::log_sums, the statistics are one dense float for each query, whatever their strides say.
+    template <int ARG> MEMBER float &log_sum(int query) const {
+        return ((float *)args[ARG])[query_number(query)];
+    }
     MEMBER bool sees(int query, int key) const {
         return query < QUERIES && key < KEYS && key < start + (CAUSAL ? query + 1 : QUERIES) &&
                (!WINDOW || start + query - key < WINDOW);
@@ -178,8 +182,12 @@ template <typename P> INLINE void attention(void *const *args) {
         const float sum = along_row<add_f32>(total[i][half]);
         total[i][half] = sum == 0 ? 0 : 1 / sum;
         if (!statistics.PRESENT || !share.speaks_for(query)) continue;
-        statistics.put(query, 0, shift_for(peak[i][half]));
-        statistics.put(query, 1, total[i][half]);
+        if constexpr (P::log_sums) {
+            share.template log_sum<ARG_NEW_STATS>(query) = shift_for(peak[i][half]) / S::UNIT + logf(sum);
+        } else {
+            statistics.put(query, 0, shift_for(peak[i][half]));
+            statistics.put(query, 1, total[i][half]);
+        }
     }
     EACH_ELEMENT(TALL, SLICE) out[i][j][e] *= total[i][e / 2];
     share.template rows<ARG_NEW_OUT>().put_all(out, share.top, share.left, 1);
@@ -191,7 +199,10 @@ template <typename P> INLINE QueryFacts find_facts(const Share<P, false> &share,
     const auto statistics = share.template rows<ARG_STATS>();
     QueryFacts facts = {};
     if (query < share.QUERIES) {
-        facts = {statistics.at(query, 0), statistics.at(query, 1)};
+        if constexpr (P::log_sums)
+            facts = {share.template log_sum<ARG_STATS>(query) * share.UNIT, 1};
+        else
+            facts = {statistics.at(query, 0), statistics.at(query, 1)};
 #pragma unroll 8
         for (int column = threadIdx.x % 4; column < out.SIZE; column += 4)
             facts.average_slope =
