@@ -60,6 +60,8 @@ foreach(source IN LISTS test_sources)
   endif()
 endforeach()
 
+add_subdirectory(cudnn)
+
 # What these expect holds on any target.
 foreach(name test_ops test_masks test_numbers test_loops test_run test_train test_updates test_check test_sharding test_generate test_library test_quantize)
   register_on_sim(${name}_on_sim ${name})
@@ -98,6 +100,7 @@ add_dependencies(test_library tpcc_static)
 target_link_options(test_execution PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=mmap)
 if(TARGET sim)
   target_link_libraries(test_sim_strictness PRIVATE sim)
+  target_compile_definitions(test_sim_cudnn PRIVATE $<TARGET_PROPERTY:sim,INTERFACE_COMPILE_DEFINITIONS>)
 endif()
 if(TARGET test_sim_nccl)
   target_link_libraries(test_sim_nccl PRIVATE sim)
