@@ -86,6 +86,13 @@ static int expect_plans(const char *path, Variant variant) {
     return offered;
 }
 
+static int expect_plans_to_train_and_evaluate(const char *path, Variant variant) {
+    variant.goal = GOAL_FORWARD;
+    expect_plans(path, variant);
+    variant.goal = GOAL_TRAIN;
+    return expect_plans(path, variant);
+}
+
 static int on_an_h100(void **state) {
     if (!cudnn.card) pretend_card(90, 227 << 10);
     return 0;
@@ -95,7 +102,7 @@ static void every_shipped_model_has_its_plans(void **state) {
     static const char *const without_attention[] = {"mlp.json", "retnet-350m.json", NULL};
     Strings models = find_sources("models/*.json");
     for (int i = 0; i < models.count; i++) {
-        int offered = expect_plans(models.items[i], (Variant){.goal = GOAL_TRAIN});
+        int offered = expect_plans_to_train_and_evaluate(models.items[i], (Variant){0});
         assert_int_equal(offered == 0, word_index(without_attention, path_name(models.items[i])) >= 0);
     }
 }
@@ -119,7 +126,8 @@ static void every_family_has_its_plans(void **state) {
                    *family = FORMAT("%.*s", (int)strcspn(name, "."), name);
         shell(0, "tpcc import '%s' -o %s", config_of(family), name);
         const char *length = strcmp(family, "gpt2") ? "2048" : "1024";
-        int offered = expect_plans(name, (Variant){.dims = {{"B", "2"}, {"T", length}}, GOAL_TRAIN});
+        int offered =
+            expect_plans_to_train_and_evaluate(name, (Variant){.dims = {{"B", "2"}, {"T", length}}});
         bool caps_its_scores = !strcmp(family, "gemma2");
         if ((offered == 0) != caps_its_scores)
             fail_test(FORMAT("%s offers cuDNN %d kernels", family, offered));
@@ -129,10 +137,9 @@ static void every_family_has_its_plans(void **state) {
 #define LLAMA SOURCE_FOLDER "/models/llama-135m.json"
 #define ONE_LAYER .dims = {{"L", "1"}, {"B", "3"}, {"T", "1000"}}
 
-static void so_have_f16_evaluation_and_the_fastest_backward_pass(void **state) {
+static void so_have_f16_and_the_fastest_backward_pass(void **state) {
     assert_int_equal(
         expect_plans(LLAMA, (Variant){.autocast = "f16", .policy = "fastest", ONE_LAYER, GOAL_TRAIN}), 2);
-    assert_int_equal(expect_plans(LLAMA, (Variant){ONE_LAYER, GOAL_FORWARD}), 1);
 }
 
 static void so_has_an_ampere_card(void **state) {
@@ -152,7 +159,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(every_shipped_model_has_its_plans, on_an_h100),
         cmocka_unit_test_setup(every_family_has_its_plans, on_an_h100),
-        cmocka_unit_test_setup(so_have_f16_evaluation_and_the_fastest_backward_pass, on_an_h100),
+        cmocka_unit_test_setup(so_have_f16_and_the_fastest_backward_pass, on_an_h100),
         cmocka_unit_test(so_has_an_ampere_card),
     };
     return RUN_TESTS(tests);

@@ -20,6 +20,7 @@ typedef enum {
     WANTS_MORE_WORKSPACE,
     CANNOT_START,
     FIRST_ENGINE_FAILS,
+    KERNEL_CRASHES,
 } CudnnFault;
 
 static inline CudnnFault planted_fault(void) { return (CudnnFault)sim_option("CUDNN_FAULT", NO_FAULT); }

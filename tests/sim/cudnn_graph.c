@@ -120,7 +120,8 @@ static void run_pointwise(const GraphOperation *o, const Value *in, Value y) {
         Index index = index_of(y.tensor, n);
         float x[MOST_OPERANDS] = {0};
         for (int i = 0; i < o->count; i++) x[i] = in[i].values[offset_of(in[i].tensor, index, y.tensor)];
-        y.values[offset_of(y.tensor, index, y.tensor)] = apply(o->mode, x, index.at[max64(o->axis, 0)]);
+        int64_t position = o->axis >= 0 && o->axis < RANK ? index.at[o->axis] : 0;
+        y.values[offset_of(y.tensor, index, y.tensor)] = apply(o->mode, x, position);
     }
 }
 
@@ -168,7 +169,7 @@ static void store(Value y, CUdeviceptr address, CudnnFault fault) {
         int64_t offset = offset_of(y.tensor, index_of(y.tensor, n), y.tensor);
         char *to = element(y.tensor, address, offset, WRITE);
         scalar_store(dtype_of(y.tensor->type), to, 0,
-                     (Scalar){.f = y.values[offset] * (fault == WRONG_ROW && n >= last_row ? 2 : 1)});
+                     (Scalar){.f = y.values[offset] * (fault == WRONG_ROW && n >= last_row ? 2.0 : 1.0)});
         if (fault == BITS_VARY && n == last_row && executions++ % 2) *to ^= 1;
     }
 }
@@ -194,6 +195,7 @@ void evaluate_graph(const Command *command) {
     const OperationGraph *graph = &e->graph;
     Arena arena = {0};
     Value values[MOST_GRAPH_TENSORS];
+    context_is_lost |= planted_fault() == KERNEL_CRASHES;
     memset(access_inside(e->workspace, e->workspace_bytes, WRITE), 0xff, (size_t)e->workspace_bytes);
     for (int place = 0; place < graph->tensor_count; place++) {
         const GraphTensor *t = &graph->tensors[place];

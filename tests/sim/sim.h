@@ -106,6 +106,8 @@ typedef struct Command {
 // What events tell. Each command takes a microsecond, and a product more, so that a choice by time is the
 // same on every run.
 extern double device_seconds;
+// A kernel has crashed, so every wait fails from now on.
+extern bool context_is_lost;
 // Runs the command, or if its stream is being captured keeps a copy.
 void submit(Command command);
 // The running command touched [start, end).

@@ -79,6 +79,7 @@ void invalidate_capture(CUstream stream) {
 }
 
 double device_seconds;
+bool context_is_lost;
 
 static void execute(const Command *command, CUstream stream) {
     join(&stream->clock, &host_clock);
@@ -180,7 +181,7 @@ CUresult cuStreamDestroy(CUstream stream) {
 CUresult cuStreamSynchronize(CUstream stream) {
     enter_call_outside_capture(__func__);
     wait_for_stream(stream);
-    return CUDA_SUCCESS;
+    return context_is_lost ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
 // Finding it done is as good as waiting.

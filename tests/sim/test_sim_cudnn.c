@@ -16,7 +16,8 @@ enum {
     LAUNCH_FAILS,
     WANTS_MORE_WORKSPACE,
     CANNOT_START,
-    FIRST_ENGINE_FAILS
+    FIRST_ENGINE_FAILS,
+    KERNEL_CRASHES,
 };
 
 static int occurrences(const char *text, const char *part) {
@@ -120,6 +121,16 @@ static void an_engine_that_does_not_build_gives_way_to_the_next(void **state) {
     assert_true(same_weights("second", "by-cudnn"));
 }
 
+// One for each pass, since each has a verdict of its own.
+static void a_kernel_that_crashes_costs_one_run(void **state) {
+    const char *run = "TPCC_CACHE_DIR=$PWD/crash TPCC_SIM_CUDNN_FAULT=%d " TRAIN " --steps 2 -o crashed";
+    for (int pass = 0; pass < 2; pass++)
+        expect_contains(shell(3, run, KERNEL_CRASHES),
+                        "in cuDNN's attention; the next run will use tpcc's own");
+    expect_contains(shell(0, run, KERNEL_CRASHES), "that was in an earlier run");
+    assert_true(same_weights("crashed", "by-tpcc"));
+}
+
 static int executions(const char *machine) {
     return occurrences(shell(0, "%s TPCC_SIM_TRACE=1 tpcc bench gpt.plan --steps 1", machine),
                        "call cudnnBackendExecute");
@@ -199,6 +210,7 @@ int main(void) {
         cmocka_unit_test_setup(an_engine_that_does_not_build_gives_way_to_the_next, compile_plans),
         cmocka_unit_test_setup(a_verdict_is_kept_by_version_but_a_failure_to_run_is_not, compile_plans),
         cmocka_unit_test_setup(a_resumed_run_keeps_its_kernels_and_so_its_bits, compile_plans),
+        cmocka_unit_test_setup(a_kernel_that_crashes_costs_one_run, compile_plans),
         cmocka_unit_test(a_fault_on_one_rank_moves_them_all),
         cmocka_unit_test_setup(inspect_says_which_runs_and_plans_the_workspace, compile_plans),
     };
