@@ -8,8 +8,6 @@
 #include "ir/build.h"
 #include "passes/pipeline.h"
 
-Graph *keep_copies(const Graph *graph, const PassContext *context);
-
 // These fix the order of summation, so they must not depend on the machine.
 enum {
     LONGEST_ROW = 1 << 17,      // a longer reduction is split, for parallelism and accuracy,
@@ -299,9 +297,5 @@ Graph *legalize(const Graph *graph, const PassContext *context) {
     }
     rewrite_nodes(&l.r, legalize_node);
     for (int i = 0; i < graph->roots.count; i++) legalize_root(&l, rewritten_root(&l.r, i));
-    Graph *legal = rewriter_finish(&l.r);
-    if (!legal || !l.target->multiplies_by_library) return legal;
-    Graph *lasting = keep_copies(legal, context);
-    graph_free(legal);
-    return lasting;
+    return rewriter_finish(&l.r);
 }

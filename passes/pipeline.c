@@ -25,6 +25,9 @@ typedef struct {
 static bool generates(const PassContext *context) { return context->window.length; }
 static bool takes_whole_sequences(const PassContext *context) { return !generates(context); }
 static bool uses_blas(const PassContext *context) { return traits_of(context)->multiplies_by_library; }
+static bool infers_by_blas(const PassContext *context) {
+    return uses_blas(context) && context->goal == GOAL_FORWARD;
+}
 static bool packs_operands(const PassContext *context) { return !uses_blas(context); }
 static bool runs_on_threads(const PassContext *context) { return !traits_of(context)->is_accelerator; }
 static bool recomputes(const PassContext *context) {
@@ -61,6 +64,7 @@ static void place_values(Fusion *fusion, const PassContext *context) {
     PASS("shard",     PLANS,         .run = shard, .is_wanted = divides_step)                  \
     PASS("heads",     PLANS,         .run = separate_heads, .is_wanted = runs_on_threads)      \
     PASS("products",  PLANS,         .run = fuse_products, .is_wanted = packs_operands)        \
+    PASS("thin",      PLANS,         .run = make_thin_products, .is_wanted = infers_by_blas)   \
     PASS("siblings",  PLANS,         .run = join_siblings, .is_wanted = uses_blas)             \
     PASS("epilogues", PLANS,         .run = add_epilogues, .is_wanted = uses_blas)             \
     PASS("decompose", PLANS,         .run = decompose)                                         \
@@ -68,6 +72,7 @@ static void place_values(Fusion *fusion, const PassContext *context) {
     PASS("casts",     PLANS,         .run = move_casts, .is_wanted = uses_blas)                \
     PASS("masks",     PLANS,         .run = fuse_masks)                                        \
     PASS("legalize",  PLANS,         .run = legalize)                                          \
+    PASS("copies",    PLANS,         .run = keep_copies, .is_wanted = uses_blas)               \
     PASS("fuse",      MAKES_KERNELS, .describe = fusion_print)                                 \
     PASS("schedule",  MAKES_KERNELS, .plan = order_groups, .describe = fusion_print)           \
     PASS("memory",    MAKES_KERNELS, .plan = place_values, .describe = memory_print)           \

@@ -75,6 +75,7 @@ Graph *recompute(const Graph *graph, const PassContext *context);
 Graph *chunk_logits(const Graph *graph, const PassContext *context);
 Graph *shard(const Graph *graph, const PassContext *context);
 Graph *separate_heads(const Graph *graph, const PassContext *context);
+Graph *make_thin_products(const Graph *graph, const PassContext *context);
 Graph *fuse_products(const Graph *graph, const PassContext *context);
 Graph *join_siblings(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);
@@ -82,6 +83,7 @@ Graph *simplify(const Graph *graph, const PassContext *context);
 Graph *move_casts(const Graph *graph, const PassContext *context);
 Graph *fuse_masks(const Graph *graph, const PassContext *context);
 Graph *legalize(const Graph *graph, const PassContext *context);
+Graph *keep_copies(const Graph *graph, const PassContext *context);
 
 // Whether rows added to the smaller model's batch, to make the larger's, would leave the results of the rest
 // alone.
@@ -104,7 +106,7 @@ Graph *build_step(const Graph *lowered, const PassContext *context);
 Fusion *plan_step(const Graph *step, const PassContext *context);
 // Its last part, which takes ownership of a legal graph.
 Fusion *plan_kernels(Graph *legal, const PassContext *context);
-// One of the passes up to legalize, by name.
+// One of the passes before fuse, by name.
 Graph *run_pass(const char *name, const Graph *graph, const PassContext *context);
 // Among ranks, or into micro-batches.
 static inline bool divides_step(const PassContext *context) {

@@ -1,4 +1,5 @@
-// Library ops that are launched by rows. A block of threads has each row, except in the ops that sort.
+// Library ops that are launched by rows. A block of threads has each row, except in the ops that sort and
+// those that count their own pieces.
 #include <string.h>
 
 #include "codegen/cuda/sort.h"
@@ -23,7 +24,8 @@ int adapt_by_rows(Kernel *k, Arena *arena) {
 
 void print_by_rows(Printer *p, KernelInfo *info) {
     const Kernel *k = p->kernel;
-    info->pieces = k->rows;
+    const Node *node = group_anchor(k->group);
+    info->pieces = node->op->library.pieces ? node->op->library.pieces(node) : k->rows;
     info->cuda = (CudaKernel){BLOCK_THREADS, 2 * (int64_t)EXCHANGE_BYTES};
     print_line(p, "#include \"%s.cuh\"", template_of(k));
     print_entry(p, info);

@@ -6,8 +6,6 @@
 #include "ir/build.h"
 #include "passes/pipeline.h"
 
-Graph *keep_copies(const Graph *graph, const PassContext *context);
-
 typedef struct {
     Rewriter r;  // first, so that the rule can reach the rest
     bool *lasts; // this and the next are by old id

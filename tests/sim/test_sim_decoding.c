@@ -181,10 +181,59 @@ static void the_card_draws_what_the_host_would(void **state) {
     engine_close(&engine);
 }
 
+// Thin products
+
+// One matrix is [out, in] and the other [in, out].
+static void narrow_weights_are_read_as_they_lie(void **state) {
+    static const struct {
+        const char *format, *autocast;
+        int rows, depth, columns;
+    } cases[] = {{"q8_0", NULL, 1, 288, 96},
+                 {"q4_0", NULL, 16, 96, 32},
+                 {"q4_0", "bf16", 3, 288, 64},
+                 {"bf16", NULL, 5, 261, 13}};
+    enum { OUTPUTS = 37 };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        int rows = cases[i].rows, depth = cases[i].depth, columns = cases[i].columns;
+        write_json("m.json", FORMAT("{'tpcc': 1, 'inputs': {'x': {'shape': [%d, %d]}}, 'params': {'a': "
+                                    "{'shape': [%d, %d], 'init': "
+                                    "{'normal': 1}}, 'b': {'shape': [%d, %d], 'init': {'normal': 1}}}, "
+                                    "'nodes': [{'out': 'y', 'op': "
+                                    "'linear', 'in': ['x', 'a']}, {'out': 'z', 'op': 'matmul', 'in': ['x', "
+                                    "'b']}], 'outputs': ['y', 'z']}",
+                                    rows, depth, OUTPUTS, depth, depth, columns));
+        WRITE_TENSORS("x.safetensors",
+                      {"x", F32, SHAPE(rows, depth), random_values((int64_t)rows * depth, 0, 1)});
+        const char *flags = FORMAT("--quantize %s --autocast %s", cases[i].format,
+                                   cases[i].autocast ? cases[i].autocast : "none");
+        shell(0,
+              "for t in cpu cuda; do tpcc run m.json %s --inputs x.safetensors --target $t -o $t.safetensors "
+              "|| exit; done",
+              flags);
+        expect_tensor("cuda.safetensors", read_tensor("cpu.safetensors", "y"),
+                      cases[i].autocast ? 1e-3 : 1e-6);
+        expect_tensor("cuda.safetensors", read_tensor("cpu.safetensors", "z"),
+                      cases[i].autocast ? 1e-3 : 1e-6);
+
+        Engine engine;
+        open_engine(&engine, (How){.quantize = cases[i].format, .autocast = cases[i].autocast});
+        const Program *program = load(&engine, (Request){GOAL_FORWARD})->program;
+        const KernelInfo *products[4];
+        assert_int_equal(find_launches(program, "thin_product", products), 2);
+        int64_t weights = dtype_size(float_named(cases[i].format), (int64_t)OUTPUTS * depth);
+        int64_t x = dtype_size(cases[i].autocast ? BF16 : F32, (int64_t)rows * depth);
+        assert_int_equal(products[0]->bytes, weights + x + dtype_size(F32, (int64_t)rows * OUTPUTS));
+        assert_int_equal(program->copy_bytes, 0);
+        assert_true(program->arena_bytes < dtype_size(BF16, (int64_t)OUTPUTS * depth) + 2 * x);
+        engine_close(&engine);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(spans_of_keys_join_to_the_processors_result),
         cmocka_unit_test(the_card_draws_what_the_host_would),
+        cmocka_unit_test(narrow_weights_are_read_as_they_lie),
     };
     return RUN_TESTS(tests);
 }
