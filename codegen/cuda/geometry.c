@@ -49,10 +49,20 @@ static bool suits_lanes(const Kernel *k, int lanes) {
     return balance > 0 && (k->run % lanes == 0 || (k->run == k->columns && k->columns > lanes));
 }
 
+// Twice the lanes are twice the code, which one half among many floats, as in an optimizer, is not worth.
+static bool moves_enough_halves(const Kernel *k) {
+    enum { LEAST_SHARE = 8 };
+    int64_t all = 0, halves = 0;
+    for (const Instr *instr = k->body.items; instr < END_OF(k->body); instr++) {
+        if (!moves_packs(k, instr)) continue;
+        all += dtype_bytes(instr->dtype);
+        if (dtype_is_half(instr->dtype)) halves += dtype_bytes(instr->dtype);
+    }
+    return halves && halves * LEAST_SHARE >= all;
+}
+
 static int choose_lanes(const Kernel *k) {
-    int lanes = WIDEST_ACCESS / sizeof(float);
-    for (const Instr *instr = k->body.items; instr < END_OF(k->body); instr++)
-        if (moves_packs(k, instr) && dtype_is_half(instr->dtype)) lanes = WIDEST_ACCESS / 2;
+    int lanes = WIDEST_ACCESS / (int)dtype_bytes(moves_enough_halves(k) ? BF16 : F32);
     while (lanes > 1 && !suits_lanes(k, lanes)) lanes /= 2;
     return lanes;
 }
