@@ -126,8 +126,12 @@ static void the_modelled_time_counts_small_grids_and_serial_chains(void **state)
 
 // Qwen's is longer than a row that a CPU takes whole.
 static void a_large_vocabulary_keeps_its_loss_in_one_kernel(void **state) {
-    expect_contains(inspect_gpt2("-D V=151936 -D L=1 --launches"),
-                    "rows [4096, 151936]: cast amax sub exp sum eq");
+    write_json("m.json",
+               "{'tpcc': 1, 'inputs': {'ids': {'shape': [256], 'dtype': 'i32'}}, 'params': {'x': {'shape': "
+               "[256, 151936]}},"
+               "'nodes': [{'out': 'loss', 'op': 'cross_entropy', 'in': ['x', 'ids']}], 'loss': 'loss'}");
+    expect_contains(shell(0, "tpcc inspect m.json --target cuda:sm_90 --launches"),
+                    "rows [256, 151936]: amax sub exp sum eq");
 }
 
 static void wide_accesses_and_tensor_cores_reach_the_ptx(void **state) {
