@@ -100,7 +100,7 @@ static Grid choose_grid(const Attention *a, Tiles tiles, Pass pass) {
     }
     grid.heads_summed = heads_summed(a);
     grid.heads_each = pass == JOIN ? group_size(a) : grid.heads_summed;
-    grid.blocks = blocks_by_key(a, grid.heads_each);
+    grid.blocks = blocks_by_key(a, grid.heads_each) * (pass == JOIN ? JOINING_BLOCKS : 1);
     // Blocks of several heads are few and long, so one that started late would finish alone.
     int64_t runs = a->batch * a->heads / grid.heads_each;
     if (a->causal && group_size(a) > 1) grid.abreast = min64(runs, FEWEST_ABREAST);
@@ -230,7 +230,10 @@ static void print_by_tiles(Printer *p, KernelInfo *info) {
     info->pieces = grid.blocks;
     info->cuda = (CudaKernel){ATTENTION_THREADS, shared_bytes(a, tiles, pass)};
     count_work(k, pass, info);
-    model_time(info, tiles.tensor_cores ? H100_HALF : H100_F32);
+    int64_t teraflops = tiles.tensor_cores ? H100_HALF : H100_F32;
+    model_time(info, teraflops);
+    // Under a causal mask, the longest block has about twice the average's work.
+    model_longest_block(info, info->flops / grid.blocks * (a->causal && !a->window ? 2 : 1), teraflops);
 
     print_problem(p, tiles, grid);
     print_entry_with_args(p, info);

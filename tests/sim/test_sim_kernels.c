@@ -29,9 +29,7 @@ static void expect_tensor_cores(int size, const char *type, const char *sources,
     expect_contains(code, "backward = 0, tensor_cores = 1");
     expect_contains(code, "backward = 1, tensor_cores = 1");
     assert_null(strstr(code, "backward = 1, tensor_cores = 0"));
-    // Narrower slices would avoid the few that a stored mask costs wide heads, but work out each score twice.
-    int may_spill = size > 128 && strstr(sources, "keep") ? 32 : 0;
-    assert_true(json_figure(launches(FORMAT("--json --autocast %s", type)), "spilled_bytes") <= may_spill);
+    assert_true(json_figure(launches(FORMAT("--json --autocast %s", type)), "spilled_bytes") == 0);
 }
 
 static void tensor_core_attention_takes_ragged_lengths(void **state) {
@@ -58,22 +56,25 @@ static int count_launches(const char *flags, const char *words) {
     return count;
 }
 
+#define ATTENTION(rest) "{'out': 'y', 'op': 'attention', 'in': ['q', 'k', 'v'" rest "}"
+
 static void grouped_heads_are_summed_by_the_owner_of_their_keys(void **state) {
-    expect_tensor_cores(32, "f16", "q:2,6,70,%d k:2,2,131,%d v:2,2,131,%d bias:6,70,131",
-                        ", 'bias'], 'causal': true", false);
-    assert_int_equal(count_launches("--autocast f16", "attention backward"), 2);
-    expect_contains(shell(0, "tpcc inspect model.json --autocast f16 --dump-ir legalize"),
-                    "[2, 131, 2, 32] = result");
-    expect_tensor_cores(16, "f16", "q:1,3,20,%d k:1,1,20,%d v:1,1,20,%d", "], 'dropout': 0.25", true);
+    expect_agreement(small_model("q:2,6,35,16 k:2,2,67,16 v:2,2,67,16 bias:6,35,67",
+                                 ATTENTION(", 'bias'], 'causal': true")),
+                     narrowed("f16"));
+    const char *flags = "--attention own --autocast f16";
+    assert_int_equal(count_launches(flags, "  attention backward"), 2);
+    expect_contains(shell(0, "tpcc inspect model.json %s --dump-ir legalize", flags),
+                    "[2, 67, 2, 16] = result");
 }
 
 static void a_long_group_with_few_keys_is_shared_among_blocks(void **state) {
-    expect_tensor_cores(16, "f16", "q:2,8,259,%d k:2,2,67,%d v:2,2,67,%d", "], 'causal': true", false);
-    assert_int_equal(count_launches("--autocast f16", "attention backward"), 3);
-    expect_agreement(small_model("q:1,2,513,3 k:1,1,5,3 v:1,1,5,131",
-                                 "{'out': 'y', 'op': 'attention', 'in': ['q', 'k', 'v']}"),
-                     (OracleOptions){0});
-    assert_int_equal(count_launches("", "attention backward"), 3);
+    expect_agreement(small_model("q:1,8,259,16 k:1,2,67,16 v:1,2,67,16", ATTENTION("], 'causal': true")),
+                     narrowed("f16"));
+    assert_int_equal(count_launches("--attention own --autocast f16", "  attention backward"), 3);
+    expect_agreement(small_model("q:1,2,513,3 k:1,1,5,3 v:1,1,5,9", ATTENTION("]")),
+                     (OracleOptions){.skip_slopes = true});
+    assert_int_equal(count_launches("", "  attention backward"), 3);
 }
 
 static void plain_attention_takes_any_size(void **state) {

@@ -40,8 +40,9 @@ template <typename P, bool OWNS_KEYS> struct Share {
     // Under a causal mask the last queries and the first keys have the most to do, so they start first, in
     // each of the P::abreast runs of heads that start together. A run is the P::heads_each that one block
     // takes.
-    MEMBER Share(void *const *args) : args(args), left(blockIdx.x % P::slices * ATTENTION_SLICE) {
-        const u32 place = blockIdx.x / P::slices, tile = place / P::abreast % TILES,
+    MEMBER Share(void *const *args, u32 block = blockIdx.x)
+        : args(args), left(block % P::slices * ATTENTION_SLICE) {
+        const u32 place = block / P::slices, tile = place / P::abreast % TILES,
                   run = place / P::abreast / TILES * P::abreast + place % P::abreast;
         top = (OWNS_KEYS ? tile : TILES - 1 - tile) * OWNED;
         head = run * P::heads_each % HEADS;
@@ -245,37 +246,44 @@ template <typename P> INLINE void attention_by_query(void *const *args, QueryFac
     share.template rows<ARG_Q_GRAD>().put_all(q_grad, share.top, share.left, S::SCALE);
 }
 
-// A thread's share of the gradients of a block's keys and values.
-template <typename P> struct KeyGradients {
+// A thread's partial sums of the keys' gradients and then the values', for one run of heads. They follow the
+// facts in memory, and lie as they do in registers, with a block's threads side by side.
+template <typename P> struct Partials {
     typedef Share<P, true> S;
-    static constexpr int TALL = S::TALL, K_SLICE = S::template SLICE<ARG_K>,
-                         V_SLICE = S::template SLICE<ARG_V>, FLOATS = TALL * (K_SLICE + V_SLICE) * 4;
-    Fragments<TALL, K_SLICE> k = {};
-    Fragments<TALL, V_SLICE> v = {};
+    static_assert(S::TALL == 1);
+    static constexpr int KEY_FLOATS = 4 * S::template SLICE<ARG_K>,
+                         FLOATS = KEY_FLOATS + 4 * S::template SLICE<ARG_V>;
+    static constexpr i64 QUERIES = P::shape().batch * S::HEADS * S::QUERIES,
+                         BLOCK = FLOATS * ATTENTION_THREADS, RUN = BLOCK * S::TILES * P::slices;
+    float *own;
 
-    MEMBER void put(const S &share) const {
-        share.template rows<ARG_K_GRAD>().put_all(k, share.top, share.left, S::SCALE);
-        share.template rows<ARG_V_GRAD>().put_all(v, share.top, share.left, 1);
+    MEMBER Partials(const S &share, QueryFacts *facts) {
+        const i64 run = ((i64)share.batch * S::HEADS + share.head) / P::heads_summed,
+                  block = share.top / S::OWNED * P::slices + share.left / ATTENTION_SLICE;
+        own = (float *)(facts + QUERIES) + run * RUN + block * BLOCK + threadIdx.x;
     }
 
-    // Pairs each element with its place among the partial sums of the run that has that head. They lie as
-    // they do in registers, with the threads side by side.
-    template <typename Visit>
-    MEMBER void with_partials(const S &share, int head, float *partials, Visit visit) {
-        const i64 run = ((i64)share.batch * S::HEADS + head) / P::heads_summed,
-                  block = (run * S::TILES + share.top / S::OWNED) * P::slices + share.left / ATTENTION_SLICE;
-        float *const own = partials + block * FLOATS * ATTENTION_THREADS + threadIdx.x;
-        int count = 0;
-        EACH_ELEMENT(TALL, K_SLICE) visit(k[i][j][e], own[count++ * ATTENTION_THREADS]);
-        EACH_ELEMENT(TALL, V_SLICE) visit(v[i][j][e], own[count++ * ATTENTION_THREADS]);
+    template <int WIDE> MEMBER void put(const Fragments<1, WIDE> &x, int first) const {
+        EACH_ELEMENT(1, WIDE) own[(first + 4 * j + e) * ATTENTION_THREADS] = x[i][j][e];
+    }
+
+    // Over this run and the rest of its group.
+    MEMBER float total(int element) const {
+        float sum = 0;
+#pragma unroll 8
+        for (int run = 0; run < P::heads_each / P::heads_summed; run++)
+            sum += own[run * RUN + element * ATTENTION_THREADS];
+        return sum;
+    }
+
+    template <int ARG> MEMBER void join(const S &share, int first, int end, float factor) const {
+#pragma unroll 2
+        for (int e = first + 2 * (blockIdx.x % JOINING_BLOCKS); e < end; e += 2 * JOINING_BLOCKS)
+            share.template rows<ARG>().put_pair(share.row(0, e % 4),
+                                                share.left + (e - first) / 4 * 8 + fragment_column(0),
+                                                total(e) * factor, total(e + 1) * factor);
     }
 };
-
-// The partial sums follow the facts.
-template <typename P> INLINE float *partials_after(QueryFacts *facts) {
-    constexpr i64 QUERIES = P::shape().batch * P::shape().heads * P::shape().queries;
-    return (float *)(facts + QUERIES);
-}
 
 template <typename P> INLINE void attention_by_key(void *const *args, QueryFacts *all_facts) {
     typedef Share<P, true> S;
@@ -283,7 +291,8 @@ template <typename P> INLINE void attention_by_key(void *const *args, QueryFacts
     const S first(args);
     const auto k = first.template own<ARG_K>(0);
     const auto v = first.template own<ARG_V>(k.BYTES);
-    KeyGradients<P> gradients;
+    Fragments<TALL, S::template SLICE<ARG_K>> k_grad = {};
+    Fragments<TALL, S::template SLICE<ARG_V>> v_grad = {};
 #pragma unroll 1
     for (S share = first; share.head < first.head + P::heads_each; share.head++) {
         const QueryFacts *const facts = all_facts + share.query_number(0);
@@ -299,24 +308,24 @@ template <typename P> INLINE void attention_by_key(void *const *args, QueryFacts
                 slope[i][j][e] =
                     (x[i][j][e] * slope[i][j][e] - weight * own.average_slope) * cap_slopes[i][j][e];
             }
-            multiply<P>(gradients.v, x, out_grad, share.left);
-            multiply<P>(gradients.k, slope, q, share.left);
+            multiply<P>(v_grad, x, out_grad, share.left);
+            multiply<P>(k_grad, slope, q, share.left);
         });
     }
-    if constexpr (P::heads_each == Rows<P, ARG_K>::SHARING)
-        gradients.put(first);
-    else
-        gradients.with_partials(first, first.head, partials_after<P>(all_facts),
-                                [](float sum, float &partial) { partial = sum; });
+    if constexpr (P::heads_each == Rows<P, ARG_K>::SHARING) {
+        first.template rows<ARG_K_GRAD>().put_all(k_grad, first.top, first.left, S::SCALE);
+        first.template rows<ARG_V_GRAD>().put_all(v_grad, first.top, first.left, 1);
+    } else {
+        const Partials<P> partials(first, all_facts);
+        partials.put(k_grad, 0);
+        partials.put(v_grad, partials.KEY_FLOATS);
+    }
 }
 
 // Runs only where a group of heads was shared among blocks, for want of keys to keep the card busy.
 template <typename P> INLINE void attention_join(void *const *args, QueryFacts *all_facts) {
-    const Share<P, true> share(args);
-    KeyGradients<P> gradients;
-#pragma unroll 1
-    for (int head = share.head; head < share.head + P::heads_each; head += P::heads_summed)
-        gradients.with_partials(share, head, partials_after<P>(all_facts),
-                                [](float &sum, float partial) { sum += partial; });
-    gradients.put(share);
+    const Share<P, true> share(args, blockIdx.x / JOINING_BLOCKS);
+    const Partials<P> partials(share, all_facts);
+    partials.template join<ARG_K_GRAD>(share, 0, partials.KEY_FLOATS, share.SCALE);
+    partials.template join<ARG_V_GRAD>(share, partials.KEY_FLOATS, partials.FLOATS, 1);
 }

@@ -21,6 +21,7 @@ enum {
     MMA_ROWS = 16,
     ATTENTION_ROWS = ATTENTION_THREADS / WARP * MMA_ROWS, // that a block owns, for each fragment of a warp
     ATTENTION_SLICE = 128, // the most columns of a result that one block keeps in registers
+    JOINING_BLOCKS = 8,    // that share the partial sums of one block of keys
     TILE_PADDING = 16,     // bytes after each row in shared memory, which spreads the rows over the banks
     PLAIN_DEPTH = 32,      // columns that a product without tensor cores stages at a time
 };

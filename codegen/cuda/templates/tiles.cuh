@@ -163,7 +163,9 @@ template <typename P, int TALL, int WIDE, typename A, typename B>
 INLINE void multiply_transposed(Fragments<TALL, WIDE> &sums, const A &a, const B &b) {
     const int lane = threadIdx.x % WARP;
     if constexpr (P::tensor_cores) {
-        UNROLLED for (int k = 0; k < A::SIZE; k += 16) {
+        // Wholly unrolled, a wide head's loads would all be moved to the front, and spill.
+#pragma unroll(A::SIZE > ATTENTION_SLICE ? 4 : A::SIZE / 16)
+        for (int k = 0; k < A::SIZE; k += 16) {
             u32 left[TALL][4], right[4];
             UNROLLED for (int i = 0; i < TALL; i++) load_matrices<false>(
                 left[i], a.address(warp_top<TALL>() + i * MMA_ROWS + lane % 16, k + lane / 16 * 8));
