@@ -91,7 +91,7 @@ typedef struct {
 } Index;
 
 static Index index_of(const GraphTensor *t, int64_t number) {
-    Index index;
+    Index index = {0};
     for (int axis = RANK - 1; axis >= 0; number /= t->dims[axis--]) index.at[axis] = number % t->dims[axis];
     return index;
 }
