@@ -210,7 +210,7 @@ const Command commands[COMMAND_COUNT] = {
     [INSPECT] = {"inspect", "PLAN [--schedule] [--memory] [--kernels] [--json] [--html FILE]",
                  "show a step's parameters, memory and kernels",
                  "Shows what one training step takes, without running it. " PLAN_OR_MODEL, inspect_command},
-    [CHECK] = {"check", "PLAN [--weights W] [--data FILE] [--autocast f16] [--json]",
+    [CHECK] = {"check", "PLAN [--weights W] [--data FILE] [--autocast TYPE] [--json]",
                "diagnose gradients, and choose the precision",
                "Names the parameters that the loss cannot reach. Then runs one step in four set-ups of "
                "precision, compares\ntheir gradients, and says which flags to use. Exits 1 when gradients do "

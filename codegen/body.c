@@ -17,8 +17,8 @@ void print_line(Printer *p, const char *format, ...) {
 }
 
 const char *arg_type(const KernelArg *arg) {
-    static const char *const types[] = {"mem_bool", "mem_i32", "mem_i64",  "mem_f16",
-                                        "mem_bf16", "mem_f32", "mem_q8_0", "mem_q4_0"};
+    static const char *const types[] = {"mem_bool", "mem_i32",  "mem_i64",  "mem_f16",  "mem_bf16",
+                                        "mem_f32",  "mem_q8_0", "mem_q4_0", "mem_e4m3", "mem_e5m2"};
     return arg->fault ? "Fault" : types[arg->node ? arg->node->dtype : F32];
 }
 

@@ -217,21 +217,24 @@ static void lower_product(Lowerer *l, const Node *node) {
 }
 
 static GemmType gemm_type(DType dtype) {
-    return dtype == F32 ? GEMM_F32 : dtype == BF16 ? GEMM_BF16 : GEMM_F16;
+    static const GemmType types[DTYPE_COUNT] = {
+        [F32] = GEMM_F32, [BF16] = GEMM_BF16, [F16] = GEMM_F16, [E4M3] = GEMM_E4M3, [E5M2] = GEMM_E5M2};
+    return types[dtype];
 }
 
 static void lower_gemm(Lowerer *l, const Node *node) {
     Shape left = node->in[GEMM_LEFT]->shape;
     Gemm *g = &l->kernel->gemm;
-    *g = (Gemm){shape_span(left, 0, left.rank - 2),
-                left.dims[left.rank - 2],
-                shape_last(node->shape),
-                shape_last(left),
-                .operand_type = gemm_type(node->in[GEMM_LEFT]->dtype),
-                gemm_type(node->dtype),
-                (Activation)node->attrs[GEMM_ACTIVATION].i,
-                (int)node->attrs[GEMM_TF32].i,
-                (GemmSums)node->attrs[GEMM_SUMMED].i};
+    *g = (Gemm){
+        shape_span(left, 0, left.rank - 2),
+        left.dims[left.rank - 2],
+        shape_last(node->shape),
+        shape_last(left),
+        .operand_types = {gemm_type(node->in[GEMM_LEFT]->dtype), gemm_type(node->in[GEMM_RIGHT]->dtype)},
+        gemm_type(node->dtype),
+        (Activation)node->attrs[GEMM_ACTIVATION].i,
+        (int)node->attrs[GEMM_TF32].i,
+        (GemmSums)node->attrs[GEMM_SUMMED].i};
     const Node *tensors[GEMM_ARGS] = {[GEMM_RESULT] = node};
     for (int i = 0; i < node->count; i++) tensors[i] = node->in[i];
     for (int i = 1; i < l->group->members.count; i++)

@@ -12,9 +12,11 @@ static void describe_gemm(Text *text, const Kernel *k) {
     const KernelArg *args = k->args.items;
     describe_product(text, SHAPE(g->batch, g->rows, g->columns, g->depth), g->operands[0].transposed,
                      g->operands[1].transposed);
-    text_printf(text, " %s%s%s%s", g->tf32 ? "tf32" : dtype_names[args[GEMM_LEFT].node->dtype],
-                args[GEMM_BIAS].node ? " + bias" : "", args[GEMM_ADDEND].node ? " + tensor" : "",
-                activations[g->activation]);
+    DType left = args[GEMM_LEFT].node->dtype, right = args[GEMM_RIGHT].node->dtype;
+    text_printf(text, " %s", g->tf32 ? "tf32" : dtype_names[left]);
+    if (right != left) text_printf(text, " by %s", dtype_names[right]);
+    text_printf(text, "%s%s%s", args[GEMM_BIAS].node ? " + bias" : "",
+                args[GEMM_ADDEND].node ? " + tensor" : "", activations[g->activation]);
     if (args[GEMM_SUMS].node) text_put(text, " + bias gradient");
 }
 

@@ -188,7 +188,7 @@ static bool try_setup(Trial *t) {
 
 bool check_model(const CheckOptions *options, CheckReport *report, Error *error) {
     const char *autocast = options->engine.how.autocast;
-    *report = (CheckReport){.autocast = autocast && !strcmp(autocast, "f16") ? "f16" : "bf16"};
+    *report = (CheckReport){.autocast = autocast && strcmp(autocast, "none") != 0 ? autocast : "bf16"};
     Pages reference = {0};
     bool ok = true;
     for (int setup = 0; ok && setup < SETUP_COUNT; setup++)

@@ -88,6 +88,9 @@ static void advise(CheckReport *report) {
             report->flags,
             narrow ? "To save more memory, add --param-dtype bf16:" : "Keep the parameters in f32:",
             100 * lost_share(&all));
+    } else if (!strcmp(report->autocast, "fp8")) {
+        report->flags = "--autocast bf16";
+        report->advice = "Try --autocast bf16, or keep the layers concerned in bf16, and check again.";
     } else if (!strcmp(report->autocast, "f16")) {
         report->flags = "--autocast bf16";
         report->advice = "Do not use f16. Try --autocast bf16, which has the range of f32, and check again.";

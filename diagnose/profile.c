@@ -29,9 +29,9 @@ typedef enum { READING, UPDATING, MULTIPLYING } Exercise;
 static double exercise(const Engine *engine, Exercise kind, int64_t side, Error *error) {
     Arena names = {0};
     Builder b = builder_new(&names, error);
-    Variable param = {{"w",
-                       kind == MULTIPLYING && engine->how.autocast ? float_named(engine->how.autocast) : F32,
-                       SHAPE(side, side)}};
+    Variable param = {
+        {"w", kind == MULTIPLYING && engine->how.autocast ? precision_of(&engine->how).autocast : F32,
+         SHAPE(side, side)}};
     Signature signature = {.params = {&param, 1}, .weight_bytes = tensor_bytes(&param.tensor)};
     Node *w = ir_stored(&b, &op_param, 0, param.tensor);
     b.phase = kind == UPDATING ? PHASE_UPDATE : PHASE_FORWARD;
@@ -67,7 +67,7 @@ static double exercise_fully(const Engine *engine, Exercise kind, Error *error) 
 static double measure_fma_peak(const Engine *engine, Error *error) {
 #define PEAK_KERNEL(by)                                                                                      \
     "KERNEL peak(void *const *args, int part, int parts, float *scratch) { run_peak_" by "(scratch); }\n"
-    bool in_bf16 = float_named(engine->how.autocast) == BF16;
+    bool in_bf16 = precision_of(&engine->how).autocast == BF16;
     bool by_amx = in_bf16 && engine->target.cpu->multiplies_tiles,
          by_pairs = in_bf16 && engine->target.cpu->multiplies_pairs;
     const char *source = by_amx     ? PEAK_KERNEL("amx")

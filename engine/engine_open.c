@@ -122,6 +122,11 @@ bool engine_open(Engine *engine, const EngineOptions *options, Error *error) {
     engine->own_device.warnings = engine->warnings;
     if (engine->owner && !agrees_with_owner(engine, options))
         return FAIL(error, "plans that share weights must have the first one's device, mesh and threads");
+    if (precision_of(&engine->how).fp8 && engine->target.kind == TARGET_CUDA &&
+        !multiplies_fp8(engine->target))
+        sink_printf(engine->warnings,
+                    "FP8 needs sm_%d or later; on %s its rounding is emulated, which is slower than bf16",
+                    FIRST_SM_WITH_FP8, plan->target);
     return !options->how.tf32 || target_traits[engine->target.kind].has_tf32 ||
            FAIL(error, "--tf32 needs a GPU's tensor cores, but the target is %s", plan->target);
 }

@@ -125,3 +125,12 @@ bool read_how(Plan *plan, How *how, DimSettings *dims, Error *error) {
     }
     return settle_defaults(how, error);
 }
+
+Precision precision_of(const How *how) {
+    bool fp8 = how->autocast && !strcmp(how->autocast, "fp8");
+    return (Precision){.autocast = fp8 ? BF16 : float_named(how->autocast),
+                       .params = float_named(how->param_dtype),
+                       .state = float_named(how->state_dtype),
+                       .frozen = float_named(how->quantize),
+                       .fp8 = fp8};
+}

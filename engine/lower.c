@@ -58,13 +58,6 @@ static bool add_results(Model *model, const Request *request, Error *error) {
            model_add_result(model, model->loss, false);
 }
 
-static Precision precision_of(const How *how) {
-    return (Precision){.autocast = float_named(how->autocast),
-                       .params = float_named(how->param_dtype),
-                       .state = float_named(how->state_dtype),
-                       .frozen = float_named(how->quantize)};
-}
-
 static Adaptation adaptation_of(const Engine *engine) {
     const How *how = &engine->how;
     return (Adaptation){.freeze = how->freeze,
@@ -194,6 +187,11 @@ Model *engine_lower(Engine *engine, const Request *request, Error *error) {
     return NULL;
 }
 
+static Fp8Use fp8_use(const Engine *engine) {
+    if (!precision_of(&engine->how).fp8) return NO_FP8;
+    return multiplies_fp8(engine->target) ? FP8_NATIVE : FP8_EMULATED;
+}
+
 PassContext engine_pass_context(const Engine *engine, const Model *model, Goal goal, Error *error) {
     const How *how = &engine->how;
     MemoryChoices memory = {.micro_batches = (int)how->micro_batches,
@@ -206,6 +204,7 @@ PassContext engine_pass_context(const Engine *engine, const Model *model, Goal g
                          .autocast = model->signature.precision.autocast,
                          .target = engine->target.kind,
                          .tf32 = how->tf32,
+                         .fp8 = fp8_use(engine),
                          .attention = how->attention
                                           ? (AttentionPolicy)word_index(attention_policies, how->attention)
                                           : ATTENTION_REPEATABLE,

@@ -83,6 +83,9 @@ Node *ir_transpose(Builder *b, Node *x, int axis0, int axis1);
 static inline Node *ir_mt(Builder *b, Node *x) {
     return ir_transpose(b, x, x->shape.rank - 2, x->shape.rank - 1);
 }
+// These two take matrices.
+bool is_transpose(const Node *x);
+Node *without_transposes(Node *x);
 Node *ir_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end);
 Node *ir_strided_slice(Builder *b, Node *x, int axis, int64_t start, int64_t end, int64_t step);
 // Element (i, j, ...) is element offset + i * strides[0] + j * strides[1] + ... of x, in row-major order.

@@ -23,6 +23,8 @@ ACCESSORS(i64, int64_t, .i = x, x.i)
 ACCESSORS(f16, uint16_t, .f = from_f16(x), to_f16(x.f))
 ACCESSORS(bf16, uint16_t, .f = from_bf16(x), to_bf16((float)x.f))
 ACCESSORS(f32, float, .f = x, x.f)
+ACCESSORS(e4m3, uint8_t, .f = from_fp8(&e4m3_format, x), to_fp8(&e4m3_format, x.f))
+ACCESSORS(e5m2, uint8_t, .f = from_fp8(&e5m2_format, x), to_fp8(&e5m2_format, x.f))
 
 // The type, its name, and then its DTypeInfo.
 // clang-format off
@@ -36,13 +38,16 @@ ACCESSORS(f32, float, .f = x, x.f)
 #define BLOCKS(ROW)                                                                                  \
     ROW(Q8_0, "q8_0", NULL, REAL_NUMBER, sizeof(BlockQ8), F32, .unpack = unpack_q8, .pack = pack_q8) \
     ROW(Q4_0, "q4_0", NULL, REAL_NUMBER, sizeof(BlockQ4), F32, .unpack = unpack_q4, .pack = pack_q4)
+#define FP8(ROW)                                                        \
+    ROW(E4M3, "e4m3", NULL, REAL_NUMBER, 1, F32, load_e4m3, store_e4m3) \
+    ROW(E5M2, "e5m2", NULL, REAL_NUMBER, 1, F32, load_e5m2, store_e5m2)
 // clang-format on
 
 #define AS_INFO(dtype, name, ...) [dtype] = {__VA_ARGS__},
 #define AS_NAME(dtype, name, ...) [dtype] = (name),
 
-const DTypeInfo dtype_info[DTYPE_COUNT] = {ELEMENTS(AS_INFO) BLOCKS(AS_INFO)};
-const char *const dtype_names[DTYPE_COUNT + 1] = {ELEMENTS(AS_NAME) BLOCKS(AS_NAME)};
+const DTypeInfo dtype_info[DTYPE_COUNT] = {ELEMENTS(AS_INFO) BLOCKS(AS_INFO) FP8(AS_INFO)};
+const char *const dtype_names[DTYPE_COUNT + 1] = {ELEMENTS(AS_NAME) BLOCKS(AS_NAME) FP8(AS_NAME)};
 const char *const element_names[] = {ELEMENTS(AS_NAME) NULL};
 const char *const float_names[] = {"f16", "bf16", "f32", NULL};
 

@@ -5,10 +5,11 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "model/fp8.h"
 #include "model/halves.h"
 
 // A new type goes at the end, with a row in dtype.c. Nothing but a plan's programs depends on the numbers.
-typedef enum { BOOL, I32, I64, F16, BF16, F32, Q8_0, Q4_0, DTYPE_COUNT } DType;
+typedef enum { BOOL, I32, I64, F16, BF16, F32, Q8_0, Q4_0, E4M3, E5M2, DTYPE_COUNT } DType;
 
 // Where a floating type is optional. Being zero, it is what an omitted field holds.
 #define NO_DTYPE BOOL
@@ -45,6 +46,9 @@ static inline bool dtype_is_float(DType dtype) { return dtype_info[dtype].family
 static inline bool dtype_is_half(DType dtype) {
     return dtype_is_float(dtype) && dtype_info[dtype].bytes == 2;
 }
+// Only a gemm's operands are.
+static inline bool dtype_is_fp8(DType dtype) { return dtype == E4M3 || dtype == E5M2; }
+static inline const Fp8Format *fp8_format(DType dtype) { return dtype == E4M3 ? &e4m3_format : &e5m2_format; }
 static inline bool dtype_is_integer(DType dtype) { return dtype_info[dtype].family == WHOLE_NUMBER; }
 static inline DType dtype_widened(DType dtype) { return dtype_info[dtype].widened; }
 static inline bool dtype_has_blocks(DType dtype) { return dtype_info[dtype].pack; }

@@ -4,7 +4,7 @@
 
 // GELU is the tanh form. The last multiplies by its slope at GEMM_SAVED.
 typedef enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU, ACTIVATION_GELU_SLOPE } Activation;
-typedef enum { GEMM_F32, GEMM_BF16, GEMM_F16 } GemmType;
+typedef enum { GEMM_F32, GEMM_BF16, GEMM_F16, GEMM_E4M3, GEMM_E5M2 } GemmType;
 
 // An operand that is also summed along the depth, as a layer's gradient is for its bias.
 typedef enum { SUMS_NOTHING, SUMS_LEFT, SUMS_RIGHT } GemmSums;
@@ -16,6 +16,8 @@ enum {
     GEMM_BIAS,
     GEMM_ADDEND,
     GEMM_SAVED,
+    GEMM_LEFT_SCALE, // this and the next are what FP8 operands are multiplied by
+    GEMM_RIGHT_SCALE,
     GEMM_RESULT,
     GEMM_BEFORE,
     GEMM_SUMS,
@@ -29,7 +31,7 @@ typedef struct {
         long transposed;    // so its columns are contiguous, not its rows
         long leading, next; // elements from one row or column to the next, and from one matrix
     } operands[2];
-    GemmType operand_type, result_type;
+    GemmType operand_types[2], result_type;
     Activation activation;
     int tf32;
     GemmSums sums;
@@ -41,6 +43,9 @@ static inline int sums_across_lines(const Gemm *g) {
     return g->sums == SUMS_LEFT ? g->operands[GEMM_LEFT].transposed != 0
                                 : !g->operands[GEMM_RIGHT].transposed;
 }
+
+// FP8 operands have sides that are multiples of the first, and a block of threads packs a tile of the others.
+enum { FP8_MULTIPLE = 16, FP8_TILE_ROWS = 256, FP8_TILE_COLUMNS = 64 };
 
 enum { GEMM_WORKSPACE_BYTES = 32 << 20 }; // what cuBLAS's manual recommends for Hopper
 

@@ -39,7 +39,13 @@ typedef struct {
     DType params; // how they are stored, in place of their declared types
     DType state;  // how optimizer state is stored, in place of f32
     DType frozen; // how matrices that do not train are stored
+    bool fp8;     // linear layers multiply in it, and autocast is bf16
 } Precision;
+
+// As the flag has it.
+static inline const char *autocast_name(Precision precision) {
+    return precision.fp8 ? "fp8" : precision.autocast ? dtype_names[precision.autocast] : "none";
+}
 
 typedef struct Signature {
     const char *name;

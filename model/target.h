@@ -38,6 +38,11 @@ typedef struct {
     int sm;             // 90 for sm_90
 } Target;
 
+enum { FIRST_SM_WITH_FP8 = 89 };
+static inline bool multiplies_fp8(Target target) {
+    return target.kind == TARGET_CUDA && target.sm >= FIRST_SM_WITH_FP8;
+}
+
 // Takes "cpu", "cpu:NAME" or "cuda:sm_NN"; NULL means this processor.
 MUST_USE bool target_parse(const char *text, Target *target, Error *error);
 Phrase target_name(Target target);

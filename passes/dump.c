@@ -10,6 +10,7 @@ enum {
     LOSS,
     TARGET,
     AUTOCAST,
+    FP8,
     TF32,
     WINDOW,
     FSDP,
@@ -33,6 +34,7 @@ enum {
 
 static const char *const truths[] = {"false", "true", NULL},
                          *const goals[] = {"forward", "gradients", "train", NULL},
+                         *const fp8_ways[] = {"none", "emulated", "native", NULL},
                          *const halves[] = {"none", "f16", "bf16", "f32", NULL};
 
 // A field is one of its words, a whole number up to `most`, or else any number.
@@ -47,6 +49,7 @@ static const struct {
     {"loss", .most = INT32_MAX},
     {"target", target_kind_names},
     {"autocast", halves},
+    {"fp8", fp8_ways},
     {"tf32", truths},
     {"window", .most = 1 << 16},
     {"fsdp", .most = MOST_RANKS},
@@ -77,6 +80,7 @@ static void print_heading(const PassContext *c, const char *pass, const Graph *g
                                         (double)max64(c->loss_root, 0),
                                         c->target,
                                         float_number(c->autocast),
+                                        c->fp8,
                                         c->tf32,
                                         (double)c->window.length,
                                         s->mesh.fsdp,
@@ -179,7 +183,8 @@ bool dump_parse(Dump *dump, const char *file, const char *text, Error *error) {
                                   v[TF32] != 0,
                                   {(int)v[MICRO_BATCHES], v[RECOMPUTE] != 0, v[KEEP_GATHERED] != 0},
                                   {(int64_t)v[WINDOW]},
-                                  .only_sizes = true};
+                                  .only_sizes = true,
+                                  .fp8 = (Fp8Use)v[FP8]};
     if (!(dump->graph = graph_parse(&s, &dump->signature))) return false;
     dump->graph->random_keys = (int)v[RANDOM_KEYS];
     return complete_signature(&dump->signature, &dump->arena, error);

@@ -30,6 +30,7 @@ static bool infers_by_blas(const PassContext *context) {
 }
 static bool packs_operands(const PassContext *context) { return !uses_blas(context); }
 static bool runs_on_threads(const PassContext *context) { return !traits_of(context)->is_accelerator; }
+static bool emulates_fp8(const PassContext *context) { return context->fp8 == FP8_EMULATED; }
 static bool recomputes(const PassContext *context) {
     return context->memory.recomputes && context->goal != GOAL_FORWARD;
 }
@@ -63,6 +64,7 @@ static void place_values(Fusion *fusion, const PassContext *context) {
     PASS("chunk",     PLANS,         .run = chunk_logits, .is_wanted = takes_whole_sequences)  \
     PASS("shard",     PLANS,         .run = shard, .is_wanted = divides_step)                  \
     PASS("heads",     PLANS,         .run = separate_heads, .is_wanted = runs_on_threads)      \
+    PASS("fp8",       PLANS,         .run = emulate_fp8, .is_wanted = emulates_fp8)            \
     PASS("products",  PLANS,         .run = fuse_products, .is_wanted = packs_operands)        \
     PASS("thin",      PLANS,         .run = make_thin_products, .is_wanted = infers_by_blas)   \
     PASS("siblings",  PLANS,         .run = join_siblings, .is_wanted = uses_blas)             \

@@ -8,6 +8,9 @@
 
 typedef enum { GOAL_FORWARD, GOAL_GRADIENTS, GOAL_TRAIN } Goal;
 
+// What becomes of linear layers under --autocast fp8.
+typedef enum { NO_FP8, FP8_EMULATED, FP8_NATIVE } Fp8Use;
+
 // The flags that trade time for memory.
 typedef struct {
     int micro_batches;
@@ -59,6 +62,7 @@ typedef struct {
     bool keeps_values; // so no memory is reused
     Observer observer;
     EmitNotes *notes; // optional
+    Fp8Use fp8;
 } PassContext;
 
 static inline const TargetTraits *traits_of(const PassContext *context) {
@@ -76,6 +80,7 @@ Graph *chunk_logits(const Graph *graph, const PassContext *context);
 Graph *shard(const Graph *graph, const PassContext *context);
 Graph *separate_heads(const Graph *graph, const PassContext *context);
 Graph *make_thin_products(const Graph *graph, const PassContext *context);
+Graph *emulate_fp8(const Graph *graph, const PassContext *context);
 Graph *fuse_products(const Graph *graph, const PassContext *context);
 Graph *join_siblings(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);

@@ -144,8 +144,7 @@ void summary_as_json(const Inspection *in, bool launches, JsonTree *object) {
     json_add_string(object, "name", signature->name);
     json_add_string(object, "target", program->target);
     json_add_string(object, "step", trains ? "train" : "forward");
-    json_add_string(object, "autocast",
-                    signature->precision.autocast ? dtype_names[signature->precision.autocast] : "none");
+    json_add_string(object, "autocast", autocast_name(signature->precision));
     json_add_string(object, "quantize",
                     signature->precision.frozen ? dtype_names[signature->precision.frozen] : "none");
     json_add_integer(object, "parameters", signature_parameter_count(signature));
@@ -200,7 +199,7 @@ void describe_summary(const Inspection *in, Text *out) {
                     optimizer_names[signature->train.optimizer], signature->train.rates.lr,
                     signature->train.rates.weight_decay);
     if (signature->precision.autocast)
-        text_printf(out, "autocast     %s%s\n", dtype_names[signature->precision.autocast],
+        text_printf(out, "autocast     %s%s\n", autocast_name(signature->precision),
                     program->scales_loss ? ", with loss scaling" : "");
     if (signature->precision.frozen)
         text_printf(out, "quantize     %s\n", dtype_names[signature->precision.frozen]);

@@ -46,6 +46,12 @@ static void print_sums(Printer *p) {
     print_line(p, "}");
 }
 
+static int64_t peak_teraflops(const Gemm *g) {
+    GemmType type = g->operand_types[GEMM_LEFT];
+    if (type == GEMM_F32) return g->tf32 ? H100_TF32 : H100_F32;
+    return type == GEMM_BF16 || type == GEMM_F16 ? H100_HALF : H100_FP8;
+}
+
 // The comment tells it from other products.
 void print_gemm(Printer *p, KernelInfo *info) {
     const Gemm *g = &p->kernel->gemm;
@@ -53,7 +59,7 @@ void print_gemm(Printer *p, KernelInfo *info) {
     Arena arena = {0};
     info->cuda.gemm = *g;
     info->scratch_bytes = GEMM_WORKSPACE_BYTES;
-    model_time(info, g->operand_type != GEMM_F32 ? H100_HALF : g->tf32 ? H100_TF32 : H100_F32);
+    model_time(info, peak_teraflops(g));
     print_line(p, "// cuBLASLt: %s, into %s%s; strides %ld %ld and %ld %ld",
                kernel_summary(p->kernel, &arena), type_of(p->kernel, GEMM_RESULT),
                args[GEMM_BEFORE].node ? ", twice" : "", g->operands[0].leading, g->operands[0].next,

@@ -14,6 +14,12 @@ typedef i64 mem_i64;
 typedef unsigned short mem_f16;
 typedef unsigned short mem_bf16;
 typedef float mem_f32;
+typedef struct {
+    unsigned char bits;
+} mem_e4m3;
+typedef struct {
+    unsigned char bits;
+} mem_e5m2;
 
 // Blocks, as in model/blocks.h.
 enum { BLOCK_SIZE = 32, HALF_BLOCK = BLOCK_SIZE / 2 };

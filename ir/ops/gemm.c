@@ -8,11 +8,23 @@ static const char *const summed[] = {"none", "left", "right", NULL};
 
 static bool is_given(const Node *operand) { return operand->shape.rank; }
 
+static bool infer_scales(Builder *b, const Node *y) {
+    bool in_fp8 = dtype_is_fp8(y->in[GEMM_LEFT]->dtype);
+    if (dtype_is_fp8(y->in[GEMM_RIGHT]->dtype) != in_fp8 ||
+        y->count != (in_fp8 ? GEMM_RESULT : GEMM_LEFT_SCALE))
+        return REJECT(b, "a gemm has both operands in FP8 and a scale for each, or neither");
+    for (int i = GEMM_LEFT_SCALE; i < y->count; i++)
+        if (y->in[i]->dtype != F32 || node_size(y->in[i]) != 1) return REJECT(b, "a scale is one f32");
+    return true;
+}
+
 static bool infer_gemm(Builder *b, Node *y) {
     const Node *left = y->in[GEMM_LEFT], *bias = y->in[GEMM_BIAS];
     DType dtype = (DType)y->attrs[GEMM_DTYPE].i;
     if (!op_matmul.infer(b, y)) return false;
-    if (left->dtype != y->in[GEMM_RIGHT]->dtype || (dtype != F32 && dtype != left->dtype))
+    if (!infer_scales(b, y)) return false;
+    if (y->count <= GEMM_LEFT_SCALE &&
+        (left->dtype != y->in[GEMM_RIGHT]->dtype || (dtype != F32 && dtype != left->dtype)))
         return REJECT(b, "a gemm's operands must share a type, and its result must have that or f32");
     if (is_given(bias) && (bias->dtype != dtype || !shape_equal(bias->shape, SHAPE(shape_last(y->shape)))))
         return REJECT(b, "the bias must be one row of the result");
@@ -60,6 +72,7 @@ static void evaluate_gemm(const Evaluation *e) {
     op_matmul.evaluate(e);
     for (int64_t i = 0; i < node_size(y); i++) {
         double x = e->out[i].f;
+        for (int scale = GEMM_LEFT_SCALE; scale < y->count; scale++) x *= e->in[scale]->f;
         if (is_given(y->in[GEMM_BIAS])) x += e->in[GEMM_BIAS][i % shape_last(y->shape)].f;
         if (is_given(y->in[GEMM_ADDEND])) x += e->in[GEMM_ADDEND][i].f;
         if (!e->result)
@@ -87,7 +100,7 @@ const Op op_gemm = {"gemm",
                     TAKES({"dtype", ATTR_WORD, .words = element_names},
                           {"activation", ATTR_WORD, .words = activations}, {"tf32", ATTR_BOOL},
                           {"sums", ATTR_WORD, .words = summed}),
-                    .operands = "left, right, bias, addend, saved",
+                    .operands = "left, right, bias, addend, saved, left_scale?, right_scale?",
                     .infer = infer_gemm,
                     .gradient = not_differentiable,
                     .library = {.launch = LAUNCH_AS_GEMM,

@@ -11,7 +11,7 @@ extern const Op *const dropout_ops[], *const attention_ops[], *const sequence_op
 
 extern const Op *const select_ops[], *const precision_ops[], *const gemm_ops[], *const collective_ops[];
 extern const Op *const convolution_ops[], *const loop_ops[], *const custom_gradient_ops[],
-                                                                 *const generation_ops[];
+                                                                 *const fp8_ops[], *const generation_ops[];
 
 // Turns a possibly negative axis of a tensor of rank `rank` into one in [0, rank).
 MUST_USE bool resolve_axis(Builder *b, int64_t given, int rank, int *axis);

@@ -198,6 +198,15 @@ static Node *permute_gradient(Builder *b, Node *y, Node *g, int operand) {
     return ir_permute(b, g, inverse);
 }
 
+static bool swaps_axes(const Node *x) { return x->op == &op_permute && x->attrs[0].ints[0]; }
+
+bool is_transpose(const Node *x) { return swaps_axes(x) && !is_transpose(x->in[0]); }
+
+Node *without_transposes(Node *x) {
+    while (swaps_axes(x)) x = x->in[0];
+    return x;
+}
+
 static Node *simplify_permute(Builder *b, const Node *y) {
     Node *x = y->in[0];
     if (x->op == &op_permute) {

@@ -3,7 +3,7 @@
 // while those are still recognisable.
 //
 // Under autocast, the gradients of activations also leave products and attention in low precision.
-#include "ir/build.h"
+#include "ir/ops/fp8.h"
 #include "passes/cuda/operands.h"
 
 // Sixteen bytes of halves. A product with a shorter side than SHORTEST_PADDED is not worth padding.
@@ -80,6 +80,10 @@ static void match_sum(const Matcher *m, Match *match) {
     const Node *term = sum->in[sum->in[0] == last_shape_of(&m->readers, match->rounded)];
     match->by_row = is_bias(term, match->product);
     bool is_tensor = beneath_views(term)->count && node_size(beneath_views(term)) == node_size(term);
+    if (match->by_row && match->product->op == &op_fp8_matmul && match->dtype != BF16) {
+        match->by_row = false; // FP8's bias is bf16, whatever its result is
+        return;
+    }
     if (!match->by_row && (match->dtype != F32 || !is_tensor || term->op == &op_scatter_add)) return;
     match->sum = sum;
     match->term = term;
@@ -163,10 +167,11 @@ static void match_product(Matcher *m, const Node *product) {
     Match *match = NEW(&m->r.scratch, Match);
     match->product = product;
     match_rounding(m, match);
-    if (match_slope(m, match)) return;
+    bool takes_any = product->op != &op_fp8_matmul; // cuBLASLt has few epilogues for FP8
+    if (takes_any && match_slope(m, match)) return;
     match_sum(m, match);
-    match_activation(m, match);
-    match_bias_gradient(m, match);
+    if (takes_any) match_activation(m, match);
+    if (takes_any) match_bias_gradient(m, match);
     m->match[(match->sum ? match->sum : match->rounded)->id] = match;
     if (match->activated) m->match[match->activated->id] = match;
 }
@@ -212,6 +217,20 @@ static void pad_operands(Builder *b, Node **in, Shape fast) {
         if (in[i]->shape.rank) in[i] = padded(b, padded(b, in[i], 0, fast.dims[0]), 1, fast.dims[2]);
 }
 
+// Each matrix is packed once, both ways round, and a product takes the one whose depth is contiguous. Returns
+// the rows, depth and columns that this pads it to.
+static Shape pack_in_fp8(Builder *b, const Node *product, Node **in) {
+    for (int side = GEMM_LEFT; side <= GEMM_RIGHT; side++) {
+        DType format = fp8_operand_format(product, side);
+        Node *matrix = without_transposes(in[side]);
+        Node *scale = in[GEMM_LEFT_SCALE + side] = ir_fp8_scale(b, matrix, format);
+        bool depth_is_across = is_transpose(in[side]) == (side == GEMM_LEFT);
+        Node *packed = ir_result(b, ir_pack_fp8(b, matrix, scale, format), depth_is_across);
+        in[side] = side == GEMM_LEFT ? packed : ir_mt(b, packed);
+    }
+    return shape_insert(in[GEMM_LEFT]->shape, 2, shape_last(in[GEMM_RIGHT]->shape));
+}
+
 static Node *emit_gemm(Matcher *m, const Match *match) {
     Builder *b = &m->r.b;
     const Node *product = match->product;
@@ -228,9 +247,10 @@ static Node *emit_gemm(Matcher *m, const Match *match) {
     if (match->activation == ACTIVATION_GELU_SLOPE)
         in[GEMM_SAVED] =
             ir_convert(b, ir_reshape(b, m->r.map[match->activated->in[0]->id], product->shape), match->dtype);
-    if (product->shape.rank == 2) pad_operands(b, in, fast_shape(in));
+    bool in_fp8 = product->op == &op_fp8_matmul;
+    if (product->shape.rank == 2) pad_operands(b, in, in_fp8 ? pack_in_fp8(b, product, in) : fast_shape(in));
     b->origin = product->origin;
-    return emit(b, (Call){&op_gemm, COUNT_OF(in), in,
+    return emit(b, (Call){&op_gemm, in_fp8 ? GEMM_RESULT : GEMM_LEFT_SCALE, in,
                           ATTRS(int_attr(match->dtype), int_attr(match->activation),
                                 int_attr(m->tf32 && dtype == F32), int_attr(match->sums))});
 }
@@ -275,7 +295,7 @@ Graph *add_epilogues(const Graph *graph, const PassContext *context) {
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
         // An empty product is left for simplify.
-        if (m.r.uses[id] && node->op == &op_matmul && node_size(node) && node_size(node->in[0]))
+        if (m.r.uses[id] && is_product(node) && node_size(node) && node_size(node->in[0]))
             match_product(&m, node);
     }
     rewrite_nodes(&m.r, rewrite);

@@ -68,12 +68,3 @@ bool is_bias(const Node *term, const Node *product) {
            shape_last(term->in[0]->shape) == shape_last(term->shape) &&
            node_size(term->in[0]) == shape_last(term->shape);
 }
-
-static bool swaps_axes(const Node *x) { return x->op == &op_permute && x->attrs[0].ints[0]; }
-
-bool is_transpose(const Node *x) { return swaps_axes(x) && !is_transpose(x->in[0]); }
-
-Node *without_transposes(Node *x) {
-    while (swaps_axes(x)) x = x->in[0];
-    return x;
-}

@@ -24,6 +24,3 @@ const Node *find_column_sums(const Readers *readers, const Node *matrix);
 
 // Whether the term is one row, repeated for each of the product's.
 bool is_bias(const Node *term, const Node *product);
-// These two take matrices.
-bool is_transpose(const Node *x);
-Node *without_transposes(Node *x);

@@ -3,7 +3,7 @@
 //
 // Only weights that autocast narrows are joined, since they are copied anyway. It runs on one rank's graph,
 // and never changes the order of its collectives.
-#include "ir/build.h"
+#include "ir/ops/fp8.h"
 #include "passes/cuda/operands.h"
 
 enum {
@@ -58,7 +58,7 @@ static const Node *param_behind(const Node *x) {
 }
 
 static bool multiplies_by_weight(const Joiner *j, const Node *node) {
-    return j->r.uses[node->id] && !j->taken[node->id] && node->op == &op_matmul && node->shape.rank == 2 &&
+    return j->r.uses[node->id] && !j->taken[node->id] && is_product(node) && node->shape.rank == 2 &&
            node_size(node) && node_size(node->in[0]) && node->in[0]->dtype == node->in[1]->dtype &&
            !node->in_chunk && param_behind(node->in[1]);
 }
@@ -75,6 +75,11 @@ static Node *joined_weights(Joiner *j, const Siblings *s, int axis) {
     bool transposed = is_transpose(s->layers[0].product->in[1]);
     Node *joined = ir_cat(&j->r.b, parts, s->count, transposed ? 1 - axis : axis);
     return transposed ? ir_mt(&j->r.b, joined) : joined;
+}
+
+// In the same formats, if it is in FP8.
+static Node *product_like(Builder *b, const Node *product, Node *x, Node *y) {
+    return emit_like(b, product, (Node *[]){x, y});
 }
 
 static Node *layer_part(Builder *b, Node *joined, int axis, const Layer *layer) {
@@ -104,7 +109,7 @@ static Node *output_of(Joiner *j, const Siblings *s, const Layer *layer, const N
     Builder *b = &j->r.b;
     const Node *first = s->layers[0].product;
     builder_follow(b, first);
-    Node *joined = ir_matmul(b, j->r.map[first->in[0]->id], joined_weights(j, s, 1));
+    Node *joined = product_like(b, first, j->r.map[first->in[0]->id], joined_weights(j, s, 1));
     joined = ir_convert(b, joined, first->in[0]->dtype);
     if (s->all_biased) joined = ir_add(b, ir_convert(b, joined, F32), joined_biases(j, s));
     builder_follow(b, old);
@@ -114,8 +119,8 @@ static Node *output_of(Joiner *j, const Siblings *s, const Layer *layer, const N
 static bool can_join(const Joiner *j, const Node *first, const Node *node) {
     if (!multiplies_by_weight(j, node) || !is_forward(node)) return false;
     const Node *rounded = rounded_product(j, node);
-    return node->in[0] == first->in[0] && rounded && rounded->dtype == node->in[0]->dtype &&
-           is_transpose(node->in[1]) == is_transpose(first->in[1]) &&
+    return node->op == first->op && node->in[0] == first->in[0] && rounded &&
+           rounded->dtype == node->in[0]->dtype && is_transpose(node->in[1]) == is_transpose(first->in[1]) &&
            node->origin.precision == first->origin.precision && shape_last(node->shape) % ALIGNED_WIDTH == 0;
 }
 
@@ -197,7 +202,7 @@ static const Node *last_product(const Siblings *s) {
 static Node *input_gradient_of(Joiner *j, const Siblings *s, const Layer *layer, const Node *old) {
     Builder *b = &j->r.b;
     if (old != last_product(s)) return ir_like(b, old, -0.0);
-    return ir_matmul(b, rounded_gradients(j, s), joined_weights(j, s, 0));
+    return product_like(b, old, rounded_gradients(j, s), joined_weights(j, s, 0));
 }
 
 // Which operand of a weight's gradient is the layer's gradient: it comes transposed if it is the first.
@@ -210,7 +215,8 @@ static Node *weight_gradient_of(Joiner *j, const Siblings *s, const Layer *layer
     int side = gradient_side(layer);
     Node *input = j->r.map[old->in[1 - side]->id], *gradient = rounded_gradients(j, s);
     if (!s->joins_weight_gradients) gradient = layer_part(b, gradient, 1, layer);
-    Node *product = side ? ir_matmul(b, input, gradient) : ir_matmul(b, ir_mt(b, gradient), input);
+    Node *product =
+        side ? product_like(b, old, input, gradient) : product_like(b, old, ir_mt(b, gradient), input);
     return s->joins_weight_gradients ? layer_part(b, product, side, layer) : product;
 }
 
@@ -240,7 +246,8 @@ static void find_terms(const Joiner *j, const Node *node, const Node *sum, Sibli
 
 static bool fits_layer(const Layer *layer, const Node *like) {
     const Node *product = layer->product;
-    if (!product || !shape_equal(product->shape, like->shape) || product->section != like->section)
+    if (!product || product->op != like->op || !shape_equal(product->shape, like->shape) ||
+        product->section != like->section)
         return false;
     const Node *rounded = beneath_views(product->in[0]);
     return rounded->op == &op_convert && rounded->in[0]->dtype == F32 &&
@@ -252,12 +259,11 @@ static const Node *find_weight_gradient(const Joiner *j, const Node *gradient) {
     Nodes readers = readers_of(&j->readers, gradient);
     for (int i = 0; i < readers.count; i++) {
         const Node *reader = readers.items[i];
-        if (reader->op == &op_matmul && reader->in[1] == gradient) return reader;
+        if (is_product(reader) && reader->in[1] == gradient) return reader;
         if (!is_transpose(reader)) continue;
         Nodes further = readers_of(&j->readers, reader);
         for (int k = 0; k < further.count; k++)
-            if (further.items[k]->op == &op_matmul && further.items[k]->in[0] == reader)
-                return further.items[k];
+            if (is_product(further.items[k]) && further.items[k]->in[0] == reader) return further.items[k];
     }
     return NULL;
 }

@@ -127,6 +127,11 @@ struct LtChoiceData {
     X(LT_F32, CUDA_R_32F, 0)                                                                                 \
     X(LT_F16, CUDA_R_16F, 2)                                                                                 \
     X(LT_BF16, CUDA_R_16BF, 14)                                                                              \
+    X(LT_E4M3, CUDA_R_8F_E4M3, 28)                                                                           \
+    X(LT_E5M2, CUDA_R_8F_E5M2, 29)                                                                           \
+    X(LT_SCALE_A, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, 17)                                                  \
+    X(LT_SCALE_B, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, 18)                                                  \
+    X(LT_FAST_SUMS, CUBLASLT_MATMUL_DESC_FAST_ACCUM, 25)                                                     \
     X(LT_COMPUTE_F32, CUBLAS_COMPUTE_32F, 68)                                                                \
     X(LT_COMPUTE_TF32, CUBLAS_COMPUTE_32F_FAST_TF32, 77)                                                     \
     X(LT_TRANSPOSED, CUBLAS_OP_T, 1)                                                                         \

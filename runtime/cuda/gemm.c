@@ -30,13 +30,19 @@ static bool open_library(Gpu *gpu) {
     return LT_CALL(gpu, create, &gpu->lt_handle);
 }
 
-static int64_t element_bytes(GemmType type) { return type == GEMM_F32 ? 4 : 2; }
+static const struct {
+    unsigned lt_type;
+    int64_t bytes;
+} types[] = {[GEMM_F32] = {LT_F32, 4},
+             [GEMM_BF16] = {LT_BF16, 2},
+             [GEMM_F16] = {LT_F16, 2},
+             [GEMM_E4M3] = {LT_E4M3, 1},
+             [GEMM_E5M2] = {LT_E5M2, 1}};
 
 // Our `rows` by `columns` matrix, which is its `columns` by `rows` one.
 static bool describe_matrix(Gpu *gpu, LtLayout *layout, const Gemm *g, GemmType type, int64_t rows,
                             int64_t columns, struct GemmOperand m) {
-    static const unsigned types[] = {[GEMM_F32] = LT_F32, [GEMM_BF16] = LT_BF16, [GEMM_F16] = LT_F16};
-    return LT_CALL(gpu, create_layout, layout, types[type], (uint64_t)(m.transposed ? rows : columns),
+    return LT_CALL(gpu, create_layout, layout, types[type].lt_type, (uint64_t)(m.transposed ? rows : columns),
                    (uint64_t)(m.transposed ? columns : rows), m.leading) &&
            (g->batch == 1 || (LT_SET(gpu, set_layout, *layout, LT_BATCH_COUNT, int32_t, g->batch) &&
                               LT_SET(gpu, set_layout, *layout, LT_BATCH_STRIDE, int64_t, m.next)));
@@ -60,6 +66,15 @@ static GpuAddress product_address(const GemmCall *call, const GpuAddress *args) 
     return args[call->share != LT_DOES_ALL && args[GEMM_BEFORE] ? GEMM_BEFORE : GEMM_RESULT];
 }
 
+// The forward pass, where both are E4M3, may keep its running sums in the tensor cores' fewer bits.
+static bool describe_scales(Gpu *gpu, LtOperation o, const Gemm *g, const GpuAddress *args) {
+    bool is_forward = g->operand_types[GEMM_LEFT] == g->operand_types[GEMM_RIGHT];
+    return !args[GEMM_LEFT_SCALE] ||
+           (LT_SET(gpu, set_operation, o, LT_SCALE_A, GpuAddress, args[GEMM_RIGHT_SCALE]) &&
+            LT_SET(gpu, set_operation, o, LT_SCALE_B, GpuAddress, args[GEMM_LEFT_SCALE]) &&
+            LT_SET(gpu, set_operation, o, LT_FAST_SUMS, int8_t, is_forward));
+}
+
 static bool describe_operation(Gpu *gpu, GemmCall *call, const Gemm *g, const GpuAddress *args) {
     if (call->operation) gpu->lt.destroy_operation(call->operation);
     call->operation = NULL;
@@ -76,6 +91,7 @@ static bool describe_operation(Gpu *gpu, GemmCall *call, const Gemm *g, const Gp
            LT_SET(gpu, set_operation, o, LT_TRANSPOSE_B, int32_t,
                   g->operands[GEMM_LEFT].transposed ? LT_TRANSPOSED : 0) &&
            LT_SET(gpu, set_operation, o, LT_EPILOGUE, uint32_t, epilogue) &&
+           describe_scales(gpu, o, g, args) &&
            (!vector || LT_SET(gpu, set_operation, o, LT_BIAS_POINTER, GpuAddress, vector)) &&
            (!aux || (LT_SET(gpu, set_operation, o, LT_AUX_POINTER, GpuAddress, aux) &&
                      LT_SET(gpu, set_operation, o, LT_AUX_LEADING, int64_t, g->columns)));
@@ -84,7 +100,7 @@ static bool describe_operation(Gpu *gpu, GemmCall *call, const Gemm *g, const Gp
 // Of every matrix in the batch. The heuristic would otherwise assume 256 bytes.
 static GpuAddress alignment_of(GpuAddress address, const Gemm *g, GemmType type, struct GemmOperand m) {
     GpuAddress bits =
-        address | TENSOR_ALIGNMENT | (GpuAddress)(g->batch > 1 ? m.next * element_bytes(type) : 0);
+        address | TENSOR_ALIGNMENT | (GpuAddress)(g->batch > 1 ? m.next * types[type].bytes : 0);
     return bits & -bits;
 }
 
@@ -95,9 +111,9 @@ static bool describe_preference(Gpu *gpu, LtPreference p, const Gemm *g, const G
     return LT_SET(gpu, set_preference, p, LT_WORKSPACE_BYTES, uint64_t, GEMM_WORKSPACE_BYTES) &&
            LT_SET(gpu, set_preference, p, LT_REDUCTION_MASK, uint32_t, LT_REDUCE_IN_F32) &&
            LT_SET(gpu, set_preference, p, LT_ALIGNMENT_A, uint32_t,
-                  alignment_of(args[GEMM_RIGHT], g, g->operand_type, g->operands[GEMM_RIGHT])) &&
+                  alignment_of(args[GEMM_RIGHT], g, g->operand_types[GEMM_RIGHT], g->operands[GEMM_RIGHT])) &&
            LT_SET(gpu, set_preference, p, LT_ALIGNMENT_B, uint32_t,
-                  alignment_of(args[GEMM_LEFT], g, g->operand_type, g->operands[GEMM_LEFT])) &&
+                  alignment_of(args[GEMM_LEFT], g, g->operand_types[GEMM_LEFT], g->operands[GEMM_LEFT])) &&
            LT_SET(gpu, set_preference, p, LT_ALIGNMENT_C, uint32_t, result) &&
            LT_SET(gpu, set_preference, p, LT_ALIGNMENT_D, uint32_t, result);
 }
@@ -161,9 +177,10 @@ bool gemm_describe(Gpu *gpu, const Gemm *g, GemmCall *call) {
     gemm_release(gpu, call);
     LtLayout *m = call->layouts;
     return (gpu->lt_handle || open_library(gpu)) &&
-           describe_matrix(gpu, &m[LT_A], g, g->operand_type, g->depth, g->columns,
+           describe_matrix(gpu, &m[LT_A], g, g->operand_types[GEMM_RIGHT], g->depth, g->columns,
                            g->operands[GEMM_RIGHT]) &&
-           describe_matrix(gpu, &m[LT_B], g, g->operand_type, g->rows, g->depth, g->operands[GEMM_LEFT]) &&
+           describe_matrix(gpu, &m[LT_B], g, g->operand_types[GEMM_LEFT], g->rows, g->depth,
+                           g->operands[GEMM_LEFT]) &&
            describe_matrix(gpu, &m[LT_RESULT], g, g->result_type, g->rows, g->columns, result_matrix(g));
 }
 
@@ -189,9 +206,9 @@ static bool launch_blocks(Gpu *gpu, GpuFunction function, int64_t blocks, int64_
 static bool multiply_plainly(Gpu *gpu, const Gemm *g, GpuLaunch *launch, GpuFunction plain) {
     GpuAddress *args = launch->args, product = product_address(&launch->gemm, args);
     int64_t blocks = g->batch * ceil_div(g->rows, PLAIN_GEMM_TILE) * ceil_div(g->columns, PLAIN_GEMM_TILE);
-    return launch_blocks(
-        gpu, plain, blocks, (int64_t)PLAIN_GEMM_TILE * PLAIN_GEMM_TILE,
-        (void *[]){(void *)g, &args[GEMM_LEFT], &args[GEMM_RIGHT], &args[GEMM_ADDEND], &product});
+    return launch_blocks(gpu, plain, blocks, (int64_t)PLAIN_GEMM_TILE * PLAIN_GEMM_TILE,
+                         (void *[]){(void *)g, &args[GEMM_LEFT], &args[GEMM_RIGHT], &args[GEMM_LEFT_SCALE],
+                                    &args[GEMM_RIGHT_SCALE], &args[GEMM_ADDEND], &product});
 }
 
 static bool launch_epilogue(Gpu *gpu, const KernelInfo *kernel, const GpuLaunch *launch, int64_t packs,

@@ -243,6 +243,7 @@ static uint64_t converted(const Instr *in, uint64_t bits) {
         return real_bits(in->type, in->type.bits == 32 ? (float)exact : (double)exact);
     }
     double x = flushed(in, real_value(in->from, bits));
+    if (in->type.kind >= FP8_E4M3) return to_fp8(fp8_format(in->type.kind == FP8_E4M3 ? E4M3 : E5M2), x);
     x = HAS(in, rni)   ? nearbyint(x)
         : HAS(in, rzi) ? trunc(x)
         : HAS(in, rmi) ? floor(x)
@@ -257,7 +258,7 @@ static void convert(Warp *w, const Instr *in) {
     EACH_LANE(w, lane) {
         uint64_t first = converted(in, OPERAND(w, in, 1)[lane]);
         OPERAND(w, in, 0)
-        [lane] = in->type.pair ? first << 16 | converted(in, OPERAND(w, in, 2)[lane]) : first;
+        [lane] = in->type.pair ? first << in->type.bits | converted(in, OPERAND(w, in, 2)[lane]) : first;
     }
     set_rounding(in, false);
 }
@@ -302,6 +303,6 @@ const Opcode arithmetic_opcodes[] = {
     {"lg2", logarithm, BIT(ftz) | BIT(approx)},
     {"copysign", with_sign},
     {"mov", move},
-    {"cvt", convert, ROUNDING | BIT(rni) | BIT(rzi) | BIT(rmi) | BIT(rpi) | BIT(sat)},
+    {"cvt", convert, ROUNDING | BIT(rni) | BIT(rzi) | BIT(rmi) | BIT(rpi) | BIT(sat) | BIT(satfinite)},
     {0},
 };

@@ -11,7 +11,7 @@
 #define RULE(condition, ...) REQUIRE(condition, "cuBLASLt: " __VA_ARGS__)
 
 // Each descriptor is its attributes, by number.
-enum { MOST_ATTRIBUTES = 16, WORKSPACE_NEEDED = 1024, USABLE_ALGORITHMS = 3, KERNEL_BYTES = 128 << 20 };
+enum { MOST_ATTRIBUTES = 32, WORKSPACE_NEEDED = 1024, USABLE_ALGORITHMS = 3, KERNEL_BYTES = 128 << 20 };
 enum { BACKWARD_PLACE = 1 }; // that algorithm sums in another order, and so gives other bits
 enum { A, B, C, D, MATRICES };
 
@@ -49,8 +49,9 @@ static cublasStatus_t set_attribute(void *descriptor, const size_t *sizes, unsig
     RULE(attribute < MOST_ATTRIBUTES && sizes[attribute], "attribute %u is not simulated", attribute);
     RULE(bytes == sizes[attribute], "attribute %u takes %zu bytes, not %zu", attribute, sizes[attribute],
          bytes);
-    ((Attributes *)descriptor)->at[attribute] =
-        bytes == sizeof(int64_t) ? *(const int64_t *)value : *(const int32_t *)value;
+    ((Attributes *)descriptor)->at[attribute] = bytes == sizeof(int64_t) ? *(const int64_t *)value
+                                                : bytes == 1             ? *(const uint8_t *)value
+                                                                         : *(const int32_t *)value;
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -60,11 +61,17 @@ static cublasStatus_t destroy(void *descriptor) {
 }
 
 static DType type_of(const Problem *p, int matrix) {
-    int64_t type = LAYOUT(p, matrix, TYPE);
-    RULE(type == CUDA_R_32F || type == CUDA_R_16BF || type == CUDA_R_16F, "type %" PRId64 " is not simulated",
-         type);
-    return type == CUDA_R_32F ? F32 : type == CUDA_R_16BF ? BF16 : F16;
+    switch (LAYOUT(p, matrix, TYPE)) {
+    case CUDA_R_32F: return F32;
+    case CUDA_R_16BF: return BF16;
+    case CUDA_R_16F: return F16;
+    case CUDA_R_8F_E4M3: return E4M3;
+    case CUDA_R_8F_E5M2: return E5M2;
+    default: fatal("cuBLASLt: type %" PRId64 " is not simulated", LAYOUT(p, matrix, TYPE));
+    }
 }
+
+static bool is_fp8(const Problem *p) { return dtype_is_fp8(type_of(p, A)) || dtype_is_fp8(type_of(p, B)); }
 
 static bool is_transposed(const Problem *p, int matrix) {
     int64_t operation = matrix == A ? OPERATION(p, TRANSA) : matrix == B ? OPERATION(p, TRANSB) : CUBLAS_OP_N;
@@ -107,6 +114,32 @@ static void check_epilogue(const Problem *p) {
     RULE(LAYOUT(p, D, BATCH_COUNT) == 1, "a batch would share one aux matrix");
 }
 
+static void check_fp8(const Problem *p) {
+    RULE(sim_option("SM", 86) >= 89, "FP8 needs sm_89 or later");
+    RULE(dtype_is_fp8(type_of(p, A)) && dtype_is_fp8(type_of(p, B)) &&
+             (type_of(p, A) == E4M3 || type_of(p, B) == E4M3),
+         "in FP8, one of A and B is E4M3, and the other E4M3 or E5M2");
+    RULE(!dtype_is_fp8(type_of(p, D)) && type_of(p, C) == type_of(p, D),
+         "an FP8 product's C and D are both f32 or a half");
+    RULE(is_transposed(p, A) && !is_transposed(p, B), "FP8 takes only TN");
+    for (int m = A; m <= D; m++)
+        RULE((LAYOUT(p, m, ROWS) | LAYOUT(p, m, COLS) | LAYOUT(p, m, LD)) % 16 == 0,
+             "in FP8, each size and leading dimension must be a multiple of 16");
+    RULE(OPERATION(p, EPILOGUE) == CUBLASLT_EPILOGUE_DEFAULT ||
+             OPERATION(p, EPILOGUE) == CUBLASLT_EPILOGUE_BIAS,
+         "in FP8, only a bias is simulated as an epilogue");
+    RULE(!OPERATION(p, FAST_ACCUM) || (type_of(p, A) == E4M3 && type_of(p, B) == E4M3),
+         "fast accumulation would spoil a gradient");
+}
+
+static void check_wider_types(const Problem *p) {
+    RULE(type_of(p, A) == type_of(p, B) && type_of(p, C) == type_of(p, D),
+         "A and B must share a type, as must C and D");
+    RULE(type_of(p, D) == F32 || type_of(p, D) == type_of(p, A), "D must be f32, or have A's type");
+    RULE(!OPERATION(p, A_SCALE_POINTER) && !OPERATION(p, B_SCALE_POINTER) && !OPERATION(p, FAST_ACCUM),
+         "only FP8 takes scales and fast accumulation");
+}
+
 static Problem checked_problem(const void *operation, const void *const layouts[MATRICES]) {
     Problem problem = {*(const Attributes *)operation}, *p = &problem;
     for (int m = A; m <= D; m++) p->layouts[m] = *(const Attributes *)layouts[m];
@@ -117,9 +150,10 @@ static Problem checked_problem(const void *operation, const void *const layouts[
              "a leading dimension is less than the rows");
         RULE(LAYOUT(p, m, BATCH_COUNT) == LAYOUT(p, D, BATCH_COUNT), "the batch counts differ");
     }
-    RULE(type_of(p, A) == type_of(p, B) && type_of(p, C) == type_of(p, D),
-         "A and B must share a type, as must C and D");
-    RULE(type_of(p, D) == F32 || type_of(p, D) == type_of(p, A), "D must be f32, or have A's type");
+    if (is_fp8(p))
+        check_fp8(p);
+    else
+        check_wider_types(p);
     RULE(OPERATION(p, SCALE_TYPE) == CUDA_R_32F &&
              (OPERATION(p, COMPUTE_TYPE) == CUBLAS_COMPUTE_32F ||
               (OPERATION(p, COMPUTE_TYPE) == CUBLAS_COMPUTE_32F_FAST_TF32 && type_of(p, A) == F32)),
@@ -137,6 +171,7 @@ static uint32_t alignment_of(int64_t address) { return (uint32_t)((address | 256
 // The heuristic cares for the alignment of the bias and the aux, not for their addresses.
 static uint32_t fingerprint(Problem p) {
     OPERATION(&p, BIAS_POINTER) = OPERATION(&p, EPILOGUE_AUX_POINTER) = 0;
+    OPERATION(&p, A_SCALE_POINTER) = OPERATION(&p, B_SCALE_POINTER) = 0;
     uint64_t hash = 0;
     for (int i = 0; i < MOST_ATTRIBUTES; i++) {
         hash = hash_combine(hash, (uint64_t)p.operation.at[i]);
@@ -178,6 +213,12 @@ static float *read_operand(Arena *arena, const Product *g, int m, int64_t batch)
     return values;
 }
 
+// It is read on the device, when the product runs.
+static float read_scale(int64_t address) {
+    return address ? *(const float *)access_global(with_provenance((uint64_t)address), sizeof(float), READ, 0)
+                   : 1;
+}
+
 static double gelu(double x) { return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }
 
 // As thread 1, so that writing over what thread 0 read, A or B, is a race.
@@ -208,14 +249,16 @@ static void multiply_one(const Product *g, int64_t batch) {
     const float *a = read_operand(&arena, g, A, batch), *b = read_operand(&arena, g, B, batch),
                 *c = g->beta != 0 ? read_operand(&arena, g, C, batch) : NULL;
     const float *bias = has(p, CUBLASLT_EPILOGUE_BIAS)
-                            ? read_matrix(&arena, with_provenance((uint64_t)OPERATION(p, BIAS_POINTER)), type,
-                                          rows, 1, rows, false)
+                            ? read_matrix(&arena, with_provenance((uint64_t)OPERATION(p, BIAS_POINTER)),
+                                          is_fp8(p) && type == F32 ? BF16 : type, rows, 1, rows, false)
                             : NULL;
     const float *saved = has(p, CUBLASLT_EPILOGUE_DGELU)
                              ? read_matrix(&arena, aux, type, rows, columns, aux_leading, false)
                              : NULL;
     if (sums(p, A)) write_sums(p, a, rows);
     if (sums(p, B)) write_sums(p, b, columns);
+    float factor =
+        g->alpha * read_scale(OPERATION(p, A_SCALE_POINTER)) * read_scale(OPERATION(p, B_SCALE_POINTER));
     int writer = g->matrices[C] != g->matrices[D] || !c; // C may be D
     for (int64_t j = 0; j < columns; j++)
         for (int64_t i = 0; i < rows; i++) {
@@ -224,7 +267,7 @@ static void multiply_one(const Product *g, int64_t batch) {
                 int64_t k = g->place == BACKWARD_PLACE ? depth - 1 - step : step;
                 sum += a[i * depth + k] * b[j * depth + k];
             }
-            double x = g->alpha * sum + (c ? g->beta * c[i * columns + j] : 0) + (bias ? bias[i] : 0);
+            double x = factor * sum + (c ? g->beta * c[i * columns + j] : 0) + (bias ? bias[i] : 0);
             if (has(p, CUBLASLT_EPILOGUE_GELU_AUX)) write_element(aux, type, j * aux_leading + i, x, 2);
             if (has(p, CUBLASLT_EPILOGUE_GELU)) x = gelu(x);
             if (has(p, CUBLASLT_EPILOGUE_RELU)) x = fmax(x, 0); // which loses a NaN, as the real one may
@@ -305,7 +348,10 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
                                                   [CUBLASLT_MATMUL_DESC_EPILOGUE] = 4,
                                                   [CUBLASLT_MATMUL_DESC_BIAS_POINTER] = 8,
                                                   [CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER] = 8,
-                                                  [CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD] = 8};
+                                                  [CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD] = 8,
+                                                  [CUBLASLT_MATMUL_DESC_A_SCALE_POINTER] = 8,
+                                                  [CUBLASLT_MATMUL_DESC_B_SCALE_POINTER] = 8,
+                                                  [CUBLASLT_MATMUL_DESC_FAST_ACCUM] = 1};
     return set_attribute(operation, sizes, attribute, value, bytes);
 }
 
@@ -399,6 +445,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                            : 0;
         RULE(alignment_of((int64_t)g.matrices[m] | step) >= algorithm.alignments[m],
              "%c is less aligned than the heuristic assumed", "ABCD"[m]);
+        RULE(!is_fp8(p) || g.matrices[m] % 16 == 0, "in FP8, each matrix must be aligned to 16 bytes");
     }
     RULE(alignment_of(OPERATION(p, BIAS_POINTER)) >= algorithm.alignments[MATRICES] &&
              alignment_of(OPERATION(p, EPILOGUE_AUX_POINTER)) >= algorithm.alignments[MATRICES + 1],

@@ -73,6 +73,8 @@ static uint64_t number(Parser *p) {
 static Type type_named(const char *name) {
     static const char *const kinds[] = {[BITS] = ".b", ".u", ".s", ".f", ".bf"};
     if (!strcmp(name, ".pred")) return (Type){PREDICATE, 1};
+    if (!strcmp(name, ".e4m3x2")) return (Type){FP8_E4M3, 8, true};
+    if (!strcmp(name, ".e5m2x2")) return (Type){FP8_E5M2, 8, true};
     for (TypeKind kind = BITS; kind <= BFLOAT; kind++) {
         char *end;
         if (!starts_with(name, kinds[kind]) || !isdigit((unsigned char)name[strlen(kinds[kind])])) continue;

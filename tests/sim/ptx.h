@@ -6,7 +6,7 @@
 
 enum { LANES = 32, MOST_OPERANDS = 16, MOST_PARAM_BYTES = 4096 };
 
-typedef enum { UNTYPED, BITS, UNSIGNED, SIGNED, FLOAT, BFLOAT, PREDICATE } TypeKind;
+typedef enum { UNTYPED, BITS, UNSIGNED, SIGNED, FLOAT, BFLOAT, PREDICATE, FP8_E4M3, FP8_E5M2 } TypeKind;
 
 typedef struct {
     TypeKind kind;
@@ -17,7 +17,7 @@ typedef struct {
 // X(name): the modifiers that are simulated. Any other makes an instruction unknown.
 // clang-format off
 #define MODIFIERS(X) \
-    X(rn) X(rz) X(rm) X(rp) X(rni) X(rzi) X(rmi) X(rpi) X(ftz) X(sat) X(approx) X(full) \
+    X(rn) X(rz) X(rm) X(rp) X(rni) X(rzi) X(rmi) X(rpi) X(ftz) X(sat) X(satfinite) X(approx) X(full) \
     X(lo) X(hi) X(wide) X(eq) X(ne) X(lt) X(le) X(gt) X(ge) X(equ) X(neu) X(ltu) \
     X(leu) X(gtu) X(geu) X(num) X(nan) X(global) X(shared) X(local) X(param) X(nc) X(to) X(v2) \
     X(v4) X(cc) X(uni) X(shiftamt) X(l) X(r) X(wrap) X(clamp) X(NaN) X(sync) X(aligned) X(bfly) \

@@ -17,6 +17,14 @@ INLINE vf32 polynomial(vf32 x, const float *coefficients, int count) {
 
 INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vu32)size | ((vu32)x & 0x80000000)); }
 
+INLINE vf32 binade_f32(vf32 x) { return (vf32)((vu32)x & 0x7f800000); }
+
+// From 2^23 on, every float is whole.
+INLINE vf32 nearest_f32(vf32 x) {
+    vf32 size = abs_f32(x);
+    return with_sign_of(where_f32(size < 0x1p23f, size + 0x1p23f - 0x1p23f, size), x);
+}
+
 // Adding this leaves a small number's nearest integer in the low bits of the sum.
 #define ROUNDER 0x1.8p23f
 // ln 2 in two parts, the first short enough for its multiples to be exact.

@@ -54,6 +54,8 @@ INLINE bool logical_not_bool(bool x) { return !x; }
 INLINE float div_f32(float x, float y) { return x / y; }
 INLINE float abs_f32(float x) { return fabsf(x); }
 INLINE float sqrt_f32(float x) { return sqrtf(x); }
+INLINE float nearest_f32(float x) { return rintf(x); }
+INLINE float binade_f32(float x) { return __int_as_float(__float_as_int(x) & 0x7f800000); }
 INLINE float exp_f32(float x) { return expf(x); }
 INLINE float log_f32(float x) { return logf(x); }
 INLINE float log1p_f32(float x) { return log1pf(x); }
