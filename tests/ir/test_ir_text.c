@@ -64,6 +64,10 @@ static void every_dump_of_every_model_reads_back(void **state) {
     seen |= round_trip((EngineOptions){SOURCE_FOLDER "/models/gpt-mini.json", .target = "cuda:sm_90",
                                        .how = {.quantize = "q4_0"}},
                        (Request){.window = 1, .batch = 2, .samples = true, .penalises = true});
+    for (int sm = 80; sm <= 90; sm += 10)
+        seen |= round_trip((EngineOptions){SOURCE_FOLDER "/models/mlp.json",
+                                           .target = FORMAT("cuda:sm_%d", sm), .how = {.autocast = "fp8"}},
+                           (Request){GOAL_TRAIN});
     for (int i = 0; pass_names[i]; i++) assert_true(seen & 1U << i);
     Strings cases = find_sources("tests/golden/cases/ops-*/model.json");
     for (int i = 0; i < cases.count; i++)
