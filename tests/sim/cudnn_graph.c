@@ -91,7 +91,7 @@ typedef struct {
 } Index;
 
 static Index index_of(const GraphTensor *t, int64_t number) {
-    Index index = {0};
+    Index index;
     for (int axis = RANK - 1; axis >= 0; number /= t->dims[axis--]) index.at[axis] = number % t->dims[axis];
     return index;
 }
@@ -119,7 +119,8 @@ static void run_pointwise(const GraphOperation *o, const Value *in, Value y) {
     for (int64_t n = 0; n < element_count(y.tensor); n++) {
         Index index = index_of(y.tensor, n);
         float x[MOST_OPERANDS] = {0};
-        for (int i = 0; i < o->count; i++) x[i] = in[i].values[offset_of(in[i].tensor, index, y.tensor)];
+        for (int i = 0; i < o->count && i < MOST_OPERANDS; i++)
+            x[i] = in[i].values[offset_of(in[i].tensor, index, y.tensor)];
         int64_t position = o->axis >= 0 && o->axis < RANK ? index.at[o->axis] : 0;
         y.values[offset_of(y.tensor, index, y.tensor)] = apply(o->mode, x, position);
     }
