@@ -156,9 +156,16 @@ static Siblings find_siblings(const Joiner *j, const Node *first) {
     return s;
 }
 
+// Gathered weights must be copied together in every step, which only many rows pay for.
+static bool is_worth_joining(const Siblings *s) {
+    const Layer *last = &s->layers[s->count - 1];
+    bool is_gathered = beneath_views(last->product->in[1])->op != &op_convert;
+    return s->count > 1 && (!is_gathered || last->product->shape.dims[0] >= last->start + last->width);
+}
+
 static void join_forward(Joiner *j, const Node *first) {
     Siblings found = find_siblings(j, first);
-    if (found.count < 2) return;
+    if (!is_worth_joining(&found)) return;
     const Siblings *s = arena_copy(&j->r.scratch, &found, sizeof found);
     for (const Layer *layer = s->layers; layer < s->layers + s->count; layer++) {
         const Node *output =
@@ -276,12 +283,21 @@ static bool has_gradients_at(const Joiner *j, const Siblings *s, const Node *rea
     return has;
 }
 
-// A product that is added to something does that as its epilogue, which a share of one could not.
+static bool is_sent(const Joiner *j, const Node *node) {
+    Nodes readers = readers_of(&j->readers, node);
+    for (int i = 0; i < readers.count; i++) {
+        OpKind kind = readers.items[i]->op->kind;
+        if (kind == KIND_COLLECTIVE || (kind == KIND_VIEW && is_sent(j, readers.items[i]))) return true;
+    }
+    return false;
+}
+
+// A product can be added to something as its epilogue, and sent from where it lies. A part of one cannot.
 static bool can_join_weight_gradients(const Joiner *j, const Siblings *s) {
     const Layer *first = &s->layers[0];
     for (const Layer *layer = first; layer < first + s->count; layer++) {
         const Node *product = layer->weight_gradient;
-        if (!product || sum_around(j, product) != product) return false;
+        if (!product || sum_around(j, product) != product || is_sent(j, product)) return false;
         int side = gradient_side(layer);
         if (side != gradient_side(first) || product->in[1 - side] != first->weight_gradient->in[1 - side])
             return false;

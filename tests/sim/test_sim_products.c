@@ -59,6 +59,11 @@ static void layers_stay_apart_where_joining_would_cost(void **state) {
     assert_int_equal(occurrences(launches(""), "cuBLASLt  "), 3);
     // Without a narrow copy of the weights, joining them would make one.
     assert_int_equal(occurrences(shell(0, "tpcc inspect model.json --launches"), "cuBLASLt  "), 6);
+    const char *model = "\"$SOURCE/models/llama-135m.json\" -D L=1 -D V=64 -D B=2 --fsdp 2 --autocast bf16";
+    const char *few_rows = shell(0, "tpcc inspect %s --target cuda:sm_90 -D T=1024 --launches", model);
+    expect_contains(few_rows, "matmul [1024, 960, 576]");
+    assert_null(strstr(few_rows, "matmul [960, 576, 1024]"));
+    assert_null(strstr(few_rows, "matmul [1024, 3072, 576]"));
     expect_agreement(small_model("x:13,9 gate:23,9 up:23,9", GATED), in_f16);
     assert_int_equal(occurrences(launches(""), "cuBLASLt  "), 6);
 }
