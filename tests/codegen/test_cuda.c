@@ -27,7 +27,7 @@ static void expect_cubins(const char *model, int sm, const char *flags) {
         for (int k = 0; k < program->kernels.count; k++) {
             const KernelInfo *kernel = &program->kernels.items[k];
             const char *section = FORMAT(".text.%s", kernel->symbol);
-            if (is_gemm(kernel)) continue;
+            if (!kernel->cuda.block_threads) continue;
             if (kernel->cuda.spilled_bytes || kernel->cuda.registers < 1)
                 fail_test(FORMAT("%s %s on sm_%d spills in %s", model, flags, sm, kernel->summary));
             assert_non_null(memmem(program->image.data, program->image.length, section, strlen(section) + 1));
@@ -76,6 +76,7 @@ static void the_model_compiles_without_spills(void **state) {
     // The others' whole steps are as short as a few dozen launches.
     if (takes_sequences && !strstr(name, "mini"))
         assert_true(worst_idle_share(model, "--autocast bf16 -D B=16 -D T=1024") < 0.01);
+    if (strstr(name, "llama-135m")) expect_cubins(model, 90, "--autocast fp8 -D B=16 -D T=1024");
     if (strstr(name, "retnet")) expect_cubins(model, 90, "--autocast f16 --param-dtype bf16 -D distill=1");
 }
 
@@ -91,10 +92,17 @@ static void gpt2_keeps_to_its_launches_and_traffic(void **state) {
     const double stream = 16 * 1024 * 768, logits = 16 * 1024 * 50257.0, parameters = 124439808;
     const double count = (25 * 12 + 25 * 16 + 12) * stream + 6 * logits + 34 * parameters;
     const char *plan = inspect_gpt2("--json");
-    assert_in_range(json_figure(plan, "launches"), 1, 420);
-    assert_in_range(json_figure(plan, "other_traffic_bytes"), 0.9 * count, 1.2 * count);
+    assert_in_range(json_figure(plan, "launches"), 1, 280);
+    assert_in_range(json_figure(plan, "other_traffic_bytes"), 0.9 * count, 1.05 * count);
     // Each layer saves 36 bytes for an element of the stream, and the logits' gradient overwrites them.
     assert_true(json_figure(plan, "arena_bytes") < 1.1 * (12 * 36 * stream + 2 * logits));
+}
+
+static void llama_keeps_to_its_launches(void **state) {
+    const char *plan =
+        shell(0, "tpcc inspect \"$SOURCE/models/llama-135m.json\" --target cuda:sm_90 --autocast bf16 "
+                 "-D B=16 -D T=1024 --json");
+    assert_in_range(json_figure(plan, "launches"), 1, 850);
 }
 
 static void inspect_lists_each_launch(void **state) {
@@ -170,6 +178,7 @@ int main(int count, char **words) {
     }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gpt2_keeps_to_its_launches_and_traffic),
+        cmocka_unit_test(llama_keeps_to_its_launches),
         cmocka_unit_test(every_family_compiles_without_spills),
         cmocka_unit_test(inspect_lists_each_launch),
         cmocka_unit_test(the_modelled_time_counts_small_grids_and_serial_chains),
