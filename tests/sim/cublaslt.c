@@ -115,7 +115,7 @@ static void check_epilogue(const Problem *p) {
 }
 
 static void check_fp8(const Problem *p) {
-    RULE(sim_option("SM", 86) >= 89, "FP8 needs sm_89 or later");
+    RULE(card_sm() >= 89, "FP8 needs sm_89 or later");
     RULE(dtype_is_fp8(type_of(p, A)) && dtype_is_fp8(type_of(p, B)) &&
              (type_of(p, A) == E4M3 || type_of(p, B) == E4M3),
          "in FP8, one of A and B is E4M3, and the other E4M3 or E5M2");

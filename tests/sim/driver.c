@@ -19,7 +19,7 @@ static _Atomic int64_t library_bytes;
 int current_device;
 static _Thread_local bool has_context;
 
-static int card_sm(void) { return (int)sim_option("SM", 90); }
+int card_sm(void) { return (int)sim_option("SM", 90); }
 static int64_t card_bytes(void) { return sim_option("MEMORY", INT64_C(80) << 30); }
 
 static int64_t free_bytes(void) { return card_bytes() - memory_in_use() - library_bytes; }

@@ -23,6 +23,7 @@ void enter_call(const char *name);
 void enter_call_outside_capture(const char *name);
 
 extern int current_device;
+int card_sm(void);
 
 // What TPCC_SIM_STALL chooses from.
 typedef enum {

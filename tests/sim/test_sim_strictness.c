@@ -288,11 +288,59 @@ static void cublaslt_rules_are_enforced(void **state) {
     for (lt_bug = 0; lt_bug < LT_BUGS; lt_bug++) expect_caught(multiply, messages[lt_bug]);
 }
 
+typedef enum {
+    OLD_CARD,
+    BOTH_E5M2,
+    NOT_TN,
+    ODD_DEPTH,
+    WIDE_FLAG,
+    FAST_GRADIENT,
+    UNWRITTEN_SCALE,
+    FP8_BUGS
+} Fp8Bug;
+static Fp8Bug fp8_bug;
+
+// A gradient in E5M2 times a weight in E4M3, all 16 by 16.
+static void multiply_fp8(bool bug) {
+#define PLANTED(which) (bug && fp8_bug == (which))
+    cublasLtHandle_t handle;
+    cublasLtMatmulDesc_t operation;
+    cublasLtMatrixLayout_t a, b, d;
+    cublasLtMatmulPreference_t preference;
+    cublasLtMatmulHeuristicResult_t result;
+    CUdeviceptr scale = PLANTED(UNWRITTEN_SCALE) ? y : x;
+    uint64_t depth = PLANTED(ODD_DEPTH) ? 8 : 16;
+    int count;
+    if (PLANTED(OLD_CARD)) setenv("TPCC_SIM_SM", "86", 1);
+    cublasLtCreate(&handle);
+    cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    cublasLtMatrixLayoutCreate(&a, PLANTED(BOTH_E5M2) ? CUDA_R_8F_E5M2 : CUDA_R_8F_E4M3, depth, 16, 16);
+    cublasLtMatrixLayoutCreate(&b, CUDA_R_8F_E5M2, depth, 16, 16);
+    cublasLtMatrixLayoutCreate(&d, CUDA_R_32F, 16, 16, 16);
+    cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA,
+                                   &(int32_t){PLANTED(NOT_TN) ? CUBLAS_OP_N : CUBLAS_OP_T}, 4);
+    cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, &scale, 8);
+    cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+                                   &(int32_t){PLANTED(FAST_GRADIENT)}, PLANTED(WIDE_FLAG) ? 4 : 1);
+    cublasLtMatmulPreferenceCreate(&preference);
+    cublasLtMatmulAlgoGetHeuristic(handle, operation, a, b, d, d, preference, 1, &result, &count);
+    cublasLtMatmul(handle, operation, &(float){1}, as_pointer(x), a, as_pointer(x), b, &(float){0},
+                   as_pointer(y), d, as_pointer(y), d, &result.algo, NULL, 0, stream);
+}
+
+static void fp8_rules_are_enforced(void **state) {
+    static const char *const messages[FP8_BUGS] = {
+        "needs sm_89",          "one of A and B is E4M3", "only TN",
+        "a multiple of 16",     "takes 1 bytes",          "would spoil a gradient",
+        "an uninitialised read"};
+    for (fp8_bug = 0; fp8_bug < FP8_BUGS; fp8_bug++) expect_caught(multiply_fp8, messages[fp8_bug]);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(bugs_in_kernels_are_fatal),   cmocka_unit_test(bad_launches_are_fatal),
         cmocka_unit_test(unordered_work_is_fatal),     cmocka_unit_test(illegal_captures_are_fatal),
-        cmocka_unit_test(cublaslt_rules_are_enforced),
+        cmocka_unit_test(cublaslt_rules_are_enforced), cmocka_unit_test(fp8_rules_are_enforced),
     };
     return RUN_TESTS(tests);
 }
