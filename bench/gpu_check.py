@@ -29,7 +29,12 @@ def all_steps() -> dict[str, Step]:
         steps[f"Conformance, autocast {autocast}"] = partial(correctness.conformance, autocast=autocast)
     steps["Gradients against the processor"] = correctness.gradients
     steps["Decoding against the processor"] = correctness.decoding
+    steps["FP8 against the processor"] = correctness.fp8
     steps["Repeatability"] = correctness.repeatability
+    for workload in speed.GOALS:
+        for way in speed.WAYS:
+            steps[f"tpcc in {way}, {workload}"] = partial(speed.training, workload=workload, way=way)
+        steps[f"tpcc's kernels, {workload}"] = partial(speed.kernels, workload=workload)
     measures = {
         "training step": speed.training,
         "kernels": speed.kernels,
@@ -41,6 +46,10 @@ def all_steps() -> dict[str, Step]:
             steps[f"tpcc's {title}, {workload}"] = partial(measure, workload=workload)
     for tool in ("memcheck", "racecheck", "synccheck"):
         steps[f"compute-sanitizer {tool}"] = partial(correctness.sanitizer, tool=tool)
+    for workload in speed.GOALS:
+        steps[f"Peer torch.compile, {workload}"] = partial(
+            speed.peer, name="torch.compile", workload=workload
+        )
     for peer in speed.PEERS:
         for workload in speed.WORKLOADS:
             steps[f"Peer {peer}, {workload}"] = partial(speed.peer, name=peer, workload=workload)

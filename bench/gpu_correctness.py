@@ -25,6 +25,8 @@ from gpu_session import (
 GOLDEN = ROOT / "tests" / "golden"
 # Relative L2 error of the worst gradient, against f32 on the processor.
 TOLERANCES = {"none": 1e-4, "f16": 1e-2, "bf16": 5e-2}
+# The same, against FP8 on the processor. Any other rounding tips some elements to their next FP8 value.
+FP8_TOLERANCE = 0.15
 # Absolute error of a decoded token's log-probability.
 DECODING_TOLERANCES = {"none": 1e-4, "bf16": 5e-2}
 
@@ -37,6 +39,7 @@ def small_model(name: str, head_size: int) -> Model:
 
 def machine(session: Session) -> str:
     plan = session.figures("inspect", ROOT / "models" / "mlp.json", "--target", "cuda")
+    session.target = plan["target"]
     query = ["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader"]
     return f"Target {plan['target']}. " + (session.run(*query).stdout if shutil.which(query[0]) else "")
 
@@ -58,6 +61,14 @@ def conformance(session: Session, autocast: str) -> str:
     return f"{len(cases)} cases match PyTorch in float64."
 
 
+def worst_error(got: Any, want: Any, tolerance: float, what: str) -> float:
+    errors = {key: math.dist(got[key], values) / math.hypot(*values) for key, values in want.items()}
+    for key, error in errors.items():
+        if not error <= tolerance:
+            raise Failed(f"{what}: {key} is off by {error:.1e}")
+    return max(errors.values())
+
+
 def gradient_errors(session: Session, name: str, head_size: int) -> str:
     model = small_model(name, head_size)
     text = write_text(model, 1, session.scratch / f"{name}-{head_size}.bin")
@@ -67,14 +78,8 @@ def gradient_errors(session: Session, name: str, head_size: int) -> str:
     want, worst = read_gradients(out), []
     for autocast, tolerance in TOLERANCES.items():
         session.tpcc(*command, "--target", "cuda", "--autocast", autocast)
-        got = read_gradients(out)
-        errors = {key: math.dist(got[key], values) / math.hypot(*values) for key, values in want.items()}
-        for key, error in errors.items():
-            if not error <= tolerance:
-                raise Failed(
-                    f"{name}, heads of {head_size}, autocast {autocast}: {key} is off by {error:.1e}"
-                )
-        worst.append(f"{max(errors.values()):.1e}")
+        what = f"{name}, heads of {head_size}, autocast {autocast}"
+        worst.append(f"{worst_error(read_gradients(out), want, tolerance, what):.1e}")
     return f"| {name} | {head_size} | {' | '.join(worst)} |"
 
 
@@ -83,6 +88,20 @@ def gradients(session: Session) -> str:
     rows = in_parallel([partial(gradient_errors, session, *model) for model in models])
     heading = ["| one layer of | head size | f32 | f16 | bf16 |", "| --- " * 5 + "|"]
     return "\n".join(["The worst gradient's error, on real text.\n", *heading, *rows])
+
+
+def fp8(session: Session) -> str:
+    session.need_fp8()
+    model = small_model("llama-135m", 64)
+    text = write_text(model, 1, session.scratch / "fp8.bin")
+    found = {}
+    for target in ("cpu", "cuda"):
+        out = session.scratch / f"fp8-{target}.safetensors"
+        how = ["--target", target, "--autocast", "fp8"]
+        session.tpcc("run", *model.arguments, *how, "--inputs", text, "--grads", "-o", out)
+        found[target] = read_gradients(out)
+    error = worst_error(found["cuda"], found["cpu"], FP8_TOLERANCE, "FP8")
+    return f"One layer of Llama: the worst gradient is {error:.1e} from the processor's emulation."
 
 
 def errors_while_alike(got: Any, want: Any) -> list[float]:

@@ -17,6 +17,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 REHEARSING = "TPCC_SIM" in os.environ
+FIRST_SM_WITH_FP8 = 89
 # Any other warning may mean that something ran on a slower path than the one to be checked.
 HARMLESS_WARNINGS = ("the model is untrained",)
 
@@ -75,7 +76,8 @@ class Session:
     scratch: Path
     deadline: float
     batch: int
-    step_ms: dict[str, float] = field(default_factory=dict)  # tpcc's, by workload
+    step_ms: dict[str, dict[str, float]] = field(default_factory=dict)  # tpcc's, by workload and way
+    target: str = ""
 
     def run(
         self, *command: object, limit: float = 120, environment: dict[str, str] | None = None
@@ -115,6 +117,10 @@ class Session:
         if warnings:
             raise Failed(f"`{' '.join(done.args)}` fell back, or warned:" + quote("\n".join(warnings)))
         return done
+
+    def need_fp8(self) -> None:
+        if int(self.target.removeprefix("cuda:sm_")) < FIRST_SM_WITH_FP8:
+            raise Skipped(f"{self.target} has no FP8")
 
     def figures(self, *arguments: object) -> Any:
         return json.loads(self.tpcc(*arguments, "--json").stdout)

@@ -1,4 +1,4 @@
-"""The steps of scripts/gpu-check that time tpcc, and then its peers, under bf16 autocast."""
+"""The steps of scripts/gpu-check that time tpcc, and then its peers, under autocast."""
 
 import json
 import re
@@ -15,32 +15,49 @@ WORKLOADS = {
     "llama-135m": Model("llama-135m", {}),
     "a Llama with heads of 128": Model("llama-135m", {"D": 1024, "H": 8, "KV": 2, "F": 2816, "L": 8}),
 }
+QWEN = {"V": 151936, "KV": 2, "theta": 1_000_000, "qkv_bias": 1}
+# With the tokens a second that llmq publishes for an H100 in bf16.
+GOALS = {
+    "Qwen2.5-0.5B's shape": (Model("llama-135m", QWEN | {"D": 896, "H": 14, "F": 4864, "L": 24}), 149_000),
+    "Qwen2.5-1.5B's shape": (Model("llama-135m", QWEN | {"D": 1536, "H": 12, "F": 8960, "L": 28}), 59_000),
+}
+HALF_BATCH = "Qwen2.5-1.5B's shape"  # or PyTorch would not fit in 80 GB
+# How tpcc is timed. Its peers always run in bf16, with PyTorch's default attention, whose bits may vary.
+WAYS = {
+    "bf16": ["--autocast", "bf16"],
+    "bf16 with --attention fastest": ["--autocast", "bf16", "--attention", "fastest"],
+    "FP8": ["--autocast", "fp8"],
+}
 PEERS = ("eager", "torch.compile")
-HOW = ["--target", "cuda", "--autocast", "bf16"]
+HOW = ["--target", "cuda", *WAYS["bf16"]]
 STEPS = 2 if REHEARSING else 30
 
 
 def model_of(session: Session, workload: str) -> Model:
-    full = WORKLOADS[workload]
+    full = WORKLOADS.get(workload) or GOALS[workload][0]
     if not REHEARSING:
-        return Model(full.name, full.dims | {"B": session.batch, "T": 1024})
+        batch = max(session.batch // 2, 1) if workload == HALF_BATCH else session.batch
+        return Model(full.name, full.dims | {"B": batch, "T": 1024})
     dims = full.source["dims"]
     tiny = {"B": 1, "T": 16, "L": 1, "V": 131, "D": dims["D"] // dims["H"], "H": 1, "F": 64}
-    return Model(full.name, tiny | ({"KV": 1} if "KV" in dims else {"P": 16}))
+    return Model(full.name, full.dims | tiny | ({"KV": 1} if "KV" in dims else {"P": 16}))
 
 
-def training(session: Session, workload: str) -> str:
-    model = model_of(session, workload)
+def training(session: Session, workload: str, way: str = "bf16") -> str:
+    model, how = model_of(session, workload), ["--target", "cuda", *WAYS[way]]
+    if way == "FP8":
+        session.need_fp8()
     start = time.monotonic()
-    plan = session.figures("inspect", *model.arguments, *HOW)
+    plan = session.figures("inspect", *model.arguments, *how)
     compile_seconds = time.monotonic() - start
-    step_ms = session.figures("bench", *model.arguments, *HOW, "--steps", STEPS)["step_ms"]
-    session.step_ms[workload] = step_ms
+    step_ms = session.figures("bench", *model.arguments, *how, "--steps", STEPS)["step_ms"]
+    session.step_ms.setdefault(workload, {})[way] = step_ms
+    goal = f" llmq publishes {GOALS[workload][1]:,} tokens/s in bf16." if workload in GOALS else ""
     batch, length = model.dims["B"], model.dims["T"]
     return (
         f"B = {batch}, T = {length}, random ids: **{step_ms:.4g} ms a step**, or "
         f"{1e3 * batch * length / step_ms:,.0f} tokens/s. It is {plan['launches']} launches, modelled at "
-        f"{plan['modelled_h100_ms']:.3g} ms on an H100, and compiled in {compile_seconds:.1f} s."
+        f"{plan['modelled_h100_ms']:.3g} ms on an H100, and compiled in {compile_seconds:.1f} s.{goal}"
     )
 
 
@@ -54,13 +71,11 @@ def kernels(session: Session, workload: str) -> str:
     return "\n".join(["| ms | launches | GFLOP/s | GB/s | kernel |", "| --- " * 5 + "|", *rows])
 
 
-def train(session: Session, model: Model, data: Path, *flags: object) -> tuple[list[float], str]:
+def train(session: Session, model: list[object], data: Path, *flags: object) -> tuple[list[float], str]:
     """Returns the losses, and what the run said. Its weights are left beside the data."""
     log, run = data.with_name("log.jsonl"), data.with_name("run")
     shutil.rmtree(run, ignore_errors=True)
-    said = session.tpcc(
-        "train", *model.arguments, *HOW, "--data", data, *flags, "--log", log, "-o", run
-    ).stderr
+    said = session.tpcc("train", *model, *HOW, "--data", data, *flags, "--log", log, "-o", run).stderr
     return [json.loads(line)["loss"] for line in log.read_text().splitlines()], said
 
 
@@ -68,7 +83,7 @@ def training_on_text(session: Session, workload: str) -> str:
     """Common words make the embedding's gradient slower than random ids do."""
     model = model_of(session, workload)
     text = write_text(model, 1 if REHEARSING else STEPS, session.scratch / "text.bin")
-    losses, said = train(session, model, text, "--steps", STEPS)
+    losses, said = train(session, model.arguments, text, "--steps", STEPS)
     if not losses[-1] < losses[0]:
         raise Failed(f"the loss did not fall: {losses}")
     rates = re.findall(r"([\d,]+) tokens/s", said)  # the first is of the first step alone
@@ -97,7 +112,9 @@ def folder_for_peers(session: Session, workload: str) -> Path:
         folder.mkdir(exist_ok=True)
         save_file(random_batch(Workload(model.name, model.dims)), folder / "batch.safetensors")
         (folder / "model.json").write_text(json.dumps(model.source))
-        [loss], _ = train(session, model, folder / "batch.safetensors", "--steps", 1, "--lr", 0)
+        still = folder / "still.json"  # SGD has no state to save
+        still.write_text(json.dumps(model.source | {"train": {"optimizer": "sgd", "lr": 0}}))
+        [loss], _ = train(session, [still], folder / "batch.safetensors", "--steps", 1)
         (folder / "run" / "model.safetensors").rename(folder / "weights.safetensors")
         shutil.rmtree(folder / "run")
         (folder / "loss.json").write_text(json.dumps(loss))
@@ -120,8 +137,10 @@ def peer(session: Session, name: str, workload: str) -> str:
     loss = json.loads((folder / "loss.json").read_text())
     if not abs(found["first_loss"] - loss) < 0.02 * loss:
         raise Failed(f"its first loss is {found['first_loss']}, but tpcc's is {loss}")
+    ratios = [
+        f"{found['step_ms'] / own:.2f}× as fast in {way}" for way, own in session.step_ms[workload].items()
+    ]
     return (
-        f"PyTorch {found['version']}: {found['step_ms']:.4g} ms a step, so **tpcc is "
-        f"{found['step_ms'] / session.step_ms[workload]:.2f}× as fast**. "
-        f"Its first step took {found['first_step_s']:.1f} s."
+        f"PyTorch {found['version']}: {found['step_ms']:.4g} ms a step in bf16, so "
+        f"**tpcc is {', '.join(ratios)}**. Its first step took {found['first_step_s']:.1f} s."
     )

@@ -33,7 +33,7 @@ def run(*command, **variables):
 class Order(unittest.TestCase):
     def test_all_of_tpcc_is_timed_before_any_peer(self):
         titles = list(gpu_check.all_steps())
-        ours = [place for place, title in enumerate(titles) if title.startswith("tpcc's")]
+        ours = [place for place, title in enumerate(titles) if title.startswith("tpcc")]
         theirs = [place for place, title in enumerate(titles) if title.startswith("Peer")]
         self.assertLess(max(ours), min(theirs))
 
@@ -67,6 +67,13 @@ class Rehearsal(unittest.TestCase):
             self.assertIn(f"{title}, a Llama with heads of 128: passed", report)
         self.assertIn("Decoding against the processor: passed", report)
         self.assertRegex(report, r"attention.*\b128\b")
+
+    def test_qwens_shapes_are_timed_in_bf16_and_fp8(self):
+        report = self.expect(0, self.command("FP8 against|tpcc in (bf16|FP8), Qwen2.5-0"))
+        self.assertIn("FP8 against the processor: passed", report)
+        for way in ("bf16", "FP8"):
+            self.assertIn(f"tpcc in {way}, Qwen2.5-0.5B's shape: passed", report)
+        self.assertIn("cuda:sm_86 has no FP8", self.expect(0, self.command("FP8"), TPCC_SIM_SM="86"))
 
     def test_any_fallback_fails(self):
         for variable, value, warning in [
