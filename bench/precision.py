@@ -11,7 +11,7 @@ from pathlib import Path
 from workloads import ROOT, figures
 
 MODEL = ROOT / "models" / "gpt-mini.json"
-TYPES = ["none", "bf16", "f16"]
+TYPES = ["none", "bf16", "f16", "fp8"]
 LAST_STEPS = 20  # averaged, since one batch's loss is noisy
 
 
