@@ -93,9 +93,10 @@ static void steps_in_a_row_make_no_copies(void **state) {
     for (const Launch *launch = step->launches.items; launch < END_OF(step->launches); launch++)
         for (const Address *arg = launch->args.items; arg < END_OF(launch->args); arg++)
             assert_true(launch->updates || arg->space != SPACE_WEIGHTS);
-    const int64_t elements[] = {7 * 5, 7, 3 * 7, 1024 * 3};
+    const int elements[] = {7 * 5, 7, 3 * 7, 1024 * 3};
     int64_t bytes = 0;
-    for (int i = 0; i < COUNT_OF(elements); i++) bytes += round_up(2 * elements[i], TENSOR_ALIGNMENT);
+    for (int i = 0; i < COUNT_OF(elements); i++)
+        bytes += round_up(dtype_size(BF16, elements[i]), TENSOR_ALIGNMENT);
     assert_int_equal(step->copy_bytes, bytes);
     assert_int_equal(step->refresher->launches.count, 1);
     assert_int_equal(program_footprint(step, 1).weights, step->weight_bytes + bytes);

@@ -18,17 +18,20 @@ static Executable *load(Engine *engine, Request request) {
     return executable;
 }
 
-// Returns how many there are.
-static int find_launches(const Program *program, const char *summary, const KernelInfo **found) {
+static KernelInfo first_of_two_launches(const Program *program, const char *summary) {
+    KernelInfo first = {0};
     int count = 0;
     for (int i = 0; i < program->launches.count; i++)
-        if (strstr(launch_kernel(program, i)->summary, summary)) found[count++] = launch_kernel(program, i);
-    return count;
+        if (strstr(launch_kernel(program, i)->summary, summary) && !count++)
+            first = *launch_kernel(program, i);
+    assert_int_equal(count, 2);
+    return first;
 }
 
 // Attention
 
 enum { HEADS = 6, KEY_HEADS = 2, HEAD_SIZE = 24, CAPACITY = 581, SPANS = 10, WORDS = 11 };
+enum { MIXED = 2 * HEADS * HEAD_SIZE, CACHED = 2 * 2 * CAPACITY * KEY_HEADS * HEAD_SIZE };
 
 // Tables give the queries, keys and values, so that no product hides an error in them.
 static void write_attention_model(void) {
@@ -71,8 +74,8 @@ static const double *attend(Engine *engine, DType cached) {
     }
     Error error = {0};
     EXPECT(engine_step(engine, step, &(StepSettings){0}, &error), &error);
-    double *mixed = NEW_ARRAY(&test_arena, double, 2 * HEADS * HEAD_SIZE);
-    for (int i = 0; i < 2 * HEADS * HEAD_SIZE; i++) mixed[i] = ((const float *)step->results[0])[i];
+    double *mixed = NEW_ARRAY(&test_arena, double, MIXED);
+    for (int i = 0; i < MIXED; i++) mixed[i] = ((const float *)step->results[0])[i];
     return mixed;
 }
 
@@ -86,15 +89,14 @@ static void spans_of_keys_join_to_the_processors_result(void **state) {
         EXPECT(engine_open(&cpu, &(EngineOptions){"m.json", .target = "cpu", .will_run = true, .how = how},
                            &error),
                &error);
-        expect_near(relative_error(attend(&gpu, cached), attend(&cpu, cached), 2 * HEADS * HEAD_SIZE, 0), 0,
+        expect_near(relative_error(attend(&gpu, cached), attend(&cpu, cached), MIXED, 0), 0,
                     cached == BF16 ? 5e-3 : 2e-6);
 
         const Program *program = load(&gpu, (Request){GOAL_FORWARD, .window = 1})->program;
-        const KernelInfo *launches[4];
-        int64_t cache = dtype_size(cached, 2 * 2 * CAPACITY * KEY_HEADS * HEAD_SIZE);
-        assert_int_equal(find_launches(program, "attention", launches), 2);
-        assert_int_equal(launches[0]->pieces, 2 * KEY_HEADS * SPANS);
-        assert_in_range(launches[0]->bytes, cache, cache + cache / 10);
+        int64_t cache = dtype_size(cached, CACHED);
+        KernelInfo split = first_of_two_launches(program, "attention");
+        assert_int_equal(split.pieces, 2 * KEY_HEADS * SPANS);
+        assert_in_range(split.bytes, cache, cache + cache / 10);
         assert_in_range(program->cache_bytes, cache, cache + cache / 100);
         engine_close(&gpu);
         engine_close(&cpu);
@@ -109,7 +111,7 @@ enum { PEAKED, TIED, SPARSE, NOT_A_NUMBER, NONE_FINITE, ROWS };
 
 static void fill_logits(Engine *engine) {
     Error error = {0};
-    const double *values = random_values(ROWS * VOCABULARY, 0, 9);
+    const double *values = random_values((int64_t)ROWS * VOCABULARY, 0, 9);
     float *table =
         (float *)device_write(engine->device, SPACE_WEIGHTS, 0, sizeof(float[ROWS][VOCABULARY]), &error);
     EXPECT(table, &error);
@@ -218,11 +220,10 @@ static void narrow_weights_are_read_as_they_lie(void **state) {
         Engine engine;
         open_engine(&engine, (How){.quantize = cases[i].format, .autocast = cases[i].autocast});
         const Program *program = load(&engine, (Request){GOAL_FORWARD})->program;
-        const KernelInfo *products[4];
-        assert_int_equal(find_launches(program, "thin_product", products), 2);
+        KernelInfo product = first_of_two_launches(program, "thin_product");
         int64_t weights = dtype_size(float_named(cases[i].format), (int64_t)OUTPUTS * depth);
         int64_t x = dtype_size(cases[i].autocast ? BF16 : F32, (int64_t)rows * depth);
-        assert_int_equal(products[0]->bytes, weights + x + dtype_size(F32, (int64_t)rows * OUTPUTS));
+        assert_int_equal(product.bytes, weights + x + dtype_size(F32, (int64_t)rows * OUTPUTS));
         assert_int_equal(program->copy_bytes, 0);
         assert_true(program->arena_bytes < dtype_size(BF16, (int64_t)OUTPUTS * depth) + 2 * x);
         engine_close(&engine);
