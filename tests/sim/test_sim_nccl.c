@@ -121,6 +121,25 @@ static void nccl_rules_are_enforced(void **state) {
     }
 }
 
+#define GPT "\"$SOURCE/models/gpt-mini.json\" -D L=1 -D D=16 -D H=2 -D T=2 -D B=5"
+
+// Evaluating after each step has every step start from new copies.
+static void ranks_keep_their_copies_of_weights_right(void **state) {
+    enum { STEPS = 3 };
+    static const char *const flags[] = {"--fsdp 2 --micro-batches 2 --recompute all",
+                                        "--tp 2 --lora '*' --lora-rank 3"};
+    shell(0, "printf 'to be, or not to be, that is it.' >text && printf 'to be' >short");
+    for (int i = 0; i < COUNT_OF(flags); i++) {
+        for (int evaluates = 0; evaluates < 2; evaluates++)
+            shell(0,
+                  "rm -rf run log%d && tpcc train " GPT
+                  " %s --autocast bf16 --data text --steps %d --lr 0.1 --log log%d -o run %s",
+                  evaluates, flags[i], STEPS, evaluates, evaluates ? "--eval-data short --eval-every 1" : "");
+        assert_memory_equal(log_column("log0", "loss", STEPS), log_column("log1", "loss", STEPS),
+                            STEPS * sizeof(double));
+    }
+}
+
 int main(void) {
     if (lacks_mpi()) return EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
@@ -130,6 +149,7 @@ int main(void) {
         cmocka_unit_test(an_abort_is_not_held_up_by_the_graphs),
         cmocka_unit_test(every_wait_in_nccl_has_a_deadline),
         cmocka_unit_test(room_is_left_for_the_buffers_of_nccl),
+        cmocka_unit_test(ranks_keep_their_copies_of_weights_right),
         cmocka_unit_test(nccl_rules_are_enforced),
     };
     return RUN_TESTS(tests);

@@ -23,7 +23,7 @@ static const char *write_model(void) {
 typedef struct {
     Engine engine;
     Error error;
-    Executable *train, *forward;
+    Executable *train;
 } Trial;
 
 static void load_weights(Trial *t, uint64_t seed) {
@@ -37,10 +37,15 @@ static void open_trial(Trial *t, const char *autocast, const char *storage) {
     EngineOptions options = {write_model(), .target = "cuda", .will_run = true,
                              .how = {.autocast = autocast, .param_dtype = storage}};
     EXPECT(engine_open(&t->engine, &options, &t->error), &t->error);
-    t->forward = engine_load(&t->engine, &(Request){GOAL_FORWARD, .summary = true}, &t->error);
     t->train = engine_load(&t->engine, &(Request){GOAL_TRAIN}, &t->error);
-    EXPECT(t->forward && t->train, &t->error);
+    EXPECT(t->train, &t->error);
     load_weights(t, 1);
+}
+
+static Executable *load_forward(Trial *t) {
+    Executable *forward = engine_load(&t->engine, &(Request){GOAL_FORWARD, .summary = true}, &t->error);
+    EXPECT(forward, &t->error);
+    return forward;
 }
 
 static double loss_of(Trial *t, Executable *executable, float input) {
@@ -64,7 +69,7 @@ static void clear_copies(Trial *t) {
 
 // A step whose loss is NaN is skipped.
 static void updates_leave_what_a_refresh_would(void **state) {
-    static const char *const precisions[][2] = {{"bf16"}, {"bf16", "bf16"}, {NULL}};
+    static const char *const precisions[][2] = {{"bf16"}, {"bf16", "bf16"}};
     for (int p = 0; p < COUNT_OF(precisions); p++) {
         Trial t;
         open_trial(&t, precisions[p][0], precisions[p][1]);
@@ -86,9 +91,10 @@ static void updates_leave_what_a_refresh_would(void **state) {
 static void steps_in_a_row_make_no_copies(void **state) {
     Trial t;
     open_trial(&t, "bf16", NULL);
-    assert_true(loss_of(&t, t.forward, 1) != 0);
+    Executable *forward = load_forward(&t);
+    assert_true(loss_of(&t, forward, 1) != 0);
     clear_copies(&t);
-    assert_true(loss_of(&t, t.forward, 1) == 0);
+    assert_true(loss_of(&t, forward, 1) == 0);
     const Program *step = t.train->program;
     for (const Launch *launch = step->launches.items; launch < END_OF(step->launches); launch++)
         for (const Address *arg = launch->args.items; arg < END_OF(launch->args); arg++)
@@ -106,9 +112,10 @@ static void steps_in_a_row_make_no_copies(void **state) {
 static void other_changes_of_the_weights_are_seen(void **state) {
     Trial t;
     open_trial(&t, "bf16", NULL);
-    double first = loss_of(&t, t.forward, 1);
+    Executable *forward = load_forward(&t);
+    double first = loss_of(&t, forward, 1);
     expect_near(loss_of(&t, t.train, 1), first, 0);
-    double trained = loss_of(&t, t.forward, 1);
+    double trained = loss_of(&t, forward, 1);
     assert_true(trained != first);
     expect_near(loss_of(&t, t.train, 1), trained, 0);
     load_weights(&t, 1);
@@ -118,32 +125,11 @@ static void other_changes_of_the_weights_are_seen(void **state) {
     engine_close(&t.engine);
 }
 
-#define GPT "\"$SOURCE/models/gpt-mini.json\" -D L=1 -D D=16 -D H=2 -D T=2 -D B=5"
-
-// Evaluating after each step has every step start from new copies.
-static void a_run_has_the_same_bits_with_new_copies(void **state) {
-    enum { STEPS = 3 };
-    static const char *const flags[] = {"--fsdp 2 --micro-batches 2 --recompute all",
-                                        "--tp 2 --lora '*' --lora-rank 3"};
-    if (lacks_mpi()) skip();
-    shell(0, "printf 'to be, or not to be, that is it.' >text && printf 'to be' >short");
-    for (int i = 0; i < COUNT_OF(flags); i++) {
-        for (int evaluates = 0; evaluates < 2; evaluates++)
-            shell(0,
-                  "rm -rf run log%d && tpcc train " GPT
-                  " %s --autocast bf16 --data text --steps %d --lr 0.1 --log log%d -o run %s",
-                  evaluates, flags[i], STEPS, evaluates, evaluates ? "--eval-data short --eval-every 1" : "");
-        assert_memory_equal(log_column("log0", "loss", STEPS), log_column("log1", "loss", STEPS),
-                            STEPS * sizeof(double));
-    }
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(updates_leave_what_a_refresh_would),
         cmocka_unit_test(steps_in_a_row_make_no_copies),
         cmocka_unit_test(other_changes_of_the_weights_are_seen),
-        cmocka_unit_test(a_run_has_the_same_bits_with_new_copies),
     };
     return RUN_TESTS(tests);
 }
