@@ -82,6 +82,7 @@ static Model *lower(Engine *engine, const Request *request, Error *error) {
                             .adaptation = adaptation_of(engine),
                             .intent = engine->intent,
                             .training = request->goal == GOAL_TRAIN,
+                            .differentiating = request->goal != GOAL_FORWARD,
                             .generating = request->window};
     Model *model = model_lower(&engine->sources, &options, error);
     arena_free(&scratch);

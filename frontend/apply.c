@@ -156,6 +156,6 @@ bool apply_op(Lowering *l, const Scope *scope, const Op *op, const Json *node, V
         if (result.dtype == F32) result.dtype = float_type;
         VEC_PUSH(l->arena, *results, result);
     }
-    return count == wanted ||
+    return count == wanted || (op->optional_results && count > wanted) ||
            REJECT(l->b, "it gives %" PRId64 " result%s, but 'out' names %d", count, plural(count), wanted);
 }

@@ -164,6 +164,7 @@ static Model *lower(Sources *sources, const LowerOptions *options, const Variabl
     Model *model = must_realloc(NULL, sizeof *model);
     *model = (Model){.builder = builder_new(&model->arena, error), .dims = {&model->arena, error}};
     model->builder.training = options->training;
+    model->builder.differentiating = options->differentiating;
     model->builder.generating = options->generating;
     model->signature.precision = options->precision;
     Lowering l = {model, &model->arena, &model->builder, error, sources, options, quantized};

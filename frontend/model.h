@@ -29,7 +29,7 @@ typedef struct {
     Precision precision;
     Adaptation adaptation;
     Intent intent;
-    bool training, generating;
+    bool training, differentiating, generating;
 } LowerOptions;
 
 typedef VEC(int32_t) Tokens;

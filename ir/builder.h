@@ -14,6 +14,7 @@ struct Builder {
     int section;
     bool in_chunk, recomputed;
     bool training;          // dropout is active
+    bool differentiating;   // so batch norm uses the batch's statistics
     bool generating;        // retention stays whole, for the decode pass
     bool simplifies;        // apply each op's simplify rule
     struct NodeSlot *table; // every node, by content

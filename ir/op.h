@@ -132,6 +132,7 @@ struct Op {
     Node *(*lower)(Builder *b, const Call *call);
     // For an op with a list of results.
     int64_t (*result_count)(const Call *call);
+    bool optional_results; // so a node may name only the first few
 
     // Checks the operands, and sets dtype and shape.
     bool (*infer)(Builder *b, Node *node);

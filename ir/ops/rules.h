@@ -12,6 +12,8 @@ extern const Op *const dropout_ops[], *const attention_ops[], *const sequence_op
 extern const Op *const select_ops[], *const precision_ops[], *const gemm_ops[], *const collective_ops[];
 extern const Op *const convolution_ops[], *const loop_ops[], *const custom_gradient_ops[],
                                                                  *const fp8_ops[], *const generation_ops[];
+extern const Op *const window_ops[], *const pooling_ops[], *const interpolate_ops[], *const pad_ops[];
+extern const Op *const channel_norm_ops[];
 
 // Turns a possibly negative axis of a tensor of rank `rank` into one in [0, rank).
 MUST_USE bool resolve_axis(Builder *b, int64_t given, int rank, int *axis);
@@ -46,6 +48,9 @@ static inline bool keeps_signs_of_zeros(const Node *node) {
 // The sum of two concatenations that are cut alike, or of a value and a scatter into zeros; or NULL.
 Node *simplify_sum_of_cats(Builder *b, Node *x, Node *y);
 Node *simplify_sum_with_scatter(Builder *b, Node *x, Node *y);
+
+// Less its mean over those axes, and over its deviation there.
+Node *ir_normalize(Builder *b, Node *x, Axes axes, double eps);
 
 // A new i32 scalar that differs by seed, by step and from every other key.
 Node *ir_random_key(Builder *b);

@@ -292,7 +292,12 @@ static Node *slice_gradient(Builder *b, Node *y, Node *g, int operand) {
     int axis = node_axis(y);
     int64_t start = y->attrs[SLICE_START].i, step = y->attrs[SLICE_STEP].i;
     int64_t count = y->shape.dims[axis], room = y->in[0]->shape.dims[axis] - start;
-    if (step < 0) return NULL; // only gradients are flipped
+    if (step < 0) {
+        g = ir_flip(b, g, axis);
+        start += (count - 1) * step;
+        room = y->in[0]->shape.dims[axis] - start;
+        step = -step;
+    }
     if (step > 1) {
         Node *spaced =
             ir_pad(b, ir_reshape(b, g, shape_insert(y->shape, axis + 1, 1)), axis + 1, 0, step - 1);

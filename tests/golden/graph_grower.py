@@ -6,6 +6,7 @@ import random
 
 import reference
 import torch
+from image_grower import grow_image_op
 from mask_grower import MaskGrower
 
 SIZES = [1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 40, 67, 130]
@@ -258,6 +259,7 @@ class Graph:
         rng = self.rng
         self.source(torch.randn([self.size() for _ in range(rng.randint(1, 2))], dtype=torch.float32), True)
         kinds = [self.pointwise] * 3 + [self.view] * 3 + [self.reduction, self.product] * 2 + [self.sequence]
+        kinds.append(lambda x: grow_image_op(self, x))
         for _ in range(rng.randint(10, 45)):
             try:
                 if self.values[self.floats()[-1]].numel() < 60 and rng.random() < 0.6:
