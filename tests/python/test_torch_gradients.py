@@ -331,10 +331,6 @@ class Refusals(ExportCase):
         self.refuses(lambda x, w: torch.no_grad()(w.mul_)(2), "a change to w")
         self.refuses(lambda x, w: setattr(w, "data", w.data.sign()), r"a change to w\.data")
         self.refuses(lambda x, w: (x * w).detach().add_(w), "into a detached tensor")
-        self.expect_refusal(nn.BatchNorm1d(4), torch.randn(3, 4), "a change to running_mean")
-        averaging = Function(lambda self, x: x * self.mean.data.lerp_(x.mean(0), 0.1))
-        averaging.register_buffer("mean", torch.zeros(4))
-        self.expect_refusal(averaging, torch.randn(3, 4), "a change to mean")
 
     def test_a_change_to_what_the_backward_pass_reads(self):
         def new_data(x, w):

@@ -47,7 +47,9 @@ class Check:
     def __init__(self, module: torch.nn.Module, export: Export, folder: Path) -> None:
         self.export, self.graph, self.folder = export, export.graph, folder
         trained = [name for name, entry in self.graph.params.items() if entry.get("trainable", True)]
-        self.original = Original(module, export.places, trained)
+        self.original = Original(
+            module, export.places, trained, {key: value.name for key, value in self.graph.updates.items()}
+        )
 
     def arguments_at(self, sizes: Sizes) -> tuple[Any, dict[str, Tensor]]:
         """The module's arguments, and the tensors among them by name."""

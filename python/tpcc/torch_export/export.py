@@ -22,6 +22,7 @@ from tpcc.torch_export.problems import Unsupported, cannot_express, source_line
 from tpcc.torch_export.trace import Trace, batch_size, split_example, trace
 
 LOSSES = ("cross_entropy", "mse_loss", "l1_loss")
+LARGEST_COUNTER = 2**24  # up to which f32 holds every whole number
 DIGIT = 256  # every whole number up to this is exact, even if parameters are stored as bf16
 
 
@@ -58,6 +59,8 @@ class Exporter:
         self.problems: list[str] = []
         self.module = module
         self.specs = {spec.arg.name: spec for spec in self.program.graph_signature.input_specs}
+        changes = self.program.graph_signature.output_specs
+        self.updated = {spec.target for spec in changes if spec.kind == OutputKind.BUFFER_MUTATION}
         # A tied parameter goes by its first name, as in named_parameters().
         self.params = {id(p): (name, p) for name, p in module.named_parameters()}
 
@@ -112,12 +115,24 @@ class Exporter:
         high = g.add("cast", self.declare_constant(f"{name}.high", whole // DIGIT), dtype=dtype)
         return g.add("add", g.add("mul", high, DIGIT), self.declare_constant(f"{name}.low", whole % DIGIT))
 
+    def declare_state(self, name: str, buffer: torch.Tensor) -> Value:
+        """A buffer that the module changes. tpcc's parameters are floats, so a counter is held in f32."""
+        if buffer.is_floating_point():
+            return self.declare_param(name, buffer, False)
+        if buffer.numel() and buffer.long().abs().max() > LARGEST_COUNTER:
+            raise Unsupported(f"as an integer over {LARGEST_COUNTER} that the module changes")
+        return self.graph.add(
+            "cast", self.declare_param(name, buffer.float(), False), dtype=dtype_name(buffer.dtype)
+        )
+
     def declare(self, node: Node, spec: Any) -> Any:
         if spec.kind == InputKind.USER_INPUT:
             return self.declare_input(node)
         stored = self.stored(spec)
         if not isinstance(stored, torch.Tensor):
             raise Unsupported("an object that is no tensor")
+        if spec.target in self.updated:
+            return self.declare_state(spec.target, stored)
         if spec.kind != InputKind.PARAMETER:
             return self.declare_constant(spec.target, stored)
         name, parameter = self.params[id(stored)]
@@ -221,10 +236,10 @@ class Exporter:
         for spec, node in zip(self.program.graph_signature.output_specs, output.args[0], strict=True):  # type: ignore[arg-type]
             if spec.kind == OutputKind.USER_OUTPUT:
                 returned.append(self.values.get(node))  # type: ignore[arg-type]
+            elif spec.kind == OutputKind.BUFFER_MUTATION:
+                self.graph.updates[str(spec.target)] = self.values[node]  # type: ignore[index]
             else:
-                is_buffer = spec.kind == OutputKind.BUFFER_MUTATION
-                advice = ", as batch norm makes in training; use eval() on it" if is_buffer else ", in place"
-                self.problems.append(f"a change to {spec.target}{advice}")
+                self.problems.append(f"a change to {spec.target}, in place")
         places = tree_unflatten(list(range(len(returned))), self.program.call_spec.out_spec)
         results = {}
         for path, place in tree_flatten_with_path(places)[0]:
@@ -240,7 +255,9 @@ class Exporter:
     def list_problems(self, results: Mapping[str, Value]) -> list[str]:
         """Of the values that a result needs."""
         g = self.graph
-        problems = [node.problem for node in g.live_nodes(results.values()) if node.problem]
+        problems = [
+            node.problem for node in g.live_nodes([*results.values(), *g.updates.values()]) if node.problem
+        ]
         wide = [name for name, value in results.items() if value.example.dtype == torch.float64]
         problems += [f"the result '{name}' {LACKS_FLOAT64}" for name in wide]
         try:
@@ -251,7 +268,7 @@ class Exporter:
 
     def drop_unused_tables(self) -> None:
         g = self.graph
-        nodes = g.live_nodes(g.results.values())
+        nodes = g.live_nodes(g.roots())
         used = {x.name for node in nodes for x in node.operands if isinstance(x, Value)}
         for name in set(self.worked_out) & set(g.params) - used:
             del g.params[name], g.weights[name]

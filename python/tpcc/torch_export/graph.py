@@ -24,6 +24,8 @@ DTYPES = {
     **dict.fromkeys([torch.int32, torch.int16, torch.int8, torch.uint8], "i32"),
 }
 
+FURTHER_RESULT = "result"  # in place of an op: the node that it reads gives it a name
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     if dtype not in DTYPES:
@@ -43,6 +45,7 @@ class Value:
     example: Any = None  # a fake tensor, if PyTorch's graph had this value
     varies: bool = False  # whether a gradient could pass through it to a parameter
     problem: str = ""  # of a stand-in for what cannot be expressed
+    further: dict[int, "Value"] = field(default_factory=dict)  # its node's other results, by place
 
     @property
     def shape(self) -> list[Any]:
@@ -55,6 +58,12 @@ class Value:
     def entry(self) -> dict[str, Any]:
         """Of topk's and sort's two results, it stands for the indices."""
         out = [f"{self.name}.values", self.name] if self.op in ("topk", "sort") else self.name
+        if self.further:
+            names = {place: value.name for place, value in self.further.items() if value.name}
+            out = [
+                self.name,
+                *(names.get(place, f"{self.name}.{place}") for place in range(1, max(self.further) + 1)),
+            ]
         return {"out": out, "op": self.op, "in": self.operands} | self.attributes
 
 
@@ -73,6 +82,7 @@ class Graph:
     weights: Arrays = field(default_factory=dict)
     nodes: list[Value] = field(default_factory=list)
     results: dict[str, Value] = field(default_factory=dict)
+    updates: dict[str, Value] = field(default_factory=dict)  # by parameter
     module: str = ""  # of the nodes to come
 
     def add(self, op: str, *operands: Any, **attributes: Any) -> Value:
@@ -82,6 +92,11 @@ class Graph:
         varies = op not in ("detach", "incoming_gradient") and any(is_varying(x) for x in given)
         self.nodes.append(Value(op, given, settings, module=self.module, varies=varies))
         return self.nodes[-1]
+
+    def result(self, node: Value, place: int) -> Value:
+        """A further result of a node, which is itself the first."""
+        node.further[place] = self.add(FURTHER_RESULT, node)
+        return node.further[place]
 
     def number(self, x: Any) -> Any:
         x = self.setting(int(x) if isinstance(x, bool) else x)
@@ -104,6 +119,9 @@ class Graph:
     def spell(self, conditions: list[Any]) -> list[str]:
         return [expression(condition, self.symbols) for condition in conditions]
 
+    def roots(self) -> list[Value]:
+        return [*self.results.values(), *self.updates.values()]
+
     def live_nodes(self, results: Iterable[Value]) -> list[Value]:
         live = set(results)
         for node in reversed(self.nodes):
@@ -124,7 +142,7 @@ class Graph:
 
     def text(self) -> str:
         """One line for each input, parameter and node."""
-        nodes = self.live_nodes(self.results.values())
+        nodes = self.live_nodes(self.roots())
         self.name_nodes(nodes)
 
         def dump(value: Any) -> str:
@@ -137,7 +155,11 @@ class Graph:
         parts |= {"requires": dump(self.spell(self.conditions))} if self.conditions else {}
         for key, entries in (("inputs", self.inputs), ("params", self.params)):
             parts[key] = block("{}", [f"{dump(name)}: {dump(entry)}" for name, entry in entries.items()])
-        parts["nodes"] = block("[]", [dump(node.entry()) for node in nodes])
+        parts["nodes"] = block("[]", [dump(node.entry()) for node in nodes if node.op != FURTHER_RESULT])
+        if self.updates:
+            parts["updates"] = block(
+                "{}", [f"{dump(name)}: {dump(value)}" for name, value in self.updates.items()]
+            )
         parts |= {key: dump(value) for key, value in self.footer.items()}
         return "{\n" + ",\n".join(f'  "{key}": {part}' for key, part in parts.items()) + "\n}\n"
 

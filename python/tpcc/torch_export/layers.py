@@ -42,30 +42,6 @@ def rms_norm(g: Graph, y: Any, x: Value, shape: list[Any], weight: Any, eps: flo
     )
 
 
-def per_channel(g: Graph, y: Value, rank: int, *steps: tuple[str, Value | None]) -> Value:
-    for op, operand in steps:
-        y = g.add(op, y, reshaped(g, operand, [-1, *[1] * (rank - 2)])) if operand else y
-    return y
-
-
-@rule("group_norm")
-def group_norm(g: Graph, y: Any, x: Value, groups: int, weight: Any, bias: Any, eps: float, _: bool) -> Value:
-    normal = reshaped(g, g.add("layer_norm", reshaped(g, x, [x.shape[0], groups, -1]), eps=eps), x.shape)
-    return per_channel(g, normal, x.rank, ("mul", weight), ("add", bias))
-
-
-@rule("_native_batch_norm_legit_no_training")
-def batch_norm(
-    g: Graph, y: Any, x: Value, weight: Any, bias: Any, mean: Value, variance: Value, _: float, eps: float
-) -> list[Value | None]:
-    scale = g.add("rsqrt", g.add("add", variance, eps))
-    return [
-        per_channel(g, x, x.rank, ("sub", mean), ("mul", scale), ("mul", weight), ("add", bias)),
-        None,
-        None,
-    ]
-
-
 def correlated(
     g: Graph,
     x: Value,

@@ -1,9 +1,10 @@
 """Runs the user's module in PyTorch, for export_check to compare the export with."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -72,20 +73,45 @@ def on_copies(module: torch.nn.Module, convert: Conversion) -> Iterator[None]:
             x.grad, x.requires_grad = gradient, requires_grad
 
 
-class Original:
-    """`places` says where each result is among what the module returns, and `trained` lists parameters."""
+@contextmanager
+def batch_norms_as_tpcc_runs(module: torch.nn.Module, has_gradients: bool) -> Iterator[None]:
+    """Where no gradient is taken, tpcc uses the running statistics."""
+    with ExitStack() as stack:
+        for part in module.modules():
+            if not has_gradients and getattr(part, "track_running_stats", False):
+                stack.enter_context(patch.object(part, "training", False))
+        yield
 
-    def __init__(self, module: torch.nn.Module, places: Mapping[str, int], trained: Sequence[str]) -> None:
-        self.module, self.places, self.trained = module, places, trained
+
+class Original:
+    """`places` says where each result is among what the module returns, and `trained` lists parameters.
+
+    `updates` names the result that stands for each changed buffer's new value.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        places: Mapping[str, int],
+        trained: Sequence[str],
+        updates: Mapping[str, str],
+    ) -> None:
+        self.module, self.places, self.trained, self.updates = module, places, trained, updates
         self.backward_problem: RuntimeError | None = None
 
     def run(self, arguments: Any, convert: Conversion = lambda x: x) -> tuple[Arrays, Arrays]:
         """The results and gradients, and the cotangents that stand in for a loss if there is none."""
         args, kwargs = tree_map_only(Tensor, lambda x: convert(x.detach().to("cpu", copy=True)), arguments)
-        with on_copies(self.module, convert), AsTpccRuns():
+        with (
+            on_copies(self.module, convert),
+            AsTpccRuns(),
+            batch_norms_as_tpcc_runs(self.module, bool(self.trained)),
+        ):
             returned = tree_leaves(self.module(*args, **kwargs))
             values = {name: returned[place] for name, place in self.places.items()}
             results = {name: as_numpy(value).copy() for name, value in values.items()}
+            for buffer, name in self.updates.items() if self.trained else ():
+                results[name] = as_numpy(self.module.get_buffer(buffer)).copy()
             cotangents = {} if "loss" in values else seeded_cotangents(values)
             terms = [(values[name] * weights).sum() for name, weights in cotangents.items()]
             if self.trained and ("loss" in values or terms):

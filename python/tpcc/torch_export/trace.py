@@ -9,6 +9,7 @@ from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tpcc.errors import UnsupportedError
+from tpcc.torch_export import spatial
 from tpcc.torch_export.functions import tracing_functions
 from tpcc.torch_export.gradients import GradientStops, around_calls, list_backward_hooks
 from tpcc.torch_export.problems import Refusal, cannot_express, located
@@ -28,7 +29,7 @@ HAVE_FAST_KERNELS = """linear matmul layer_norm rms_norm group_norm dropout scal
 DIFFER_IN_PIECES = """detach std.correction hardsigmoid hardswish celu log_sigmoid_forward logaddexp logit
     sinc xlogy special_xlog1py special_entr binary_cross_entropy binary_cross_entropy_with_logits
     _euclidean_dist"""
-KEPT_WHOLE = f"{HAVE_FAST_KERNELS} {DIFFER_IN_PIECES}".split()
+KEPT_WHOLE = f"{HAVE_FAST_KERNELS} {DIFFER_IN_PIECES}".split() + spatial.KEPT_WHOLE
 
 
 @dataclass
