@@ -11,6 +11,8 @@ static const Op *const *const families[] = {
     matmul_ops,      norm_ops,    dropout_ops,     attention_ops, sequence_ops,        loss_ops,
     convolution_ops, gemm_ops,    collective_ops,  loop_ops,      custom_gradient_ops, fp8_ops,
     window_ops,      pooling_ops, interpolate_ops, pad_ops,       channel_norm_ops,    generation_ops,
+    rounding_ops,    scatter_ops, slices_ops,      rearrange_ops, running_ops,         embedding_bag_ops,
+    draws_ops,
 };
 
 const Op *op_at(int i) {
@@ -33,7 +35,7 @@ void op_operand_range(const Op *op, int *least, int *most) {
         listed += *c == ',';
         optional += *c == '?';
     }
-    bool open = ends_with(op->operands, "...");
+    bool open = strstr(op->operands, "...");
     *least = listed - optional - open;
     *most = open ? INT_MAX : listed;
 }

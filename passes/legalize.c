@@ -166,7 +166,7 @@ static Node *legalize_reduction(Legalizer *l, const Node *old, Node *x) {
 static int64_t scatter_pieces(const Node *scatter) {
     const Node *index = scatter->in[1];
     int64_t length = index->shape.dims[node_axis(scatter)];
-    if (length <= LONGEST_SCATTER || writes_cache(scatter)) return 1;
+    if (length <= LONGEST_SCATTER || scatter->op != &op_scatter_add || scatter->dtype != F32) return 1;
     int64_t room = min64(max64(node_size(index), SPARE_ELEMENTS), INT32_MAX);
     return min64(ceil_div(length, LONGEST_BLOCK), room / node_size(scatter));
 }

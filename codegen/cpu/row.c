@@ -26,14 +26,16 @@ static void print_effect(Printer *p, const Instr *instr, Arena *arena) {
     } else if (instr->kind == INSTR_SCATTER) {
         const char *moved = row_index_offset(k, instr, arena),
                    *access = access_of(k, instr, moved ? moved : "", arena);
-        if (moved && instr_overwrites(instr))
-            print_line(p, "store_%s(%s, v%d);", type, access, y);
-        else if (instr_overwrites(instr))
-            print_line(p, "scatter_%s(%s, v%d, %" PRId64 ", v%d);", type, access, x, instr->extent, y);
-        else if (moved)
-            print_line(p, "store_%s(%s, add_f32(load_%s(%s), v%d));", type, access, type, access, y);
+        const char *where =
+                       moved ? access : arena_format(arena, "%s, v%d, %" PRId64, access, x, instr->extent),
+                   *value = arena_format(arena, "v%d", y);
+        if (!replaces_elements(instr))
+            value = arena_format(arena, "%s_%s(%s_%s(%s), %s)", instr->op->combine->name, type,
+                                 moved ? "load" : "gather", type, where, value);
+        if (!moved && scatters_float_sums(instr))
+            print_line(p, "scatter_add_f32(%s, v%d);", where, y);
         else
-            print_line(p, "scatter_add_f32(%s, v%d, %" PRId64 ", v%d);", access, x, instr->extent, y);
+            print_line(p, "%s_%s(%s, %s);", moved ? "store" : "scatter", type, where, value);
     } else {
         int64_t rows_joined = instr->kind == INSTR_SCAN ? 1 : k->block;
         const char *here = arena_format(arena, "a%d + row / %" PRId64 " * %" PRId64 " + column", instr->arg,

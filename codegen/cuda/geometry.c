@@ -149,7 +149,7 @@ static void deal_packs(const Kernel *k, Geometry *g) {
 static bool wants_segments(const Kernel *k) {
     const Instr *scatter = find_instr(k, INSTR_SCATTER);
     bool moves_whole_rows = scatter && (moves_packs(k, scatter) || k->columns == 1);
-    return moves_whole_rows && !instr_overwrites(scatter) && k->block > LONGEST_WALK && !k->group->batched;
+    return moves_whole_rows && scatters_float_sums(scatter) && k->block > LONGEST_WALK && !k->group->batched;
 }
 
 // A plain running sum, whose columns are too few to fill the card or a line of its memory.

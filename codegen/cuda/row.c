@@ -99,6 +99,12 @@ static int stored_value(const Loop *l, const Instr *store) {
     return only_rounds ? value->in[0] : store->in[0];
 }
 
+static void print_joining_in_memory(Loop *l, const Instr *scatter) {
+    const char *element = arena_format(&l->arena, "a%d[%s + (i64)v%d * %" PRId64 "]", scatter->arg,
+                                       offset_of(l->k, scatter, &l->arena), scatter->in[0], scatter->extent);
+    LINE("%s = %s(%s, v%d);", element, join_of(l, scatter), element, scatter->in[1]);
+}
+
 static void print_lane_effect(Loop *l, int i, const Instr *instr) {
     const char *type = register_type(instr->dtype);
     int x = instr->in[0], y = instr->in[1];
@@ -121,16 +127,15 @@ static void print_lane_effect(Loop *l, int i, const Instr *instr) {
     else if (instr->kind == INSTR_SCAN)
         LINE("y%d[lane] = row %% L::BLOCK ? add_%s(mul_%s(v%d, y%d[lane]), v%d) : v%d;", i, type, type, y, i,
              x, x);
-    else if (instr_overwrites(instr) && moves_packs(l->k, instr))
+    else if (replaces_elements(instr) && moves_packs(l->k, instr))
         LINE("y%d[lane] = v%d;", i, y);
-    else if (instr_overwrites(instr))
+    else if (replaces_elements(instr))
         LINE("store_%s(a%d + (%s + (i64)v%d * %" PRId64 "), v%d);", dtype_names[instr->dtype], instr->arg,
              offset_of(l->k, instr, &l->arena), x, instr->extent, y);
     else if (moves_packs(l->k, instr))
-        LINE("y%d[lane] = x%d[lane] + v%d;", i, i, y);
+        LINE("y%d[lane] = %s(x%d[lane], v%d);", i, join_of(l, instr), i, y);
     else
-        LINE("a%d[%s + (i64)v%d * %" PRId64 "] += v%d;", instr->arg, offset_of(l->k, instr, &l->arena), x,
-             instr->extent, y);
+        print_joining_in_memory(l, instr);
 }
 
 static bool stores_pack(const Loop *l, const Instr *instr) {
@@ -142,7 +147,7 @@ static void print_before_lanes(Loop *l, int stage, const bool *needed) {
     for (int i = 0; i < l->k->body.count; i++) {
         const Instr *instr = &l->k->body.items[i];
         bool purpose = is_purpose_of(instr, stage),
-             adds_to_memory = purpose && stores_pack(l, instr) && !instr_overwrites(instr) &&
+             adds_to_memory = purpose && stores_pack(l, instr) && !replaces_elements(instr) &&
                               (instr->kind == INSTR_SCATTER || instr->kind == INSTR_REDUCE_COLUMNS);
         if (adds_to_memory || (needed[i] && moves_packs(l->k, instr) && !is_held(l, instr))) {
             LINE("%s x%d = {};", pack_type(l, instr), i);

@@ -8,6 +8,7 @@
 
 #include <math.h>
 
+#include "ir/ops/rounding.h"
 #include "ir/ops/rules.h"
 
 // Less would make a rounding step subnormal.
@@ -21,13 +22,6 @@ static Scalar binade(const Scalar *x, DType dtype) {
 static const Op op_binade = {
     "binade",        KIND_POINTWISE, .operands = "x", .infer = infer_float, .gradient = no_gradient,
     .scalar = binade};
-
-static Scalar nearest(const Scalar *x, DType dtype) { return (Scalar){.f = nearbyint(x->f)}; }
-
-// The nearest whole number, and of two the even one.
-const Op op_nearest = {
-    "nearest",        KIND_POINTWISE, .operands = "x", .infer = infer_float, .gradient = no_gradient,
-    .scalar = nearest};
 
 // The format's highest binade is not whole, so the largest element goes to the one below.
 static double scale_of_one(DType format) { return ldexp(1, 1 - ilogb(fp8_format(format)->largest)); }
@@ -46,7 +40,7 @@ Node *ir_round_to_fp8(Builder *b, Node *matrix, DType format) {
     Node *least_normal = ir_scale(b, ir_fp8_scale(b, matrix, format), ldexp(1, 1 - f->bias));
     Node *unit = ir_binary(b, &op_maximum, ir_unary(b, &op_binade, x), least_normal);
     Node *step = ir_scale(b, unit, ldexp(1, -f->fraction_bits));
-    return ir_cast(b, ir_mul(b, ir_unary(b, &op_nearest, ir_div(b, x, step)), step), matrix->dtype);
+    return ir_cast(b, ir_mul(b, ir_nearest(b, ir_div(b, x, step)), step), matrix->dtype);
 }
 
 // fp8_matmul
@@ -171,4 +165,4 @@ Node *ir_pack_fp8(Builder *b, Node *matrix, Node *scale, DType format) {
     return emit(b, (Call){&op_pack_fp8, OPERANDS(matrix, scale), ATTRS(int_attr(format - E4M3))});
 }
 
-const Op *const fp8_ops[] = {&op_binade, &op_nearest, &op_fp8_matmul, &op_pack_fp8, NULL};
+const Op *const fp8_ops[] = {&op_binade, &op_fp8_matmul, &op_pack_fp8, NULL};

@@ -3,7 +3,7 @@
 
 #include "ir/build.h"
 
-extern const Op op_fp8_matmul, op_nearest;
+extern const Op op_fp8_matmul;
 
 static inline bool is_product(const Node *node) {
     return node->op == &op_matmul || node->op == &op_fp8_matmul;

@@ -1,10 +1,14 @@
-// Reading and accumulating at computed positions.
-#include "ir/ops/rules.h"
+// Reading at computed positions, and writing to a cache.
+#include "ir/ops/index.h"
 
 Node *ir_check_index(Builder *b, Node *ids, int64_t bound) {
     if (bound < 1 || bound > INT32_MAX) return reject(b, "cannot index an axis of size %" PRId64, bound);
     return emit(b, (Call){&op_check_index, OPERANDS(ir_cast(b, ir_positions(b, ids->shape), I32), ids),
                           ATTRS(int_attr(bound))});
+}
+
+Node *ir_checked_places(Builder *b, Node *ids, int64_t bound) {
+    return node_size(ids) ? ir_check_index(b, ids, bound) : ir_full(b, ids->shape, I32, 0);
 }
 
 static bool infer_check_index(Builder *b, Node *y) {
@@ -32,15 +36,13 @@ const Op op_check_index = {"check_index",
                            .evaluate = evaluate_check_index,
                            .has_effect = checks_always};
 
-// Whether `index` has the shape of `x`, except along `axis`.
-static bool check_indexes(Builder *b, const Node *x, const Node *index, int axis) {
+bool check_indexes(Builder *b, const Node *x, const Node *index, int axis) {
     return (index->dtype == I32 &&
             shape_equal(shape_with(index->shape, axis, x->shape.dims[axis]), x->shape)) ||
            REJECT(b, "the index does not fit the tensor");
 }
 
-// The element of `x` that element i of the index selects.
-static int64_t selected(const Node *x, const Node *index, const Scalar *ids, int axis, int64_t i) {
+int64_t selected(const Node *x, const Node *index, const Scalar *ids, int axis, int64_t i) {
     int64_t inner = shape_span(x->shape, axis + 1, x->shape.rank),
             outer = i / inner / index->shape.dims[axis];
     return (outer * x->shape.dims[axis] + ids[i].i) * inner + i % inner;
@@ -48,10 +50,6 @@ static int64_t selected(const Node *x, const Node *index, const Scalar *ids, int
 
 Node *ir_gather(Builder *b, Node *x, Node *index, int axis) {
     return emit(b, (Call){&op_gather, OPERANDS(x, index), ATTRS(int_attr(axis))});
-}
-
-Node *ir_scatter_add(Builder *b, Node *base, Node *index, Node *values, int axis) {
-    return emit(b, (Call){&op_scatter_add, OPERANDS(base, index, values), ATTRS(int_attr(axis))});
 }
 
 static Node *lower_gather(Builder *b, const Call *call) {
@@ -67,7 +65,7 @@ static Node *lower_gather(Builder *b, const Call *call) {
             return reject(b, "the index is larger than the tensor in dim %d", i);
         x = ir_slice(b, x, i, 0, index->shape.dims[i]);
     }
-    return ir_reshape(b, ir_gather(b, x, ir_check_index(b, index, x->shape.dims[axis]), axis),
+    return ir_reshape(b, ir_gather(b, x, ir_checked_places(b, index, x->shape.dims[axis]), axis),
                       call->in[1]->shape);
 }
 
@@ -97,7 +95,7 @@ static int gather_factor(const Node *y, int slot, int axis) {
 }
 
 // Each peer must have one run of the table's rows, and be able to answer for the others with zeros.
-static bool table_allows(const Node *y, Split split) {
+bool table_allows(const Node *y, Split split) {
     if (split.axis != node_axis(y)) return true;
     return y->dtype == F32 && split.units * split.inner == y->in[0]->shape.dims[split.axis];
 }
@@ -119,10 +117,10 @@ static Node *lower_embedding(Builder *b, const Call *call) {
     if (!require_integer(b, ids, "the ids, which come first,")) return &b->placeholder;
     if (table->shape.rank != 2) return reject(b, "the table must have two axes");
     int64_t count = node_size(ids), width = table->shape.dims[1];
-    Node *rows = ir_reshape(b, ir_check_index(b, ids, table->shape.dims[0]), SHAPE(count, 1));
+    Node *rows = ir_reshape(b, ir_checked_places(b, ids, table->shape.dims[0]), SHAPE(count, 1));
     Node *y = ir_gather(b, table, ir_broadcast(b, rows, SHAPE(count, width)), 0);
     int64_t padding = call->attrs[0].i, size = table->shape.dims[0];
-    if (padding < -size || padding >= size)
+    if (call->attrs[0].given && (padding < -size || padding >= size))
         return reject(b, "padding_idx %" PRId64 " is outside the table", padding);
     if (call->attrs[0].given && dtype_is_float(y->dtype))
         y = ir_where(b, ir_with(b, &op_eq, rows, (double)((padding + size) % size)), ir_detach(b, y), y);
@@ -131,60 +129,6 @@ static Node *lower_embedding(Builder *b, const Call *call) {
 
 static const Op op_embedding = {"embedding", TAKES({"padding_idx"}), .operands = "ids, table",
                                 .lower = lower_embedding};
-
-static bool infer_scatter_add(Builder *b, Node *y) {
-    const Node *base = y->in[0], *index = y->in[1], *values = y->in[2];
-    if (base->dtype != F32 || values->dtype != base->dtype || !shape_equal(values->shape, index->shape))
-        return REJECT(b, "scatter_add needs one f32 value for each index");
-    return check_indexes(b, base, index, node_axis(y)) && set_type(y, base->dtype, base->shape);
-}
-
-static Node *scatter_add_gradient(Builder *b, Node *y, Node *g, int operand) {
-    return operand ? ir_gather(b, g, y->in[1], node_axis(y)) : g;
-}
-
-// Adding into the start of a padded tensor spares copying that start out first.
-static Node *simplify_scatter_add(Builder *b, const Node *y) {
-    Node *base = y->in[0];
-    if (!node_size(y->in[1])) return base;
-    if (base->op != &op_slice || node_axis(base) != node_axis(y) || base->attrs[SLICE_START].i ||
-        base->attrs[SLICE_STEP].i != 1 || base->in[0]->op != &op_gemm)
-        return NULL;
-    Node *whole = emit_like(b, y, (Node *[]){base->in[0], y->in[1], y->in[2]});
-    return emit_like(b, base, &whole);
-}
-
-// A tied embedding's gradient then accumulates straight into the head's.
-Node *simplify_sum_with_scatter(Builder *b, Node *x, Node *y) {
-    for (int turn = 0; turn < 2; turn++) {
-        Node *scatter = turn ? x : y, *other = turn ? y : x;
-        if (scatter->op == &op_scatter_add && is_full_of(scatter->in[0], 0))
-            return emit_like(b, scatter, (Node *[]){other, scatter->in[1], scatter->in[2]});
-    }
-    return NULL;
-}
-
-static void evaluate_scatter_add(const Evaluation *e) {
-    const Node *y = e->node;
-    for (int64_t i = 0; i < node_size(y); i++) e->out[i] = e->in[0][i];
-    for (int64_t i = 0; i < node_size(y->in[1]); i++)
-        e->out[selected(y, y->in[1], e->in[1], node_axis(y), i)].f += e->in[2][i].f;
-}
-
-static int scatter_factor(const Node *y, int slot, int axis) {
-    return slot > 0 && axis == node_axis(y) ? REDUCED : axis;
-}
-
-const Op op_scatter_add = {"scatter_add",
-                           KIND_SCATTER,
-                           TAKES({"dim"}),
-                           .operands = "base, index, values",
-                           .infer = infer_scatter_add,
-                           .gradient = scatter_add_gradient,
-                           .simplify = simplify_scatter_add,
-                           .evaluate = evaluate_scatter_add,
-                           .factor = scatter_factor,
-                           .allows_split = table_allows};
 
 Node *ir_write_cache(Builder *b, Node *cache, Node *index, Node *values, int axis) {
     return emit(b, (Call){&op_write_cache, OPERANDS(cache, index, values), ATTRS(int_attr(axis))});
@@ -212,5 +156,4 @@ const Op op_write_cache = {"write_cache",
                            .gradient = not_differentiable,
                            .evaluate = evaluate_write_cache};
 
-const Op *const index_ops[] = {&op_check_index, &op_gather,      &op_embedding,
-                               &op_scatter_add, &op_write_cache, NULL};
+const Op *const index_ops[] = {&op_check_index, &op_gather, &op_embedding, &op_write_cache, NULL};

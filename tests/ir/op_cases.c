@@ -15,6 +15,21 @@
     {                                                                                                        \
         op, "x:5,7", "'in': ['x']"                                                                           \
     }
+#define ROUNDING(op)                                                                                         \
+    { op, "x:3,19", "'in': ['wide']", .before = "{'out': 'wide', 'op': 'mul', 'in': ['x', 4]}, " }
+// The divisors include 0 and -1.
+#define ON_SIGNED(op, type)                                                                                  \
+    {                                                                                                        \
+        op, "i:" type "<99:3,19 j:" type "<9:19", "'in': ['a', 'b']",                                        \
+            .before =                                                                                        \
+                "{'out': 'a', 'op': 'sub', 'in': ['i', 50]}, {'out': 'b', 'op': 'sub', 'in': ['j', 4]}, "    \
+    }
+#define SCATTER_REDUCE(how)                                                                                  \
+    {                                                                                                        \
+        "scatter_reduce", "x:3,5,19 at:i32<5:3,6,19 s:3,6,19",                                               \
+            "'in': ['x', 'at', 's'], 'dim': 1, 'reduce': " how                                               \
+    }
+#define OFFSETS "{'out': 'at', 'op': 'arange', 'end': 10, 'step': 3}, "
 #define QKV "q:2,4,37,12 k:2,2,101,12 v:2,2,101,9"
 
 const OpCase op_cases[] = {
@@ -166,6 +181,76 @@ const OpCase op_cases[] = {
     {"batch_norm", "x:4,5,6 m:f32:6 pos:f32:6", "'in': ['x', 'm', 'pos'], 'dim': -1, 'training': false"},
     {"instance_norm", "x:2,3,19 w:3", "'in': ['x', 0, 1, 'w']"},
     {"group_norm", "x:2,6,3,5 w:6 b:6", "'in': ['x', 'w', 'b'], 'num_groups': 2"},
+    // Whole numbers.
+    UNARY("sign"),
+    ROUNDING("floor"),
+    ROUNDING("ceil"),
+    ROUNDING("trunc"),
+    ROUNDING("round"),
+    {"round", "x:3,19", "'in': ['x'], 'decimals': 1"},
+    {"fmod", "x:3,19 z:19", "'in': ['x', 'z']"},
+    {"remainder", "x:3,19 z:19", "'in': ['x', 'z']"},
+    {"floor_divide", "x:3,19 z:19", "'in': ['x', 'z']"},
+    {"divide", "x:3,19 z:19", "'in': ['x', 'z'], 'rounding_mode': 'trunc'"},
+    ON_SIGNED("remainder", "i32"),
+    ON_SIGNED("floor_divide", "i64"),
+    ON_SIGNED("bitwise_and", "i32"),
+    ON_SIGNED("bitwise_or", "i64"),
+    ON_SIGNED("bitwise_xor", "i32"),
+    // Scatters. One that replaces gives a gradient to the values that it overwrites too.
+    {"scatter",
+     "x:3,9,19 at:i32<9:2,4,17 s:3,5,19",
+     "'in': ['x', 'at', 's'], 'dim': 1",
+     {.skip_slopes = true}},
+    {"scatter", "x:3,19 s:3,19", "'in': ['x', 'at', 's'], 'dim': -1",
+     .before = "{'out': ['sorted', 'at'], 'op': 'topk', 'in': ['x'], 'k': 5}, "},
+    {"scatter", "p:bool:3,19 at:i64<19:3,2", "'in': ['p', 'at', 1], 'dim': 1"},
+    {"scatter_add", "x:5,19 at:i32<5:9,19 s:9,19", "'in': ['x', 'at', 's'], 'dim': 0"},
+    {"scatter_add", "i:i64<9:5 at:i32<5:9000", "'in': ['i', 'at', 3], 'dim': 0"},
+    SCATTER_REDUCE("'sum', 'include_self': false"),
+    SCATTER_REDUCE("'mean'"),
+    SCATTER_REDUCE("'prod'"),
+    SCATTER_REDUCE("'amax', 'include_self': false"),
+    SCATTER_REDUCE("'amin'"),
+    {"scatter_reduce", "x:5,19 at:i32<5:300,1 s:300,19",
+     "'in': ['x', 'rows', 's'], 'dim': 0, 'reduce': 'amax'",
+     .before = "{'out': 'rows', 'op': 'expand', 'in': ['at'], 'shape': [300, 19]}, "},
+    {"index_select", "x:3,5,19 at:i64<5:7", "'in': ['x', 'at'], 'dim': 1"},
+    {"index_add", "x:5,19 at:i64<5:70 s:70,19", "'in': ['x', 'at', 's'], 'dim': 0, 'alpha': -2"},
+    {"index_put", "x:3,5,19 i:i32<3:4,1 j:i64<5:6 v:6,19", "'in': ['x', 'i', 'j', 'v'], 'accumulate': true"},
+    {"index_put", "x:9,19 i:i32<9:300 v:300,19", "'in': ['x', 'i', 'v']", {.skip_slopes = true}},
+    {"embedding_bag", "ids:i64<5:3,7 table:5,19", "'in': ['ids', 'table'], 'padding_idx': 1"},
+    {"embedding_bag", "ids:i64<5:3,7 table:5,19", "'in': ['ids', 'table'], 'mode': 'max'"},
+    {"embedding_bag", "ids:i32<5:11 table:5,19 w:11", "'in': ['ids', 'table', 'at', 'w'], 'mode': 'sum'",
+     .before = OFFSETS},
+    {"embedding_bag", "ids:i32<5:11 table:5,19",
+     "'in': ['ids', 'table', 'at'], 'mode': 'max', 'include_last_offset': true", .before = OFFSETS},
+    {"flip", "x:3,5,19", "'in': ['x'], 'dims': [0, -1]"},
+    {"roll", "x:3,5,19", "'in': ['x'], 'shifts': [-7, 4], 'dims': [1, 2]"},
+    {"unfold", "x:3,19,5", "'in': ['x'], 'dimension': 1, 'size': 4, 'step': 3"},
+    {"as_strided", "x:3,19", "'in': ['x'], 'size': [4, 9], 'stride': [5, 2], 'storage_offset': 3"},
+    {"prod", "x:3,5,4", "'in': ['x'], 'dim': [0, 2]"},
+    {"cumprod", "x:3,7,19", "'in': ['x'], 'dim': 1"},
+    {"cumprod", "i:i32<4:3,9", "'in': ['i'], 'dim': -1"},
+    {"cummax", "x:3,7", "'in': ['x'], 'dim': 1", .out = "['y', 'at']"},
+    {"cummin", "i:i32<4:7,3", "'in': ['i'], 'dim': 0", .out = "['values', 'y']"},
+    {"logcumsumexp", "x:3,7", "'in': ['x'], 'dim': 1"},
+    {"rand", "", "'shape': [3, 19]"},
+    {"randn", "", "'shape': [3, 19]"},
+    UNARY("rand_like"),
+    UNARY("randn_like"),
+    UNARY("bernoulli"),
+    {"huber_loss", "x:3,19 z:3,19", "'in': ['x', 'z'], 'delta': 0.5"},
+    {"smooth_l1_loss", "x:3,19 z:3,19", "'in': ['x', 'z'], 'beta': 0.5, 'reduction': 'sum'"},
+    {"soft_margin_loss", "x:3,19 z:3,19", "'in': ['x', 'z']"},
+    {"margin_ranking_loss", "x:19 z:19 t:19", "'in': ['x', 'z', 't'], 'margin': 0.1"},
+    {"kl_div", "x:3,19 pos:3,19", "'in': ['x', 'pos'], 'reduction': 'batchmean'"},
+    {"binary_cross_entropy", "x:3,19 t:3,19 w:19", "'in': ['p', 't', 'w']",
+     .before = "{'out': 'p', 'op': 'sigmoid', 'in': ['x']}, "},
+    {"binary_cross_entropy_with_logits", "x:3,19 t:3,19 w:19", "'in': ['x', 't', 1, 'w']"},
+    {"nll_loss", "x:3,5,19 t:i64<4:3,5 pos:19", "'in': ['x', 't', 'pos'], 'ignore_index': 2"},
+    {"cross_entropy", "x:3,5,19 t:i64<4:3,5 pos:19",
+     "'in': ['x', 't', 'pos'], 'ignore_index': 2, 'label_smoothing': 0.1"},
     // An empty batch, also broadcast against a batch of one.
     {"attention", "q:0,2,7,5 k:1,2,9,5 v:0,2,9,3", "'in': ['q', 'k', 'v']"},
     {"attention", "q:1,2,7,5 k:0,2,9,5", "'in': ['q', 'k', 'k'], 'causal': true"},

@@ -183,8 +183,9 @@ static bool must_be_split(const Op *op) {
         "expand",      "random",    // are made as each reader wants them, like the sources
         "check_index",              // is whole on every rank, so that all stop together
         "result",      "retention", // divide as their op, or their decomposition, does
-        "copy",        "convert",      "round_randomly", "cached_attention", "binade",
-        "nearest",     "fp8_matmul",   "pack_fp8",       "write_cache", // only passes make these
+        "copy",        "convert",      "round_randomly", "cached_attention",
+        "binade",      "sample",       "thin_product",   "fp8_matmul",
+        "pack_fp8",    "write_cache",                                   // only passes make these
         "gemm",        "fused_matmul", "strided",        "mask_blocks", // come after sharding
         NULL};
     if (!op->infer || !op->operands || !*op->operands || op->mixes_elements) return false;

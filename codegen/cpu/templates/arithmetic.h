@@ -38,6 +38,11 @@ INLINE vf32 abs_f32(vf32 x) { return (vf32)((vu32)x & 0x7fffffff); }
 INLINE vf32 maximum_f32(vf32 x, vf32 y) { return (vf32)((vi32)max_or_second(y, x) | nan_lanes(y)); }
 INLINE vf32 minimum_f32(vf32 x, vf32 y) { return (vf32)((vi32)min_or_second(y, x) | nan_lanes(y)); }
 
+INLINE vf32 fmod_f32(vf32 x, vf32 y) {
+    for (int i = 0; i < LANES; i++) x[i] = __builtin_fmodf(x[i], y[i]);
+    return x;
+}
+
 static __attribute__((cold, noinline, unused)) void raise_fault(Fault *fault, int position, i64 value) {
     if (!__atomic_exchange_n(&fault->raised, 1, __ATOMIC_RELAXED)) *fault = (Fault){1, position, value};
 }
@@ -57,6 +62,15 @@ INLINE i64 integer_power(i64 base, i64 exponent) {
     INLINE v##t pow_##t(v##t x, v##t y) {                                                                    \
         for (int i = 0; i < LANES; i++) x[i] = integer_power(x[i], y[i]);                                    \
         return x;                                                                                            \
+    }                                                                                                        \
+    INLINE v##t bitwise_and_##t(v##t x, v##t y) { return x & y; }                                            \
+    /* Dividing by 0, or the lowest integer by -1, would trap. */                                            \
+    INLINE v##t quotient_##t(v##t x, v##t y) {                                                               \
+        vbool is_plain = lt_##t(y, splat_##t(-1)) | lt_##t(splat_##t(0), y);                                 \
+        return where_##t(is_plain, x / where_##t(is_plain, y, splat_##t(1)), x * y);                         \
+    }                                                                                                        \
+    INLINE v##t fmod_##t(v##t x, v##t y) {                                                                   \
+        return where_##t(bool_from_##t(y), x - quotient_##t(x, y) * y, y);                                   \
     }                                                                                                        \
     INLINE vi32 check_index_##t(Fault *fault, vi32 position, v##t id, int bound, i64 lanes) {                \
         vbool inside = le_##t(splat_##t(0), id) & lt_##t(id, splat_##t(bound));                              \

@@ -55,6 +55,7 @@ INLINE float div_f32(float x, float y) { return x / y; }
 INLINE float abs_f32(float x) { return fabsf(x); }
 INLINE float sqrt_f32(float x) { return sqrtf(x); }
 INLINE float nearest_f32(float x) { return rintf(x); }
+INLINE float fmod_f32(float x, float y) { return fmodf(x, y); }
 INLINE float binade_f32(float x) { return __int_as_float(__float_as_int(x) & 0x7f800000); }
 INLINE float exp_f32(float x) { return expf(x); }
 INLINE float log_f32(float x) { return logf(x); }
@@ -102,6 +103,9 @@ INLINE float random_uniform(u32 key, i64 position) {
 #define INTEGER_OPS(t)                                                                                       \
     INLINE v##t index_##t(i64 offset, i64 stride) { return (v##t)offset; }                                   \
     INLINE v##t abs_##t(v##t x) { return x < 0 ? neg_##t(x) : x; }                                           \
+    INLINE v##t bitwise_and_##t(v##t x, v##t y) { return x & y; }                                            \
+    INLINE v##t quotient_##t(v##t x, v##t y) { return y == 0 || y == -1 ? mul_##t(x, y) : x / y; }           \
+    INLINE v##t fmod_##t(v##t x, v##t y) { return y == 0 || y == -1 ? 0 : x % y; }                           \
     INLINE float random_##t(int key, v##t position) { return random_uniform(key, position); }                \
     INLINE v##t pow_##t(v##t base, v##t exponent) {                                                          \
         if (exponent < 0 && base != 1 && base != -1) return 0;                                               \
