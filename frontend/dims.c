@@ -114,8 +114,10 @@ static long double parse_rest_of_call(Parser *p, const char *name) {
     if (!strcmp(name, "floor")) return floorl(parse_rest_of_group(p));
     if (!strcmp(name, "ceil")) return ceill(parse_rest_of_group(p));
     if (!strcmp(name, "f64")) return (double)parse_rest_of_group(p);
+    if (!strcmp(name, "trunc")) return truncl(parse_rest_of_group(p));
+    if (!strcmp(name, "round")) return nearbyintl(parse_rest_of_group(p));
     if (strcmp(name, "sqrt") != 0)
-        return complain(p, "the only functions are sqrt, floor, ceil, min, max, pick and f64");
+        return complain(p, "the only functions are sqrt, floor, ceil, trunc, round, min, max, pick and f64");
     long double square = parse_rest_of_group(p);
     return square < 0 ? complain(p, "the square root of a negative number is taken") : sqrtl(square);
 }
@@ -143,16 +145,42 @@ static long double parse_factor(Parser *p) {
     return value;
 }
 
+static bool take_pair(Parser *p, const char *wanted) {
+    const char *start = p->at;
+    if (take(p, wanted[0]) && *p->at == wanted[1]) return take(p, wanted[1]);
+    p->at = start;
+    return false;
+}
+
+static long double parse_divisor(Parser *p) {
+    long double divisor = parse_factor(p);
+    if (divisor != 0) return divisor;
+    complain(p, "there is a division by zero");
+    return 1;
+}
+
+// As in Python, it has the divisor's sign.
+static long double modulo(long double value, long double divisor) {
+    long double rest = fmodl(snapped(value), snapped(divisor));
+    return rest != 0 && (rest < 0) != (divisor < 0) ? rest + divisor : rest;
+}
+
+static long double floor_quotient(long double value, long double divisor) {
+    return roundl((value - modulo(value, divisor)) / divisor);
+}
+
 static long double parse_product(Parser *p) {
     for (long double value = parse_factor(p);;) {
-        if (take(p, '*')) {
+        if (take(p, '*'))
             value *= parse_factor(p);
-        } else if (take(p, '/')) {
-            long double divisor = parse_factor(p);
-            value = divisor == 0 ? complain(p, "there is a division by zero") : value / divisor;
-        } else {
+        else if (take_pair(p, "//"))
+            value = floor_quotient(value, parse_divisor(p));
+        else if (take(p, '/'))
+            value /= parse_divisor(p);
+        else if (take(p, '%'))
+            value = modulo(value, parse_divisor(p));
+        else
             return value;
-        }
     }
 }
 
@@ -165,13 +193,6 @@ static long double parse_sum(Parser *p) {
         else
             return value;
     }
-}
-
-static bool take_pair(Parser *p, const char *wanted) {
-    const char *start = p->at;
-    if (take(p, wanted[0]) && *p->at == wanted[1]) return take(p, wanted[1]);
-    p->at = start;
-    return false;
 }
 
 // A comparison is 1 or 0.
@@ -195,7 +216,7 @@ static bool evaluate(DimScope *scope, const Json *json, const char *what, int de
     Parser p = {scope, json, json->string, depth};
     *value = snapped(parse_comparison(&p));
     if (fabsl(*value) < 0x1p53) *value = (double)*value;
-    if (!take(&p, '\0')) complain(&p, "only + - * / ( ), functions and one comparison are allowed");
+    if (!take(&p, '\0')) complain(&p, "only + - * / // % ( ), functions and one comparison are allowed");
     return !scope->error->status;
 }
 
