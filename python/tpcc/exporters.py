@@ -8,9 +8,9 @@ from typing import Any
 from safetensors.numpy import save_file
 
 from tpcc.export_check import staged
-from tpcc.keras_export import from_keras
+from tpcc.keras_export import from_keras, to_keras
 
-__all__ = ["from_keras", "from_torch"]
+__all__ = ["from_keras", "from_torch", "to_keras"]
 
 PathLike = str | os.PathLike[str]
 

@@ -1,5 +1,6 @@
 """A compiled model: run, step, fit, generate and save."""
 
+import math
 import os
 import re
 import warnings
@@ -14,7 +15,7 @@ import numpy as np
 from tpcc.errors import BadInputError
 from tpcc.flags import Trait, as_flags, keywords_with, step_keywords
 from tpcc.history import History
-from tpcc.keras_style import is_list_of_inputs, name_targets, split_rows, take_keywords
+from tpcc.keras_style import is_list_of_inputs, name_targets, split_rows, take_keywords, with_sample_weights
 from tpcc.saving import CONFIG, MODEL, TOKENIZER, Settings, name_that_spares, split_flags, standalone_model
 from tpcc.session import Array, Arrays, Decoding, Session, Training, as_array
 from tpcc.text import Codec, TokenizerSource
@@ -23,7 +24,7 @@ PathLike = str | os.PathLike[str]
 LENGTHS = "tpcc.lengths"  # of each row, after which the loss ignores it
 DATA_SUFFIXES = (".safetensors", ".npz", ".npy", ".bin")
 RUN_FILE = re.compile(r"(model|checkpoint(-\d+)?)\.safetensors")
-KERAS_KEYWORDS = ("x", "y", "validation_data", "validation_split")
+KERAS_KEYWORDS = ("x", "y", "validation_data", "validation_split", "class_weight", "callbacks")
 
 
 @dataclass(frozen=True)
@@ -106,11 +107,20 @@ class Model:
                 values[free[0]] = given
         if y is not None:
             values |= name_targets(y, [name for name in self.inputs if name not in values], self._ranks)
-        return {
+        arrays = {
             name: self._fitted(name, as_array(name, value))
             for name, value in values.items()
             if value is not None or name not in self.optional_inputs
         }
+        return self._weighted(arrays, None)
+
+    def _weighted(self, data: Arrays, class_weight: Mapping[int, float] | None) -> Arrays:
+        """A model from Keras takes a weight for each row of its output."""
+        if "sample_weight" in self.optional_inputs and "output" in self.outputs:
+            return with_sample_weights(data, class_weight, len(self._shape("output")) - 1)
+        if class_weight is not None:
+            raise BadInputError("class_weight is for a model from Keras that has a loss")
+        return data
 
     def _data(self, ordered: Sequence[Any], named: Mapping[str, Any], keras: Mapping[str, Any]) -> Arrays:
         return self._named(_positional(ordered, keras), named, keras.get("y"))
@@ -223,10 +233,24 @@ class Model:
             return data, {}
         if share:
             warnings.warn("validation_split is not used, since there is validation data", stacklevel=3)
-        is_pair = "validation_data" in keras and isinstance(validation, list | tuple) and len(validation) == 2
-        if is_pair:
-            return data, self._named([validation[0]], {}, validation[1])
+        parts = len(validation) if "validation_data" in keras and isinstance(validation, list | tuple) else 0
+        if parts == 2 or (parts == 3 and "sample_weight" in self.optional_inputs):
+            x, y, *weights = validation
+            return data, self._named([x], {"sample_weight": weights[0]} if weights else {}, y)
         return data, self._fit_data(validation if isinstance(validation, tuple) else [validation], {})
+
+    def _keras_callbacks(
+        self, callbacks: Any, data: Arrays | Path, batch_size: int | None, epochs: int | None
+    ) -> Any:
+        if not callbacks:
+            return None
+        from tpcc.keras_export.callbacks import KerasCallbacks  # it imports Keras
+
+        params = {"epochs": epochs, "steps": None, "verbose": 0}
+        if not isinstance(data, Path):
+            rows, size = self._measure(data, batch_size)
+            params["steps"] = math.ceil(rows / size)
+        return KerasCallbacks(callbacks, self, self.session.sources(self._plan), params)
 
     def fit(
         self,
@@ -245,9 +269,10 @@ class Model:
         The history has a mean for each epoch of `loss` and each metric, and of `val_loss` and so on if
         there is `validation` data. `step_loss` has each step's.
 
-        Unless the model has an input of that name, it also takes Keras's `x`, `y`, `validation_data` and
-        `validation_split`; the command's flags, such as `resume` and `save_every`, with `folder` for -o;
-        and a `callback`, which is given each Event and returns True to stop the run.
+        Unless the model has an input of that name, it also takes Keras's `x`, `y`, `validation_data`,
+        `validation_split`, `class_weight` and `callbacks`; the command's flags, such as `resume` and
+        `save_every`, with `folder` for -o; and a `callback`, which is given each Event and returns True to
+        stop the run.
         """
         if (epochs is not None and steps is not None) or min(epochs or 0, steps or 0) < 0:
             raise BadInputError("give either epochs or steps, and not fewer than none")
@@ -255,7 +280,9 @@ class Model:
         given = take_keywords("fit", named, self._all_inputs, spellings)
         keras = {name: given.pop(name) for name in KERAS_KEYWORDS if name in given}
         folder, callback = given.pop("folder", None), given.pop("callback", None)
-        if callback and not isinstance(self.session, Session):
+        if callback and keras.get("callbacks"):
+            raise BadInputError("give either a callback or Keras's callbacks")
+        if (callback or keras.get("callbacks")) and not isinstance(self.session, Session):
             raise BadInputError("a callback runs on each rank, so start the script itself through mpirun")
         if "eval_data" in given and (validation is not None or "validation_data" in keras):
             raise BadInputError("give either eval_data or validation data")
@@ -271,12 +298,17 @@ class Model:
         data, held_out = self._hold_out(data, validation, keras)
         if batch_size is not None and batch_size < 1:
             raise BadInputError("a batch needs at least one row")
+        if "class_weight" in keras:
+            if isinstance(data, Path):
+                raise BadInputError("class_weight needs arrays")
+            data = self._weighted(data, keras["class_weight"])
 
         length = {"epochs": 1 if epochs is None else epochs} if steps is None else {"steps": steps}
         paths = {name: d for name, d in {"data": data, "eval_data": held_out}.items() if isinstance(d, Path)}
         flags = as_flags({"no_shuffle": not shuffle} | length | paths | given)
         rates = {name: str(value) for name, value in given.items() if name in step_keywords()}
         note, files = self._saved_files(Path(folder), rates) if folder else ("", {})
+        listeners = self._keras_callbacks(keras.get("callbacks"), data, batch_size, length.get("epochs"))
         training = Training(
             flags=[*flags, *(["-o", os.fspath(folder)] if folder else [])],
             data={} if isinstance(data, Path) else data,
@@ -285,13 +317,16 @@ class Model:
             note=note,
             files=files,
             verbose=verbose,
-            callback=callback,
+            callback=listeners or callback,
         )
         # A callback may save the model or set the rate, and a run that is interrupted keeps its rates.
         step_flags, before = self.source.step_flags, dict(self.source.step_flags)
         step_flags.update(rates)
         try:
-            return self.session.train(self._plan, training)
+            if not listeners:
+                return self.session.train(self._plan, training)
+            listeners.begin()
+            return listeners.end(self.session.train(self._plan, training))
         except BadInputError:
             step_flags.clear()
             step_flags.update(before)

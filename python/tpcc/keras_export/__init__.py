@@ -1,8 +1,13 @@
-"""A Keras model, written as a folder with model.json and model.safetensors."""
+"""A Keras model, written as a folder with model.json and model.safetensors; and its weights' way back."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpcc.model import Model
+
+DESCRIPTION_KEY = "tpcc/keras"  # in the weights' metadata: the JSON that Keras can rebuild the model from
 
 
 def from_keras(
@@ -18,3 +23,10 @@ def from_keras(
 
     export(model, Path(folder), example_inputs, check)
     return Path(folder)
+
+
+def to_keras(trained: "Model", model: Any) -> None:
+    """Copies the weights and moving statistics into the Keras model that was exported, or into one like it."""
+    from tpcc.keras_export.back import copy_weights
+
+    copy_weights(trained, model)

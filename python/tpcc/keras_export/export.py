@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from tpcc.errors import BadInputError, UnsupportedError
 from tpcc.export_check import staged
-from tpcc.keras_export import live
+from tpcc.keras_export import DESCRIPTION_KEY, live
 from tpcc.keras_export.check import check_against_keras
 from tpcc.keras_export.original import Original, as_numpy
 from tpcc.session import Session
@@ -90,12 +90,12 @@ def export(model: Any, folder: Path, example_inputs: Any, check: bool) -> None:
             raise UnsupportedError(f"the model has no weights yet for {', '.join(missing)}; build it first")
         variables = {name: variables[name] for name in graph["params"]}
         weights = {name: as_numpy(variable) for name, variable in variables.items()}
-        save_file(weights, stage / "model.safetensors", {"format": "pt"})
+        save_file(weights, stage / "model.safetensors", {"format": "pt", DESCRIPTION_KEY: model.to_json()})
         if check:
             original = Original(model, description, graph, variables)
             check_against_keras(stage, original, weights, example_inputs)
     if "train" in graph and (steps := live.steps_remembered(model)):
         warnings.warn(
-            f"the optimizer's state after {steps} iterations is not exported: its moments start at zero",
+            f"the optimizer's state after {steps} iterations is not exported: its moments and any schedule start afresh",
             stacklevel=3,
         )
