@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "ir/ops/convolve.h"
+
 typedef struct {
     Fusion *f;
     const Group *group;
@@ -328,6 +330,15 @@ static void lower_by_rows(Lowerer *l, const Node *node) {
     add_library_args(l, node, node->count, 1 + node->op->library.further_results);
 }
 
+// Its arguments are the three tensors, in the order of their roles.
+static void lower_convolution(Lowerer *l, const Node *node) {
+    ConvolutionRole result = convolution_of(node).result;
+    l->kernel->kind = KERNEL_CONVOLUTION;
+    l->kernel->flops = node->op->library.flops(node);
+    for (int role = 0, operand = 0; role < CONV_ROLES; role++)
+        add_library_arg(l, role == (int)result ? node : node->in[operand++], role == (int)result);
+}
+
 static void lower_library_op(Lowerer *l, const Node *node) {
     static const struct {
         KernelKind kind;
@@ -348,7 +359,7 @@ Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena) {
     Lowerer l = {fusion, group, k, arena, group->size};
     k->group = group;
     if (anchor->op->kind == KIND_LIBRARY) {
-        lower_library_op(&l, anchor);
+        (is_convolution(anchor) ? lower_convolution : lower_library_op)(&l, anchor);
         return k;
     }
     k->kind = anchor->op->kind == KIND_MATMUL ? KERNEL_MATMUL : KERNEL_LOOP;

@@ -87,6 +87,7 @@ typedef enum {
     KERNEL_GEMM,
     KERNEL_ATTENTION,
     KERNEL_MASK_BLOCKS,
+    KERNEL_CONVOLUTION,
     KERNEL_BY_ROWS
 } KernelKind;
 

@@ -1,5 +1,5 @@
 // A few words on what a kernel does, for reports and comments.
-#include "codegen/kernel.h"
+#include "codegen/convolution.h"
 
 static void describe_product(Text *text, Shape sizes, bool a_transposed, bool b_transposed) {
     text_printf(text, "matmul %s %c%c", phrase_shape(sizes.dims[0] > 1 ? sizes : shape_remove(sizes, 0)).text,
@@ -18,6 +18,22 @@ static void describe_gemm(Text *text, const Kernel *k) {
     text_printf(text, "%s%s%s", args[GEMM_BIAS].node ? " + bias" : "",
                 args[GEMM_ADDEND].node ? " + tensor" : "", activations[g->activation]);
     if (args[GEMM_SUMS].node) text_put(text, " + bias gradient");
+}
+
+static void describe_convolution(Text *text, const Kernel *k) {
+    const Convolution c = kernel_convolution(k);
+    Shape image = SHAPE(c.batch, c.groups * c.inputs), taps = SCALAR_SHAPE;
+    for (int i = 0; i < c.axis_count; i++) {
+        image = shape_insert(image, 1 + i, c.axes[i].positions);
+        taps = shape_insert(taps, i, c.axes[i].taps);
+    }
+    text_printf(text, "%s %s by %s", group_anchor(k->group)->op->name, phrase_shape(image).text,
+                phrase_shape(taps).text);
+    if (c.axes[0].stride > 1) text_printf(text, " stride %" PRId64, c.axes[0].stride);
+    if (is_depthwise(&c))
+        text_put(text, " depthwise");
+    else
+        text_printf(text, " to %" PRId64, c.groups * c.outputs);
 }
 
 static void describe_work(Text *text, const Kernel *k) {
@@ -42,6 +58,7 @@ static void describe_work(Text *text, const Kernel *k) {
                          p->main.a.column_stride != 1, p->main.b.column_stride != 1);
         if (p->addend.depth) text_printf(text, " + rank %" PRId64, p->addend.depth);
         break;
+    case KERNEL_CONVOLUTION: describe_convolution(text, k); break;
     case KERNEL_GEMM: describe_gemm(text, k); break;
     case KERNEL_LOOP:
         text_printf(text, "%s %s",

@@ -70,11 +70,12 @@ static bool is_template(Build *build, const char *file, const char *name) {
     return name && !strcmp(file, arena_format(&build->arena, "%s.c", name));
 }
 
-// Whatever multiplies also packs.
+// Whatever multiplies also packs, and a convolution is made of matmuls.
 static bool is_needed(Build *build, const char *file, const Program *program) {
     for (const KernelInfo *kernel = program->kernels.items; kernel < END_OF(program->kernels); kernel++)
         if (is_template(build, file, kernel->template) || is_template(build, file, kernel->multiplier) ||
-            (kernel->multiplies && is_template(build, file, "pack")))
+            (kernel->multiplies && is_template(build, file, "pack")) ||
+            (is_template(build, file, "matmul") && is_template(build, "convolution.c", kernel->template)))
             return true;
     return false;
 }

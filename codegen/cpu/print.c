@@ -132,6 +132,7 @@ void cpu_print(const Kernel *kernel, KernelInfo *info, Text *out) {
                                                      [KERNEL_MATMUL] = print_matmul_kernel,
                                                      [KERNEL_ATTENTION] = print_attention_kernel,
                                                      [KERNEL_MASK_BLOCKS] = print_mask_blocks_kernel,
+                                                     [KERNEL_CONVOLUTION] = print_convolution_kernel,
                                                      [KERNEL_BY_ROWS] = print_by_rows};
     info->parts_each = 8;
     printers[kernel->kind](&(Printer){kernel, out}, info);

@@ -39,6 +39,7 @@ void cuda_print(const Kernel *kernel, KernelInfo *info, Text *out) {
                                                                 [KERNEL_GEMM] = print_gemm,
                                                                 [KERNEL_ATTENTION] = print_attention,
                                                                 [KERNEL_MASK_BLOCKS] = print_mask_blocks,
+                                                                [KERNEL_CONVOLUTION] = print_convolution,
                                                                 [KERNEL_BY_ROWS] = print_by_rows};
     printers[kernel->kind](&(Printer){kernel, out}, info);
 }

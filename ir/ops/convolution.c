@@ -1,103 +1,187 @@
-// Convolution, as one product with the image's windows. Its gradient, autocast and sharding are therefore
-// those of views and matmul.
+// Convolutions as models write them, with PyTorch's shapes. They lower to the ops of convolve.h, or to a
+// matmul if their windows do not overlap.
+#include "ir/ops/convolve.h"
 #include "ir/ops/rules.h"
 
-enum { STRIDE, PADDING, DILATION, GROUPS };
-enum { LARGEST_WINDOW = 4096, LARGEST_SETTING = 1 << 20 };
+enum { STRIDE, PADDING, DILATION, GROUPS, OUTPUT_PADDING };
+enum { LARGEST_SETTING = 1 << 20 };
 
-// Each pair is for the height and the width.
-typedef struct {
-    int64_t kernel[2], stride[2], padding[2], dilation[2], out[2];
-} Geometry;
-
-static bool read_pair(Builder *b, const Call *call, int which, int64_t least, int64_t *pair) {
-    const Attr *attr = &call->attrs[which];
-    bool valid = !attr->given || attr->count == 1 || attr->count == 2;
-    for (int i = 0; valid && i < 2; i++) {
-        pair[i] = attr->given ? attr->ints[i % attr->count] : least;
-        valid = pair[i] >= least && pair[i] <= LARGEST_SETTING;
-    }
-    return valid || REJECT(b, "%s must be one or two numbers from %" PRId64 " to %d",
-                           call->op->attrs[which].name, least, LARGEST_SETTING);
+Node *ir_channels_last(Builder *b, Node *x) {
+    int64_t order[MAX_RANK] = {0};
+    for (int i = 1; i < x->shape.rank; i++) order[i] = i + 1 < x->shape.rank ? i + 1 : 1;
+    return ir_permute(b, x, order);
 }
 
-static bool read_geometry(Builder *b, const Call *call, Geometry *g) {
-    if (!read_pair(b, call, STRIDE, 1, g->stride) || !read_pair(b, call, PADDING, 0, g->padding) ||
-        !read_pair(b, call, DILATION, 1, g->dilation))
-        return false;
-    for (int i = 0; i < 2; i++) {
-        g->kernel[i] = call->in[1]->shape.dims[2 + i];
-        int64_t room =
-            call->in[0]->shape.dims[2 + i] + 2 * g->padding[i] - (g->kernel[i] - 1) * g->dilation[i] - 1;
-        if (room < 0) return REJECT(b, "the kernel is larger than the padded image");
-        g->out[i] = room / g->stride[i] + 1;
+Node *ir_channels_first(Builder *b, Node *x) {
+    int64_t order[MAX_RANK] = {0};
+    for (int i = 1; i < x->shape.rank; i++) order[i] = i == 1 ? x->shape.rank - 1 : i - 1;
+    return ir_permute(b, x, order);
+}
+
+static bool is_transposed(const Call *call) { return call->op->attr_count > OUTPUT_PADDING; }
+
+static bool check_setting(Builder *b, const Call *call, int which, int axes) {
+    const Attr *attr = &call->attrs[which];
+    int least = which == STRIDE || which == DILATION;
+    bool valid = !attr->given || attr->count == 1 || attr->count == axes ||
+                 (which == PADDING && attr->count == 2 * axes);
+    for (int i = 0; i < attr->count; i++) valid &= attr->ints[i] >= least && attr->ints[i] <= LARGEST_SETTING;
+    return valid || REJECT(b, "%s must be one number from %d to %d, or one%s for each of the %d axes",
+                           call->op->attrs[which].name, least, LARGEST_SETTING,
+                           which == PADDING ? " or two" : "", axes);
+}
+
+static int64_t setting(const Call *call, int which, int axis) {
+    const Attr *attr = &call->attrs[which];
+    return attr->given ? attr->ints[axis % attr->count] : which == STRIDE || which == DILATION;
+}
+
+static bool read_axis(Builder *b, const Call *call, int i, WindowAxis *axis) {
+    bool has_sides = call->attrs[PADDING].count == 2 * (call->in[0]->shape.rank - 2);
+    int64_t length = call->in[0]->shape.dims[2 + i];
+    *axis = (WindowAxis){.taps = call->in[1]->shape.dims[2 + i],
+                         .stride = setting(call, STRIDE, i),
+                         .dilation = setting(call, DILATION, i),
+                         .padding = setting(call, PADDING, has_sides ? 2 * i : i)};
+    if (axis->taps > LARGEST_SETTING || length > INT32_MAX)
+        return REJECT(b, "the kernel or the image is too long");
+    int64_t padding = axis->padding + setting(call, PADDING, has_sides ? 2 * i + 1 : i);
+    int64_t span = (axis->taps - 1) * axis->dilation + 1;
+    if (!is_transposed(call)) {
+        axis->positions = length;
+        axis->windows = (length + padding - span) / axis->stride + 1;
+        return length + padding >= span || REJECT(b, "the kernel is larger than the padded image");
     }
+    int64_t extra = setting(call, OUTPUT_PADDING, i);
+    if (extra >= max64(axis->stride, axis->dilation))
+        return REJECT(b, "output_padding must be smaller than the stride or the dilation");
+    axis->windows = length;
+    axis->positions = (length - 1) * axis->stride + span + extra - padding;
+    return axis->positions > 0 || REJECT(b, "the padding leaves nothing of the result");
+}
+
+static bool read_convolution(Builder *b, const Call *call, int axes, Convolution *c) {
+    static const char *const lengths[] = {"", "length", "height, width", "depth, height, width"};
+    Shape x = call->in[0]->shape, weight = call->in[1]->shape;
+    bool transposed = is_transposed(call);
+    int64_t groups = call->attrs[GROUPS].i;
+    if (x.rank != axes + 2 || weight.rank != axes + 2 || !shape_size(shape_remove(x, 0)) ||
+        !shape_size(weight))
+        return REJECT(b, "%s takes [batch, channels, %s] and [%s / groups, %s]", call->op->name,
+                      lengths[axes], transposed ? "channels, outputs" : "outputs, channels", lengths[axes]);
+    if (groups < 1 || weight.dims[0] % groups || x.dims[1] % groups ||
+        (transposed ? x.dims[1] != weight.dims[0] : x.dims[1] / groups != weight.dims[1]))
+        return REJECT(b, "the channels do not fit the weight in %" PRId64 " group%s", groups, plural(groups));
+    *c = (Convolution){.result = transposed ? CONV_IMAGE : CONV_RESPONSE,
+                       .batch = x.dims[0],
+                       .groups = groups,
+                       .inputs = weight.dims[1],
+                       .outputs = weight.dims[0] / groups,
+                       .pieces = 1,
+                       .axis_count = axes};
+    for (int which = 0; which < call->op->attr_count; which++)
+        if (which != GROUPS && !check_setting(b, call, which, axes)) return false;
+    for (int i = 0; i < axes; i++)
+        if (!read_axis(b, call, i, &c->axes[i])) return false;
     return true;
 }
 
-static bool cuts_into_patches(const Geometry *g) {
-    return g->stride[0] == g->kernel[0] && g->stride[1] == g->kernel[1] && g->dilation[0] == 1 &&
-           g->dilation[1] == 1;
+// [batch, ..., that many channels], as the result is.
+static Shape result_shape(const Convolution *c) {
+    bool is_image = c->result == CONV_IMAGE;
+    Shape shape = SHAPE(c->batch, c->groups * (is_image ? c->inputs : c->outputs));
+    for (int i = 0; i < c->axis_count; i++)
+        shape = shape_insert(shape, 1 + i, is_image ? c->axes[i].positions : c->axes[i].windows);
+    return shape;
 }
 
-// Both give [batch, out height, out width, channels, kernel height, kernel width], in that order of elements.
-static Node *patches(Builder *b, Node *x, const Geometry *g) {
-    for (int i = 0; i < 2; i++) x = ir_slice(b, x, 2 + i, 0, g->out[i] * g->kernel[i]);
-    x = ir_reshape(
-        b, x, SHAPE(x->shape.dims[0], x->shape.dims[1], g->out[0], g->kernel[0], g->out[1], g->kernel[1]));
-    return builder_failed(b) ? x : ir_permute(b, x, (int64_t[]){0, 2, 4, 1, 3, 5});
+static bool cuts_into_patches(const Convolution *c) {
+    bool cuts = c->groups == 1 && c->result == CONV_RESPONSE;
+    for (const WindowAxis *axis = c->axes; axis < c->axes + c->axis_count; axis++)
+        cuts &= axis->stride == axis->taps && (axis->dilation == 1 || axis->taps == 1) && !axis->padding &&
+                axis->windows * axis->taps <= axis->positions;
+    return cuts;
 }
 
-static Node *overlapping_windows(Builder *b, Node *x, const Geometry *g) {
-    if (g->kernel[0] * g->kernel[1] > LARGEST_WINDOW)
-        return reject(b, "a kernel whose windows overlap has at most %d positions", LARGEST_WINDOW);
-    Nodes taps = {0};
-    for (int64_t tap = 0; tap < g->kernel[0] * g->kernel[1]; tap++) {
-        Node *seen = x;
-        for (int i = 0; i < 2 && !builder_failed(b); i++) {
-            int64_t start = (i ? tap % g->kernel[1] : tap / g->kernel[1]) * g->dilation[i];
-            seen = ir_strided_slice(b, seen, 2 + i, start, start + (g->out[i] - 1) * g->stride[i] + 1,
-                                    g->stride[i]);
-        }
-        VEC_PUSH(&b->graph->arena, taps, ir_reshape(b, seen, shape_insert(seen->shape, seen->shape.rank, 1)));
+// Patches are only another order of the image's elements.
+static Node *multiply_patches(Builder *b, const Convolution *c, Node *x, Node *weight) {
+    int axes = c->axis_count;
+    int64_t taps = convolution_extent(c, CONV_WEIGHTS), order[MAX_RANK] = {0};
+    Shape cut = SHAPE(c->batch, c->inputs);
+    for (int i = 0; i < axes; i++) {
+        x = ir_slice(b, x, 2 + i, 0, c->axes[i].windows * c->axes[i].taps);
+        cut = shape_insert(shape_insert(cut, cut.rank, c->axes[i].windows), cut.rank + 1, c->axes[i].taps);
+        order[1 + i] = 2 + 2 * i;
+        order[1 + axes + i] = 3 + 2 * i;
     }
-    return builder_failed(b)
-               ? &b->placeholder
-               : ir_permute(b, ir_cat(b, taps.items, taps.count, 4), (int64_t[]){0, 2, 3, 1, 4});
+    order[1 + 2 * axes] = 1;
+    if (taps == 1) {
+        x = ir_channels_last(b, x);
+    } else {
+        x = ir_permute(b, ir_reshape(b, x, cut), order);
+        weight = ir_channels_last(b, weight);
+    }
+    x = ir_reshape(b, x, SHAPE(c->batch * convolution_extent(c, CONV_RESPONSE), taps * c->inputs));
+    weight = ir_reshape(b, weight, SHAPE(c->outputs, taps * c->inputs));
+    return builder_failed(b) ? x : ir_matmul(b, x, ir_mt(b, weight));
 }
 
-static Node *lower_conv2d(Builder *b, const Call *call) {
+static Node *in_groups(Builder *b, Node *x, int axis, int64_t groups) {
+    if (builder_failed(b)) return x;
+    return ir_reshape(b, x,
+                      shape_insert(shape_with(x->shape, axis, x->shape.dims[axis] / groups), axis, groups));
+}
+
+static Node *convolve(Builder *b, Convolution c, Node *x, Node *weight) {
+    int last = x->shape.rank - 1;
+    x = ir_channels_last(b, x);
+    // Several outputs for each channel are a depthwise convolution of that many copies of it.
+    if (c.result == CONV_RESPONSE && c.groups > 1 && c.inputs == 1 && c.outputs > 1) {
+        x = ir_broadcast(b, in_groups(b, x, last, c.groups), shape_insert(x->shape, last + 1, c.outputs));
+        c.groups *= c.outputs;
+        c.outputs = 1;
+        if (builder_failed(b)) return x;
+        x = ir_reshape(b, x, shape_with(shape_remove(x->shape, last + 1), last, c.groups));
+    }
+    x = in_groups(b, x, last, c.groups);
+    weight = in_groups(b, ir_channels_last(b, weight), 0, c.groups);
+    return c.result == CONV_RESPONSE ? ir_convolve(b, &c, x, weight) : ir_convolve(b, &c, weight, x);
+}
+
+static Node *lower_convolution(Builder *b, const Call *call, int axes) {
+    Convolution c;
+    if (!read_convolution(b, call, axes, &c)) return &b->placeholder;
     Node *x = call->in[0], *weight = call->in[1];
-    int64_t groups = call->attrs[GROUPS].i, batch = x->shape.dims[0], outputs = weight->shape.dims[0];
-    Geometry g;
-    if (x->shape.rank != 4 || weight->shape.rank != 4 || !shape_size(shape_remove(x->shape, 0)) ||
-        !node_size(weight))
-        return reject(
-            b,
-            "conv2d takes [batch, channels, height, width] and [outputs, channels / groups, height, width]");
-    if (groups < 1 || outputs % groups || x->shape.dims[1] % groups ||
-        x->shape.dims[1] / groups != weight->shape.dims[1])
-        return reject(b, "the channels do not fit the weight in %" PRId64 " group%s", groups, plural(groups));
-    if (!read_geometry(b, call, &g)) return &b->placeholder;
-    for (int i = 0; i < 2 && !builder_failed(b); i++) x = ir_pad(b, x, 2 + i, g.padding[i], g.padding[i]);
-    if (!builder_failed(b)) x = cuts_into_patches(&g) ? patches(b, x, &g) : overlapping_windows(b, x, &g);
-    if (builder_failed(b)) return &b->placeholder;
-
-    int64_t rows = batch * g.out[0] * g.out[1], depth = node_size(weight) / outputs;
-    Node *y = groups == 1
-                  ? ir_matmul(b, ir_reshape(b, x, SHAPE(rows, depth)),
-                              ir_mt(b, ir_reshape(b, weight, SHAPE(outputs, depth))))
-                  : ir_matmul(b, ir_transpose(b, ir_reshape(b, x, SHAPE(rows, groups, depth)), 0, 1),
-                              ir_mt(b, ir_reshape(b, weight, SHAPE(groups, outputs / groups, depth))));
-    if (builder_failed(b)) return y;
-    y = ir_reshape(b, groups == 1 ? y : ir_transpose(b, y, 0, 1), SHAPE(batch, g.out[0], g.out[1], outputs));
+    Node *y = cuts_into_patches(&c) ? multiply_patches(b, &c, x, weight) : convolve(b, c, x, weight);
+    y = ir_reshape(b, y, result_shape(&c));
     if (call->count > 2) y = ir_add(b, y, ir_broadcast(b, call->in[2], y->shape));
-    return builder_failed(b) ? y : ir_permute(b, y, (int64_t[]){0, 3, 1, 2});
+    return ir_channels_first(b, y);
 }
 
-static const Op op_conv2d = {
-    "conv2d",
-    TAKES({"stride", ATTR_INTS}, {"padding", ATTR_INTS}, {"dilation", ATTR_INTS}, {"groups", ATTR_INT, 1}),
-    .operands = "x, weight, bias?", .promotion = PROMOTE_TO_FLOAT, .lower = lower_conv2d};
+static Node *lower_1d(Builder *b, const Call *call) { return lower_convolution(b, call, 1); }
+static Node *lower_2d(Builder *b, const Call *call) { return lower_convolution(b, call, 2); }
+static Node *lower_3d(Builder *b, const Call *call) { return lower_convolution(b, call, 3); }
 
-const Op *const convolution_ops[] = {&op_conv2d, NULL};
+#define SETTINGS                                                                                             \
+    {"stride", ATTR_INTS}, {"padding", ATTR_INTS}, {"dilation", ATTR_INTS}, { "groups", ATTR_INT, 1 }
+#define LAYER .operands = "x, weight, bias?", .promotion = PROMOTE_TO_FLOAT
+#define CONVOLUTION TAKES(SETTINGS), LAYER
+#define TRANSPOSED TAKES(SETTINGS, {"output_padding", ATTR_INTS}), LAYER
+
+static const Op op_conv1d = {"conv1d", CONVOLUTION, .lower = lower_1d};
+static const Op op_conv2d = {"conv2d", CONVOLUTION, .lower = lower_2d};
+static const Op op_conv3d = {"conv3d", CONVOLUTION, .lower = lower_3d};
+static const Op op_conv_transpose1d = {"conv_transpose1d", TRANSPOSED, .lower = lower_1d};
+static const Op op_conv_transpose2d = {"conv_transpose2d", TRANSPOSED, .lower = lower_2d};
+static const Op op_conv_transpose3d = {"conv_transpose3d", TRANSPOSED, .lower = lower_3d};
+
+const Op *const convolution_ops[] = {&op_conv1d,
+                                     &op_conv2d,
+                                     &op_conv3d,
+                                     &op_conv_transpose1d,
+                                     &op_conv_transpose2d,
+                                     &op_conv_transpose3d,
+                                     &convolve_ops[CONV_RESPONSE],
+                                     &convolve_ops[CONV_IMAGE],
+                                     &convolve_ops[CONV_WEIGHTS],
+                                     NULL};

@@ -1,4 +1,4 @@
-"""Random pooling, interpolation, padding and norms of channels, for graph_grower."""
+"""Random convolutions, pooling, interpolation, padding and norms of channels, for graph_grower."""
 
 import math
 
@@ -49,7 +49,29 @@ def norm(graph, x, lengths):
         graph.add(op, x, *affine, num_groups=graph.factors(channels, 2)[0], eps=0.1)
 
 
+def convolution(graph, x, lengths):
+    rng, channels, transposed = graph.rng, graph.shape(x)[1], graph.rng.random() < 0.3
+    groups = rng.choice([1, 1, channels, graph.factors(channels, 2)[0]])
+    outputs, kernel = groups * rng.choice([1, 1, 2, 5]), [rng.randint(1, min(n, 3)) for n in lengths]
+    stride = [rng.choice([1, 1, 2, k]) for k in kernel]
+    settings = {
+        "stride": stride,
+        "padding": [rng.randint(0, (k - 1) // 2 if transposed else k - 1) for k in kernel],
+        "dilation": [
+            rng.choice([1, 1, 2]) if 2 * k <= n else 1 for k, n in zip(kernel, lengths, strict=True)
+        ],
+        "groups": groups,
+    }
+    if transposed:
+        settings["output_padding"] = [rng.randrange(step) for step in stride]
+    shape = [channels, outputs // groups] if transposed else [outputs, channels // groups]
+    operands = [graph.fresh([*shape, *kernel]), *[graph.fresh([outputs]) for _ in range(rng.randint(0, 1))]]
+    graph.add(f"conv{'_transpose' if transposed else ''}{len(lengths)}d", x, *operands, **settings)
+
+
 def grow_image_op(graph, x):
     if not 3 <= len(graph.shape(x)) <= 5:
         x = graph.add("reshape", x, shape=graph.factors(math.prod(graph.shape(x)), graph.rng.randint(3, 5)))
-    graph.rng.choice([sliding_pool, adaptive_pool, resize, pad, norm])(graph, x, graph.shape(x)[2:])
+    graph.rng.choice([convolution, convolution, sliding_pool, adaptive_pool, resize, pad, norm])(
+        graph, x, graph.shape(x)[2:]
+    )

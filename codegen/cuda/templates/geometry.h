@@ -25,3 +25,8 @@ enum {
     TILE_PADDING = 16,     // bytes after each row in shared memory, which spreads the rows over the banks
     PLAIN_DEPTH = 32,      // columns that a product without tensor cores stages at a time
 };
+
+enum {
+    CONVOLUTION_THREADS = 4 * WARP,
+    CONVOLUTION_TILE = CONVOLUTION_THREADS / WARP * MMA_ROWS, // rows and columns of a block's results
+};

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from tpcc.torch_export.activations import with_slopes
-from tpcc.torch_export.graph import Graph, Value, dtype_name
-from tpcc.torch_export.ops import flipped, require, reshaped, rule
+from tpcc.torch_export.graph import Graph, Value
+from tpcc.torch_export.ops import require, reshaped, rule
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -42,54 +42,7 @@ def rms_norm(g: Graph, y: Any, x: Value, shape: list[Any], weight: Any, eps: flo
     )
 
 
-def correlated(
-    g: Graph,
-    x: Value,
-    weight: Value,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
-    axes: int,
-) -> Value:
-    if axes == 2:
-        return g.add(
-            "conv2d", x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups
-        )
-    flat = [g.add("unsqueeze", value, dim=2) for value in (x, weight)]
-    settings = {
-        "stride": [1, *stride],
-        "padding": [0, *padding],
-        "dilation": [1, *dilation],
-        "groups": groups,
-    }
-    return g.add("squeeze", g.add("conv2d", *flat, bias, **settings), dim=2)
-
-
-def with_zeros_between(g: Graph, x: Value, stride: list[int]) -> Value:
-    """Each element is followed by stride - 1 zeros, along each axis after the channels."""
-    shape, dtype = x.shape, dtype_name(x.example.dtype)
-    for axis, step in enumerate(stride, 2):
-        if step > 1:
-            gaps = [*shape[: axis + 1], step - 1, *shape[axis + 1 :]]
-            zeros = g.add("full", shape=gaps, value=0, dtype=dtype)
-            shape[axis] *= step
-            x = reshaped(g, g.add("cat", g.add("unsqueeze", x, dim=axis + 1), zeros, dim=axis + 1), shape)
-    return x
-
-
-def reversed_kernel(g: Graph, weight: Value, groups: int) -> Value:
-    """From [in, out / groups, ...] to [out, in / groups, ...], with its positions in the opposite order."""
-    inputs, outputs, *window = weight.shape
-    kernel = weight
-    for axis in range(2, weight.rank):
-        kernel = flipped(g, kernel, weight.example, axis)
-    kernel = g.add("transpose", reshaped(g, kernel, [groups, inputs // groups, outputs, -1]), dim0=1, dim1=2)
-    return reshaped(g, kernel, [groups * outputs, inputs // groups, *window])
-
-
-@rule("convolution")
+@rule("convolution _convolution")
 def convolution(
     g: Graph,
     y: Any,
@@ -102,25 +55,26 @@ def convolution(
     transposed: bool,
     output_padding: Any,
     groups: int,
+    *_: bool,
 ) -> Value:
-    require(weight.rank <= 4, "in three dimensions")
-    if not transposed:
-        return correlated(g, x, weight, bias, stride, padding, dilation, groups, weight.rank - 2)
-    # It is the full convolution, with the kernel reversed, of an input that has zeros between its elements.
-    axes = range(2, weight.rank)
-    stride, padding, dilation, output_padding = (
-        list(setting) * (len(axes) // len(setting)) for setting in (stride, padding, dilation, output_padding)
+    return g.add(
+        f"conv{'_transpose' if transposed else ''}{weight.rank - 2}d",
+        x,
+        weight,
+        bias,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        output_padding=output_padding if transposed else None,
     )
-    require(
-        all(more < step + cut for more, step, cut in zip(output_padding, stride, padding, strict=True)),
-        "transposed, with an output_padding of its stride and padding or more",
-    )
-    full = [gap * (size - 1) for gap, size in zip(dilation, weight.shape[2:], strict=True)]
-    spread, kernel = with_zeros_between(g, x, stride), reversed_kernel(g, weight, groups)
-    result = correlated(g, spread, kernel, bias, [1] * len(axes), full, dilation, groups, len(axes))
-    for axis, cut in zip(axes, padding, strict=True):
-        result = g.add("slice", result, dim=axis, start=cut, end=cut + y.shape[axis])
-    return result
+
+
+@rule("conv_tbc")
+def over_time(g: Graph, y: Any, x: Value, weight: Value, bias: Value, padding: int) -> Value:
+    """The input is [time, batch, channels], and the weight [taps, channels, outputs]."""
+    x, weight = g.add("permute", x, dims=[1, 2, 0]), g.add("permute", weight, dims=[2, 1, 0])
+    return g.add("permute", g.add("conv1d", x, weight, bias, padding=padding), dims=[2, 0, 1])
 
 
 @rule("scaled_dot_product_attention")

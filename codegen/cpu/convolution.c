@@ -1,0 +1,90 @@
+// The CPU's convolutions: how each is cut into blocks, and what its template is told.
+#include "codegen/convolution.h"
+
+#include "codegen/cpu/cpu.h"
+#include "codegen/cpu/templates/blocking.h"
+
+enum {
+    GATHERED_FLOATS = 1 << 20, // the most windows that a thread holds at once,
+    CACHED_FLOATS = 1 << 15,   // and what it holds if that is enough to pay for packing the weights
+    FEWEST_WINDOWS = 192,
+    SUMMED_WINDOWS = 256, // in one product for the weights,
+    SUMMED_COLUMNS = 256, // which has about this many columns
+    FOLDED_WINDOWS = 384, // in one band of an image
+    BAND_OVER_HALO = 8,   // since both neighbours compute the windows that straddle a border
+};
+
+// As in templates/convolution.h.
+typedef struct {
+    int64_t windows, taps, band;
+} Blocks;
+
+// A band is some positions along the first axis, or several whole images.
+static int64_t choose_band(const Convolution *c) {
+    const WindowAxis *first = &c->axes[0];
+    int64_t windows = convolution_extent(c, CONV_RESPONSE), halo = (first->taps - 1) * first->dilation;
+    if (windows <= FOLDED_WINDOWS) return ceil_div(FOLDED_WINDOWS, windows) * first->positions;
+    int64_t band = max64(ceil_div(first->positions * FOLDED_WINDOWS, windows), BAND_OVER_HALO * halo);
+    return ceil_div(first->positions, max64(first->positions / band, 1));
+}
+
+static void plan_by_products(const Convolution *c, Multiplier by, Blocks *blocks, KernelInfo *info) {
+    int64_t taps = convolution_extent(c, CONV_WEIGHTS), depth = taps * c->inputs;
+    int64_t windows = c->batch * convolution_extent(c, CONV_RESPONSE);
+    MatmulScratch scratch;
+    if (c->result == CONV_RESPONSE) {
+        int64_t wanted = min64(max64(CACHED_FLOATS / depth, FEWEST_WINDOWS), GATHERED_FLOATS / depth);
+        *blocks = (Blocks){.windows = min64(padded(max64(wanted, 1), TILE_ROWS), windows), .taps = taps};
+        scratch = matmul_scratch(blocks->windows, c->outputs, ceil_div(depth, by.terms), 0);
+        info->pieces = c->groups * ceil_div(windows, FEWEST_WINDOWS / 2);
+    } else if (c->result == CONV_WEIGHTS) {
+        int64_t tap_blocks = max64(min64(depth / SUMMED_COLUMNS, taps), 1);
+        *blocks = (Blocks){.windows = SUMMED_WINDOWS, .taps = ceil_div(taps, tap_blocks)};
+        scratch = matmul_scratch(c->outputs, blocks->taps * c->inputs, SUMMED_WINDOWS, 0);
+        info->pieces = c->pieces * c->groups * ceil_div(taps, blocks->taps);
+    } else {
+        *blocks = (Blocks){.band = choose_band(c)};
+        scratch = matmul_scratch(windows, depth, ceil_div(c->outputs, by.terms), 0);
+        info->pieces = c->groups * ceil_div(c->batch * c->axes[0].positions, blocks->band);
+    }
+    int64_t gathered = padded(blocks->windows * blocks->taps * c->inputs, WIDEST_LANES);
+    info->scratch_bytes = (gathered + scratch.end) * (int64_t)sizeof(float);
+}
+
+static void print_by_products(Printer *p, const Convolution *c, KernelInfo *info) {
+    Multiplier by = choose_multiplier(p->kernel, multiplies_in(p->kernel, BF16));
+    Blocks blocks;
+    plan_by_products(c, by, &blocks, info);
+    info->multiplier = by.name;
+    info->multiplies = true;
+    info->nanoseconds = p->kernel->bytes / FROM_CACHE + p->kernel->flops / MATMUL_FLOPS / by.terms;
+    print_line(p, "#include \"convolution.h\"");
+    print_line(p, "static const ConvolutionCall " SYMBOL_MARK "_shape = {");
+    print_line(p, ".multiplier = &by_%s, .windows = %" PRId64 ", .taps = %" PRId64 ", .band = %" PRId64 ",",
+               by.name, blocks.windows, blocks.taps, blocks.band);
+    print_line(p, ".shape = {");
+    print_convolution_shape(p);
+    print_line(p, "},");
+    print_line(p, "};");
+    print_template_call(p, info, "convolution", NULL);
+}
+
+static void print_depthwise(Printer *p, const Convolution *c, KernelInfo *info) {
+    int64_t floats = convolution_extent(c, CONV_WEIGHTS) * padded(c->groups, WIDEST_LANES);
+    const WindowAxis *first = &c->axes[0];
+    info->pieces = c->result == CONV_WEIGHTS
+                       ? c->pieces
+                       : c->batch * (c->result == CONV_IMAGE ? first->positions : first->windows);
+    info->scratch_bytes = floats * (int64_t)sizeof(float);
+    info->nanoseconds = p->kernel->bytes / FROM_CACHE + p->kernel->flops / LOOP_FLOPS;
+    print_line(p, "#include \"depthwise.h\"");
+    print_line(p, "static const ConvolutionShape " SYMBOL_MARK "_shape = {");
+    print_convolution_shape(p);
+    print_line(p, "};");
+    print_template_call(p, info, "depthwise", c->result == CONV_WEIGHTS ? "weights" : NULL);
+}
+
+void print_convolution_kernel(Printer *p, KernelInfo *info) {
+    const Convolution c = kernel_convolution(p->kernel);
+    (is_depthwise(&c) ? print_depthwise : print_by_products)(p, &c, info);
+}
