@@ -70,6 +70,8 @@ static void place_values(Fusion *fusion, const PassContext *context) {
     PASS("siblings",  PLANS,         .run = join_siblings, .is_wanted = uses_blas)             \
     PASS("epilogues", PLANS,         .run = add_epilogues, .is_wanted = uses_blas)             \
     PASS("decompose", PLANS,         .run = decompose)                                         \
+    PASS("convolve",  PLANS,         .run = plan_convolutions)                                 \
+    PASS("order",     PLANS,         .run = choose_memory_order)                               \
     PASS("simplify",  PLANS,         .run = simplify)                                          \
     PASS("casts",     PLANS,         .run = move_casts, .is_wanted = uses_blas)                \
     PASS("masks",     PLANS,         .run = fuse_masks)                                        \

@@ -84,6 +84,8 @@ Graph *emulate_fp8(const Graph *graph, const PassContext *context);
 Graph *fuse_products(const Graph *graph, const PassContext *context);
 Graph *join_siblings(const Graph *graph, const PassContext *context);
 Graph *add_epilogues(const Graph *graph, const PassContext *context);
+Graph *plan_convolutions(const Graph *graph, const PassContext *context);
+Graph *choose_memory_order(const Graph *graph, const PassContext *context);
 Graph *simplify(const Graph *graph, const PassContext *context);
 Graph *move_casts(const Graph *graph, const PassContext *context);
 Graph *fuse_masks(const Graph *graph, const PassContext *context);

@@ -1,0 +1,42 @@
+// Decides how each convolution is computed.
+#include "ir/ops/convolve.h"
+#include "passes/pipeline.h"
+
+// These fix the order of summation, so they must not depend on the machine.
+enum { MOST_CPU_PIECES = 32, MOST_GPU_PIECES = 1024, FEWEST_TERMS = 256 };
+
+typedef struct {
+    Rewriter r; // first, so that the rule can reach the rest
+    const TargetTraits *target;
+} Planner;
+
+// A weight's gradient is a few very long sums, so it is cut into pieces that threads can share. Their results
+// stay small beside the operands.
+static int64_t count_pieces(const Planner *p, const Node *node, int64_t terms) {
+    int64_t affordable = (node_size(node->in[0]) + node_size(node->in[1])) / (8 * node_size(node));
+    int64_t most = p->target->is_accelerator ? MOST_GPU_PIECES : MOST_CPU_PIECES;
+    int64_t pieces = 1;
+    while (2 * pieces <= min64(min64(most, affordable), terms / FEWEST_TERMS)) pieces *= 2;
+    return pieces;
+}
+
+static Node *sum_of_pieces(Builder *b, Node *pieces, Shape shape) {
+    pieces = ir_reshape(b, pieces, SHAPE(node_size(pieces) / shape_size(shape), shape_size(shape)));
+    return ir_reshape(b, ir_sum(b, pieces, axis_bit(0)), shape);
+}
+
+static Node *plan_convolution(Rewriter *r, const Node *old, Node **in) {
+    const Planner *p = (Planner *)r;
+    if (!is_convolution(old) || !node_size(old) || !node_size(in[0])) return emit_like(&r->b, old, in);
+    Convolution c = convolution_of(old);
+    if (c.result != CONV_WEIGHTS) return emit_like(&r->b, old, in);
+    c.pieces = count_pieces(p, old, c.batch * convolution_extent(&c, CONV_RESPONSE));
+    return sum_of_pieces(&r->b, ir_convolve(&r->b, &c, in[0], in[1]), old->shape);
+}
+
+Graph *plan_convolutions(const Graph *graph, const PassContext *context) {
+    Planner p = {rewriter_new(graph, context->error), traits_of(context)};
+    rewrite_nodes(&p.r, plan_convolution);
+    rewrite_roots(&p.r);
+    return rewriter_finish(&p.r);
+}
