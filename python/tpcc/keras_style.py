@@ -1,4 +1,4 @@
-"""Keras's ways of giving data: x and y, lists of arrays, weights for rows or classes, and a share to validate on."""
+"""Keras's ways of giving data: x and y, lists of arrays, weights, and a share to validate on."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence

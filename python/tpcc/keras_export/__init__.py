@@ -26,7 +26,7 @@ def from_keras(
 
 
 def to_keras(trained: "Model", model: Any) -> None:
-    """Copies the weights and moving statistics into the Keras model that was exported, or into one like it."""
+    """Copies the weights and moving statistics into the exported Keras model, or into one like it."""
     from tpcc.keras_export.back import copy_weights
 
     copy_weights(trained, model)

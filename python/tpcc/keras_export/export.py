@@ -96,6 +96,7 @@ def export(model: Any, folder: Path, example_inputs: Any, check: bool) -> None:
             check_against_keras(stage, original, weights, example_inputs)
     if "train" in graph and (steps := live.steps_remembered(model)):
         warnings.warn(
-            f"the optimizer's state after {steps} iterations is not exported: its moments and any schedule start afresh",
+            f"the optimizer's state after {steps} iterations is not exported: "
+            "its moments and any schedule start afresh",
             stacklevel=3,
         )
