@@ -120,7 +120,12 @@ int64_t layout_bytes(const Layout *layout, DType dtype);
 
 static inline bool instr_is_effect(const Instr *instr) { return instr->kind >= INSTR_STORE; }
 
-static inline bool instr_overwrites(const Instr *instr) { return instr->op == &op_write_cache; }
+static inline bool replaces_elements(const Instr *instr) {
+    return instr->kind == INSTR_SCATTER && !instr->op->combine;
+}
+static inline bool scatters_float_sums(const Instr *instr) {
+    return instr->op == &op_scatter_add && instr->dtype == F32;
+}
 
 // Such a scan keeps what rounding drops, or a long one would drift.
 static inline bool instr_scans_floats(const Instr *instr) {
