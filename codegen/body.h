@@ -28,12 +28,6 @@ const char *offset_of(const Kernel *k, const Instr *instr, Arena *arena);
 const char *access_of(const Kernel *k, const Instr *instr, const char *more_offset, Arena *arena);
 // An index that is the same along the row just moves the address, by this much. NULL for any other index.
 const char *row_index_offset(const Kernel *k, const Instr *instr, Arena *arena);
-static inline bool replaces_elements(const Instr *instr) {
-    return instr->kind == INSTR_SCATTER && !instr->op->combine;
-}
-static inline bool scatters_float_sums(const Instr *instr) {
-    return instr->op == &op_scatter_add && instr->dtype == F32;
-}
 const char *constant_of(Scalar value, DType dtype, Arena *arena);
 const char *register_type(DType dtype);
 const char *value_expression(const Kernel *k, const Instr *instr, Arena *arena);
