@@ -5,6 +5,7 @@
 #include "base/map.h"
 #include "codegen/backend.h"
 #include "codegen/cuda/cudnn_offer.h"
+#include "ir/sections.h"
 #include "passes/dump.h"
 
 typedef struct {
@@ -201,8 +202,11 @@ static void emit_loop_op(Emitter *e, Group *group) {
     int64_t bytes = min64(node_bytes(node), node_bytes(value));
     Address from = resolve_arg(e, &owner, &(KernelArg){source}),
             to = resolve_arg(e, &owner, &(KernelArg){node});
-    from.advance = node->op == &op_part ? bytes : 0;
-    to.advance = node->op == &op_stack ? bytes : 0;
+    if (node->op != &op_next) {
+        Address *rows = node->op == &op_part ? &from : &to;
+        rows->offset += row_in_turn(node, 0) * bytes;
+        rows->advance = (row_in_turn(node, 1) - row_in_turn(node, 0)) * bytes;
+    }
     Launch launch = {intern_copy(e, bytes)};
     VEC_PUSH(&e->program->arena, launch.args, from);
     VEC_PUSH(&e->program->arena, launch.args, to);

@@ -2,6 +2,8 @@
 
 #include "ir/builder.h"
 #include "ir/interpreter.h"
+#include "ir/ops/recurrence.h"
+#include "ir/sections.h"
 
 static void evaluate_pointwise(const Evaluation *e) {
     for (int64_t i = 0; i < node_size(e->node); i++) {
@@ -47,16 +49,18 @@ static const Scalar *evaluate_loop_op(const Node *node, int64_t turn, const Scal
                                       const Scalar **carried, Arena *arena) {
     const Scalar *x = values[node->in[0]->id];
     if (node->op == &op_carry) return turn && carried[node->id] ? carried[node->id] : x;
-    if (node->op == &op_part) return x + turn * node_size(node);
+    if (node->op == &op_part) return x + row_in_turn(node, turn) * node_size(node);
     if (node->op == &op_next) return carried[node->in[NEXT_CARRY]->id] = values[node->in[NEXT_VALUE]->id];
     Scalar *rows = turn ? (Scalar *)values[node->id] : NEW_ARRAY(arena, Scalar, node_size(node));
     int64_t size = node_size(node->in[0]);
-    memcpy(rows + turn * size, x, (size_t)size * sizeof *rows);
+    memcpy(rows + row_in_turn(node, turn) * size, x, (size_t)size * sizeof *rows);
     return rows;
 }
 
 bool interpreter_start(Interpreter *it, const Graph *graph, Feed feed, Error *error) {
-    *it = (Interpreter){graph_decompose(graph, error), feed, error};
+    Graph *looped = graph_with_recurrent_loops(graph, false, error);
+    *it = (Interpreter){looped ? graph_decompose(looped, error) : NULL, feed, error};
+    graph_free(looped);
     if (!it->graph) return false;
     it->uses = graph_count_uses(it->graph, &it->arena);
     it->values = NEW_ARRAY(&it->arena, const Scalar *, it->graph->nodes.count);

@@ -10,5 +10,7 @@ int choose_section(const Graph *graph, const Node *node, int wanted);
 bool can_stand_for(const Node *existing, const Node *node);
 // Puts the nodes in the order of their sections, and numbers them again.
 void sort_sections(Graph *graph);
+// The row that a `part` reads in that turn, or that a `stack` writes.
+int64_t row_in_turn(const Node *node, int64_t turn);
 // What is wrong with the node's section, or NULL.
 const char *section_fault(const Graph *graph, const Node *node);

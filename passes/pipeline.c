@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "ir/builder.h"
+#include "ir/ops/recurrence.h"
 #include "passes/dump.h"
 
 static Graph *decompose(const Graph *graph, const PassContext *context) {
@@ -38,6 +39,10 @@ static bool divides_or_recomputes(const PassContext *context) {
     return divides_step(context) || recomputes(context);
 }
 
+static Graph *make_loops(const Graph *graph, const PassContext *context) {
+    return graph_with_recurrent_loops(graph, packs_operands(context), context->error);
+}
+
 static void order_groups(Fusion *fusion, const PassContext *context) {
     schedule(fusion);
     prefetch_gathers(fusion);
@@ -63,6 +68,7 @@ static void place_values(Fusion *fusion, const PassContext *context) {
     PASS("recompute", PLANS,         .run = recompute, .is_wanted = recomputes)                \
     PASS("chunk",     PLANS,         .run = chunk_logits, .is_wanted = takes_whole_sequences)  \
     PASS("shard",     PLANS,         .run = shard, .is_wanted = divides_step)                  \
+    PASS("loops",     PLANS,         .run = make_loops)                                        \
     PASS("heads",     PLANS,         .run = separate_heads, .is_wanted = runs_on_threads)      \
     PASS("fp8",       PLANS,         .run = emulate_fp8, .is_wanted = emulates_fp8)            \
     PASS("products",  PLANS,         .run = fuse_products, .is_wanted = packs_operands)        \

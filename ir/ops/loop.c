@@ -36,12 +36,18 @@ static bool infer_part(Builder *b, Node *y) {
     return set_type(y, y->in[0]->dtype, shape_remove(y->in[0]->shape, 0));
 }
 
-// In turn t, row t of a value from before the loop.
+static Node *simplify_part(Builder *b, const Node *y) {
+    return y->in[0]->op == &op_full ? ir_full_scalar(b, y->shape, y->dtype, full_value(y->in[0])) : NULL;
+}
+
+// In turn t, row t of a value from before the loop. If it is reversed, rows count from the last.
 const Op op_part = {"part",
                     KIND_LOOP,
+                    TAKES({"reversed", ATTR_BOOL}),
                     .operands = "rows",
                     .infer = infer_part,
                     .gradient = not_differentiable,
+                    .simplify = simplify_part,
                     .passes_values = true};
 
 static bool infer_stack(Builder *b, Node *y) {
@@ -52,7 +58,7 @@ static bool infer_stack(Builder *b, Node *y) {
 // After the loop, each turn's value as one row.
 const Op op_stack = {"stack",
                      KIND_LOOP,
-                     TAKES({"turns"}),
+                     TAKES({"turns"}, {"reversed", ATTR_BOOL}),
                      .operands = "x",
                      .infer = infer_stack,
                      .gradient = not_differentiable,

@@ -13,7 +13,8 @@ extern const Op *const select_ops[], *const precision_ops[], *const gemm_ops[], 
 extern const Op *const convolution_ops[], *const loop_ops[], *const custom_gradient_ops[],
                                                                  *const fp8_ops[], *const generation_ops[];
 extern const Op *const window_ops[], *const pooling_ops[], *const interpolate_ops[], *const pad_ops[];
-extern const Op *const channel_norm_ops[], *const rounding_ops[], *const scatter_ops[], *const slices_ops[];
+extern const Op *const channel_norm_ops[],
+    *const recurrence_ops[], *const rounding_ops[], *const scatter_ops[], *const slices_ops[];
 extern const Op *const rearrange_ops[], *const running_ops[], *const embedding_bag_ops[], *const draws_ops[];
 
 // Turns a possibly negative axis of a tensor of rank `rank` into one in [0, rank).

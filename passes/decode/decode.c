@@ -5,6 +5,7 @@
 // that does not depend on the tokens, such as rope's angles or a table of positions, the window is picked
 // from it.
 #include "ir/ops/generation.h"
+#include "ir/ops/recurrence.h"
 #include "passes/decode/decoder.h"
 
 static Node *retain_in_cache(Decoder *d, const Node *old, Node **in) {
@@ -56,6 +57,7 @@ static Node *decode_node(Rewriter *r, const Node *old, Node **in) {
                          (TensorSpec){old->name, old->dtype, d->positions->shape});
     }
     if (old->op == &op_retention) return retain_in_cache(d, old, in);
+    if (old->op == &op_recurrence) return resume_recurrence(d, old, in);
     int slot = 0;
     while (slot < old->count && !has_time(d, old->in[slot])) slot++;
     if (slot == old->count) return emit_like(&r->b, old, in);

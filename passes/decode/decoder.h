@@ -42,6 +42,9 @@ void update_cache(Decoder *d, Node *cache, Node *next);
 void read_masks(Decoder *d);
 Node *attend_to_cache(Decoder *d, const Node *old);
 
+// recurrence.c
+Node *resume_recurrence(Decoder *d, const Node *old, Node **in);
+
 // masks.c
 // The mask's bias for the window's queries, and keys at those positions, which are [examples, 1, 1, keys].
 Node *bias_in_window(Decoder *d, const Mask *mask, Node *key_positions);

@@ -2,6 +2,8 @@
 // more for a shorter last turn. Terms are added up as they come.
 #include "passes/shard/turns.h"
 
+#include "ir/ops/recurrence.h"
+
 static Spread own_spread(const Turns *m, const Node *node) {
     return spread_at(&m->p.a.by[BY_DATA][node->id], RESULT);
 }
@@ -143,7 +145,8 @@ Graph *take_turns(Turns *m, int turns, int64_t units) {
     const Graph *graph = p->a.graph;
     int64_t each = ceil_div(units, max64(turns, 1)), full_turns = units / max64(each, 1);
     p->mesh = (Mesh){.dp = turns};
-    if (m->may_loop && full_turns > 1)
+    // Loops do not nest, and a recurrence will become one.
+    if (m->may_loop && full_turns > 1 && !has_recurrence(graph))
         take_turns_in_loop(m, (int)full_turns);
     else
         emit_stage(m, BEFORE);

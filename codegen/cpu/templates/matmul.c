@@ -58,10 +58,11 @@ static Panels unpacked_a(const Task *t, Matrix a, i64 depth) {
     return (Panels){(const float *)first_byte(a), TILE_ROWS * row, row, a.strides.column};
 }
 
-// Panels of [depth][TILE_COLUMNS] in `room`, unless B is small or hardly reused.
+// Panels of [depth][TILE_COLUMNS] in `room`, unless B is small, hardly reused or one panel already.
 static Panels prepare_b(const Task *t, float *room, Matrix b, i64 rows, i64 columns, i64 depth) {
     if (t->m->terms == 1 && is_in_words(t->m, b, depth) && b.strides.column == 1 && columns % LANES == 0 &&
-        (rows <= TILE_ROWS || depth * b.strides.row <= 2 * (i64)SMALL_OPERAND_FLOATS))
+        (rows <= TILE_ROWS || b.strides.row == WIDEST_TILE ||
+         depth * b.strides.row <= 2 * (i64)SMALL_OPERAND_FLOATS))
         return (Panels){(const float *)first_byte(b), TILE_COLUMNS, 0, b.strides.row};
 
     const i64 band = b.strides.column == 1 ? (i64)BAND * t->m->terms : depth, deep = words_in(t->m, depth);
