@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tpcc.errors import BadInputError, MismatchError
+from tpcc.fixed_draws import fix_draws
 from tpcc.loading import compile
 from tpcc.session import Array, Arrays
 
@@ -89,6 +90,7 @@ def _use_weighted_sum_as_loss(model: dict[str, Any], cotangents: Arrays) -> None
 def _run(folder: Path, reference: Reference) -> Arrays:
     model = json.loads((folder / "model.json").read_text(encoding="utf-8"))
     _size_for(model, reference.inputs)
+    fix_draws(model)
     if reference.cotangents:
         _use_weighted_sum_as_loss(model, reference.cotangents)
     inputs = reference.inputs | {f"cotangent.{name}": x for name, x in reference.cotangents.items()}

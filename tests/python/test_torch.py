@@ -167,11 +167,11 @@ class FromTorch(unittest.TestCase):
         class Odd(nn.Module):
             def forward(self, x):
                 x = torch.lgamma(x)
-                return torch.cummax(x.relu(), 0).values
+                return torch.digamma(x.relu())
 
         with self.assertRaises(tpcc.UnsupportedError) as raised:
             tpcc.from_torch(Odd(), torch.randn(2, 3), self.folder / "none")
         self.assertRegex(
-            str(raised.exception), r"lgamma.*test_torch.py:\d+: x = torch.lgamma\(x\)\n.*cummax.*py:\d+"
+            str(raised.exception), r"lgamma.*test_torch.py:\d+: x = torch.lgamma\(x\)\n.*digamma.*py:\d+"
         )
         self.assertFalse((self.folder / "none").exists())

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tpcc.torch_export.graph import Graph, Value, is_varying
-from tpcc.torch_export.ops import RULES, Rule, filled, require, rule, typed
+from tpcc.torch_export.ops import RULES, Rule, filled, rule, typed
 
 
 @rule("clamp")
@@ -46,8 +46,10 @@ rule("celu")(lambda g, y, x, alpha: elu(g, y, x, alpha, 1, 1 / alpha))
 
 @rule("softplus")
 def softplus(g: Graph, y: Any, x: Value, beta: float, threshold: float) -> Value:
-    require(threshold == 20, "with another threshold")
-    return g.add("softplus", x) if beta == 1 else g.add("div", g.add("softplus", g.add("mul", x, beta)), beta)
+    scaled = x if beta == 1 else g.add("mul", x, beta)
+    smooth = g.add("softplus", scaled) if beta == 1 else g.add("div", g.add("softplus", scaled), beta)
+    # tpcc's own turns linear at 20, from where the two agree in f32.
+    return smooth if threshold >= 20 else g.add("where", g.add("gt", scaled, threshold), x, smooth)
 
 
 @rule("elu")
@@ -88,12 +90,13 @@ def log_sigmoid(g: Graph, y: Any, x: Value) -> list[Value | None]:
     return [g.add("neg", g.add("softplus", g.add("neg", x))), None]
 
 
-@rule("logaddexp")
-def log_add_exp(g: Graph, y: Any, a: Value, b: Value) -> Value:
-    a, b = filled(g, y, a), filled(g, y, b)
+def log_add_exp_of(g: Graph, a: Value, b: Value) -> Value:
     gap = g.add("where", g.add("eq", a, b), 0, g.add("sub", a, b))  # so that equal infinities stay
     value = g.add("add", g.add("maximum", a, b), g.add("softplus", g.add("neg", g.add("abs", gap))))
     return with_slopes(g, value, (a, g.add("sigmoid", gap)), (b, g.add("sigmoid", g.add("neg", gap))))
+
+
+rule("logaddexp")(lambda g, y, a, b: log_add_exp_of(g, filled(g, y, a), filled(g, y, b)))
 
 
 @rule("logit")

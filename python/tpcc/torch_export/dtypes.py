@@ -13,8 +13,9 @@ NARROW_TYPES = (torch.uint8, torch.int8, torch.int16)
 LACKS_FLOAT64 = "in float64, which tpcc lacks; use float32"
 # Each element of their result is an operand's or a given number, converted to the result's type.
 _MOVES = """alias clone contiguous lift_fresh_copy detach view _unsafe_view reshape squeeze unsqueeze expand
-    permute slice select split_with_sizes cat repeat flip gather index_select index _unsafe_index embedding
-    where masked_fill _to_copy copy full full_like fill scalar_tensor empty empty_permuted empty_strided"""
+    permute slice select split_with_sizes cat repeat flip roll unfold diagonal as_strided
+    gather index_select index _unsafe_index embedding where masked_fill _to_copy copy
+    full full_like fill scalar_tensor empty empty_permuted empty_strided"""
 MOVES = frozenset(_MOVES.split())
 
 
@@ -30,23 +31,6 @@ def computes_in_float64(op: str, result: Any, operands: Sequence[Any]) -> bool:
     return any(x.dtype == torch.float64 for x in deciding)
 
 
-def divided(g: Graph, a: Any, b: Any) -> tuple[Value, Value]:
-    """Python's divmod, in i64. tpcc divides only floats, so each round finds some 22 more bits."""
-    quotient = g.add("full", shape=[], value=0, dtype="i64")
-    rest = g.add("cast", a, dtype="i64") if isinstance(a, Value) else g.add("add", quotient, a)
-    for _ in range(4):
-        # A little short, so that its product with b cannot overflow.
-        estimate = g.add("cast", g.add("mul", g.add("div", rest, b), 1 - 2**-21), dtype="i64")
-        quotient, rest = g.add("add", quotient, estimate), g.add("sub", rest, g.add("mul", estimate, b))
-    # What is left lies between -2b and 2b.
-    sign = g.add("where", g.add("lt", b, 0), -1, 1)
-    for test, bound, step in (("lt", 0, -1), ("lt", 0, -1), ("ge", g.add("abs", b), 1)):
-        is_off = g.add(test, g.add("mul", rest, sign), bound)
-        quotient = g.add("where", is_off, g.add("add", quotient, step), quotient)
-        rest = g.add("where", is_off, g.add("sub", rest, g.add("mul", b, step)), rest)
-    return quotient, rest
-
-
 def wrapped(g: Graph, x: Any, dtype: torch.dtype) -> Any:
     """An integer that may be out of a narrow type's range, as that type holds it."""
     if dtype not in NARROW_TYPES:
@@ -55,7 +39,7 @@ def wrapped(g: Graph, x: Any, dtype: torch.dtype) -> Any:
     if not isinstance(x, Value):
         return (math.trunc(x) - lowest) % count + lowest
     # Overflow would be unspecified in i32.
-    _, rest = divided(g, g.add("sub", g.add("cast", x, dtype="i64"), lowest), count)
+    rest = g.add("remainder", g.add("sub", g.add("cast", x, dtype="i64"), lowest), count)
     return g.add("cast", g.add("add", rest, lowest), dtype="i32")
 
 

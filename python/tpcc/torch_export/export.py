@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_unflatten
 
 from tpcc.errors import BadInputError
-from tpcc.torch_export import activations, integers, layers  # noqa: F401 (they add to the rules)
+from tpcc.torch_export import activations, draws, elementary, integers, layers, statistics  # noqa: F401 (they add to the rules)
 from tpcc.torch_export.dtypes import LACKS_FLOAT64, MOVES, computes_in_float64, wrapped
 from tpcc.torch_export.graph import Graph, Value, dtype_name, is_varying
 from tpcc.torch_export.ops import RULES
@@ -182,6 +182,13 @@ class Exporter:
             raise Unsupported()
         return name, apply
 
+    def operand(self, node: Node) -> Any:
+        """A copy shares its value with its source, but may lie in memory in another way."""
+        value = self.values[node]
+        if isinstance(value, Value):
+            value.example = node.meta.get("val")
+        return value
+
     def convert(self, node: Node) -> Any:
         example: Any = node.meta.get("val")
         if node.target is operator.getitem:
@@ -197,7 +204,7 @@ class Exporter:
         declared = node.target._schema.arguments  # type: ignore[union-attr]
         given = dict(zip((a.name for a in declared), node.args, strict=False)) | node.kwargs
         arguments = [given.get(a.name, a.default_value) for a in declared]
-        value = apply(self.graph, example, *map_arg(arguments, self.values.__getitem__))
+        value = apply(self.graph, example, *map_arg(arguments, self.operand))
         return (
             wrapped(self.graph, value, example.dtype)
             if isinstance(value, Value) and name not in MOVES

@@ -67,6 +67,10 @@ class Value:
         return {"out": out, "op": self.op, "in": self.operands} | self.attributes
 
 
+def is_nan(x: Any) -> bool:
+    return isinstance(x, float) and math.isnan(x)
+
+
 def is_varying(x: Any) -> bool:
     return isinstance(x, Value) and x.varies
 
@@ -87,6 +91,9 @@ class Graph:
 
     def add(self, op: str, *operands: Any, **attributes: Any) -> Value:
         """Operands and attributes that are None are left out."""
+        if op == "full" and is_nan(attributes["value"]):
+            nan = self.add("cast", math.nan, dtype=attributes.get("dtype", "f32"))
+            return self.add("expand", nan, shape=attributes["shape"])
         given = [x if isinstance(x, Value) else self.number(x) for x in operands if x is not None]
         settings = {key: self.setting(value) for key, value in attributes.items() if value is not None}
         varies = op not in ("detach", "incoming_gradient") and any(is_varying(x) for x in given)
@@ -99,6 +106,8 @@ class Graph:
         return node.further[place]
 
     def number(self, x: Any) -> Any:
+        if is_nan(x):  # which JSON lacks
+            return self.add("div", 0, 0)
         x = self.setting(int(x) if isinstance(x, bool) else x)
         return {"expr": x} if isinstance(x, str) else x
 
@@ -107,7 +116,7 @@ class Graph:
             return [self.setting(item) for item in x]
         if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
             x = expression(x.node.expr, self.symbols)
-        if isinstance(x, float) and math.isnan(x):
+        if is_nan(x):
             raise Unsupported("a NaN constant")
         if isinstance(x, float) and math.isinf(x):
             return "1e999" if x > 0 else "-1e999"

@@ -1,31 +1,56 @@
 """ATen's layers and losses in tpcc's own, which have the fast kernels."""
 
+import math
 from typing import Any
 
 import torch
 
-from tpcc.torch_export.activations import with_slopes
 from tpcc.torch_export.graph import Graph, Value
 from tpcc.torch_export.ops import require, reshaped, rule
 
 REDUCTIONS = ("none", "mean", "sum")
 
 
-@rule("addmm baddbmm")
+@rule("addmm baddbmm addmv addbmm")
 def addmm(g: Graph, y: Any, term: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
     product = g.add("matmul", a, b)
+    product = g.add("sum", product, dim=0) if min(a.rank, b.rank) > y.ndim else product  # addbmm's batch
     product = product if alpha == 1 else g.add("mul", product, alpha)
     return product if beta == 0 else g.add("add", product, term if beta == 1 else g.add("mul", term, beta))
+
+
+def moments(g: Graph, x: Value, axes: int, eps: float, is_centred: bool) -> tuple[Any, Value]:
+    """What a norm subtracts, and what it then multiplies by."""
+    over = {"dim": list(range(-axes, 0)), "keepdim": True}
+    mean = g.add("mean", x, **over) if is_centred else 0
+    variance = g.add("mean", g.add("pow", g.add("sub", x, mean), 2), **over)
+    return mean, g.add("rsqrt", g.add("add", variance, eps))
 
 
 def normalized(
     g: Graph, op: str, x: Value, axes: int, weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
-    if axes == 1 and (weight or not bias):
+    if eps < 0:  # which tpcc's own norms take for a mistake
+        mean, scale = moments(g, x, axes, eps, op == "layer_norm")
+        y = g.add("mul", g.add("sub", x, mean), scale)
+    elif axes == 1 and (weight or not bias):
         return g.add(op, x, weight, bias, eps=eps)
-    y = reshaped(g, g.add(op, reshaped(g, x, [*x.shape[:-axes], -1]), eps=eps), x.shape)
+    else:
+        rows = reshaped(g, x, [*x.shape[:-axes], math.prod(x.shape[-axes:])])
+        y = reshaped(g, g.add(op, rows, eps=eps), x.shape)
     y = g.add("mul", y, weight) if weight else y
     return g.add("add", y, bias) if bias else y
+
+
+@rule("native_layer_norm")
+def with_moments(
+    g: Graph, y: Any, x: Value, shape: list[Any], weight: Any, bias: Any, eps: float
+) -> list[Value]:
+    found = moments(g, x, len(shape), eps, True)
+    return [
+        normalized(g, "layer_norm", x, len(shape), weight, bias, eps),
+        *(g.add("detach", m) for m in found),
+    ]
 
 
 @rule("layer_norm")
@@ -105,37 +130,23 @@ rule("mse_loss")(lambda g, y, x, target, how: g.add("mse_loss", x, target, reduc
 rule("l1_loss")(lambda g, y, x, target, how: g.add("l1_loss", x, target, reduction=REDUCTIONS[how]))
 
 
-def reduced(g: Graph, each: Value, weight: Value | None, how: int) -> Value:
-    each = g.add("mul", each, weight) if weight else each
-    return each if REDUCTIONS[how] == "none" else g.add(REDUCTIONS[how], each)
-
-
-def mixed(g: Graph, target: Value, if_one: Value, if_zero: Value) -> Value:
-    return g.add("add", g.add("mul", target, if_one), g.add("mul", g.add("sub", 1, target), if_zero))
-
-
 @rule("binary_cross_entropy")
 def binary_cross_entropy(g: Graph, y: Any, p: Value, target: Value, weight: Any, how: int) -> Value:
-    """PyTorch bounds the logarithms, and the slope's denominator."""
-    logs = g.add("log", p), g.add("log1p", g.add("neg", p))
-    each = g.add("neg", mixed(g, target, *(g.add("clamp", log, min=-100) for log in logs)))
-    variance = g.add("clamp", g.add("mul", p, g.add("sub", 1, p)), min=1e-12)
-    slopes = (p, g.add("div", g.add("sub", p, target), variance)), (target, g.add("sub", logs[1], logs[0]))
-    return reduced(g, with_slopes(g, each, *slopes), weight, how)
+    return g.add("binary_cross_entropy", p, target, weight, reduction=REDUCTIONS[how])
 
 
 @rule("binary_cross_entropy_with_logits")
 def with_logits(g: Graph, y: Any, x: Value, target: Value, weight: Any, of_ones: Any, how: int) -> Value:
-    if_one = g.add("softplus", g.add("neg", x))
-    if_one = g.add("mul", if_one, of_ones) if of_ones else if_one
-    return reduced(g, mixed(g, target, if_one, g.add("softplus", x)), weight, how)
+    weight = weight or (1 if of_ones else None)
+    return g.add("binary_cross_entropy_with_logits", x, target, weight, of_ones, reduction=REDUCTIONS[how])
 
 
 @rule("cross_entropy_loss")
 def cross_entropy(
     g: Graph, y: Any, logits: Value, target: Value, weight: Any, how: int, ignored: int, smoothing: float
 ) -> Value:
-    require(weight is None, "with class weights")
+    if logits.rank == 1 and target.rank and not target.example.is_floating_point():
+        target = reshaped(g, target, [])
     if logits.rank > 2:
         order = [0, *range(2, logits.rank), 1]
         target = g.add("permute", target, dims=order) if target.rank == logits.rank else target
@@ -144,6 +155,7 @@ def cross_entropy(
         "cross_entropy",
         logits,
         target,
+        weight,
         reduction=REDUCTIONS[how],
         ignore_index=ignored,
         label_smoothing=smoothing or None,

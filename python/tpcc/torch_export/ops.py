@@ -5,7 +5,6 @@ A rule takes the graph, a fake tensor like its result, and the op's arguments, d
 
 import math
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from tpcc.torch_export.problems import Unsupported
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+WHOLE: set[str] = set()  # the ops whose rule comes before any decomposition that PyTorch has
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
@@ -25,6 +25,11 @@ def rule(names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def whole_rule(names: str) -> Callable[[Rule], Rule]:
+    WHOLE.update(names.split())
+    return rule(names)
 
 
 def require(condition: object, what: str) -> None:
@@ -39,6 +44,16 @@ def typed(g: Graph, x: Any, like: Any) -> Any:
 
 def reshaped(g: Graph, x: Value, shape: Any) -> Value:
     return g.add("reshape", x, shape=list(shape))
+
+
+def along(g: Graph, x: Value, size: Any, dim: int, rank: int) -> Value:
+    """x's elements along one axis of so many."""
+    return reshaped(g, x, [size if axis == dim % rank else 1 for axis in range(rank)])
+
+
+def is_one(x: Any) -> bool:
+    """Comparing a symbolic size with 1 would put a condition on it."""
+    return str(x) in ("1", "1.0")
 
 
 # Pointwise
@@ -86,11 +101,6 @@ rule("masked_fill")(lambda g, y, x, mask, value: g.add("where", mask, typed(g, v
 rule("leaky_relu")(lambda g, y, x, slope: g.add("where", g.add("gt", x, 0), x, g.add("mul", x, slope)))
 rule("isnan")(lambda g, y, x: g.add("ne", x, x))
 rule("isinf")(lambda g, y, x: g.add("eq", g.add("abs", x), math.inf))
-rule("sign")(
-    lambda g, y, x: g.add(
-        "sub", *(g.add("cast", g.add(op, x, 0), dtype=dtype_name(y.dtype)) for op in ("gt", "lt"))
-    )
-)
 
 
 def with_alpha(op: str) -> Rule:
@@ -101,16 +111,7 @@ def with_alpha(op: str) -> Rule:
     return apply
 
 
-def on_booleans(op: str) -> Rule:
-    def apply(g: Graph, y: Any, *operands: Any) -> Value:
-        require(y.dtype == torch.bool, "on integers")
-        return g.add(op, *operands)
-
-    return apply
-
-
 RULES |= {"add": with_alpha("add"), "sub": with_alpha("sub")}
-RULES |= {f"bitwise_{op}": on_booleans(f"logical_{op}") for op in ("and", "or", "not")}
 
 
 @rule("dropout native_dropout")
@@ -206,25 +207,6 @@ def repeat(g: Graph, y: Any, x: Value, counts: list[Any]) -> Value:
     )
 
 
-@rule("slice_scatter")
-def slice_scatter(
-    g: Graph, y: Any, x: Value, part: Value, dim: int, start: Any, end: Any, step: int
-) -> Value:
-    require(step == 1, "with a step")
-    after = (
-        []
-        if end is None or (isinstance(end, int) and end >= 2**62)
-        else [g.add("slice", x, dim=dim, start=end)]
-    )
-    return g.add(
-        "cat",
-        g.add("slice", x, dim=dim, end=0 if start is None else start),
-        typed(g, part, y),
-        *after,
-        dim=dim,
-    )
-
-
 @rule("constant_pad_nd")
 def pad(g: Graph, y: Any, x: Value, widths: list[Any], value: float) -> Value:
     require(all(not isinstance(width, int) or width >= 0 for width in widths), "with a negative width")
@@ -247,16 +229,7 @@ def pad(g: Graph, y: Any, x: Value, widths: list[Any], value: float) -> Value:
 # Indexing
 
 rule("gather")(lambda g, y, x, dim, index, _: g.add("gather", x, index, dim=dim))
-rule("index_select")(
-    lambda g, y, x, dim, index: reshaped(g, look_up(g, x, {dim % x.rank: index}, True), y.shape)
-)
-rule("flip")(lambda g, y, x, dims: reduce(lambda value, dim: flipped(g, value, y, dim % y.ndim), dims, x))
-
-
-def flipped(g: Graph, x: Value, y: Any, dim: int) -> Value:
-    places = g.add("sub", y.shape[dim] - 1, g.add("arange", end=y.shape[dim]))
-    places = reshaped(g, places, [y.shape[dim] if axis == dim else 1 for axis in range(y.ndim)])
-    return g.add("gather", x, g.add("expand", places, shape=list(y.shape)), dim=dim)
+rule("index_select")(lambda g, y, x, dim, index: g.add("index_select", x, index, dim=dim))
 
 
 @rule("embedding")
@@ -292,34 +265,6 @@ def index(g: Graph, y: Any, x: Value, listed: list[Value | None]) -> Value:
     if order := counted_order(g, x, indices):
         return reshaped(g, g.add("permute", x, dims=order), y.shape)
     return reshaped(g, look_up(g, x, indices, max(indices) - min(indices) < len(indices)), y.shape)
-
-
-@rule("index_put")
-def index_put(g: Graph, y: Any, x: Value, listed: list[Value | None], value: Value, adds: bool) -> Value:
-    """x[mask] = number"""
-    *skipped, mask = listed
-    if mask is None or any(skipped) or mask.example.dtype != torch.bool or value.rank or adds:
-        raise Unsupported("of anything but one number under a mask")
-    spread = reshaped(g, mask, [*mask.shape, *[1] * (x.rank - len(skipped) - mask.rank)])
-    return g.add("where", spread, typed(g, value, y), x)
-
-
-@rule("scatter.value")
-def scatter_number(g: Graph, y: Any, x: Value, dim: int, index: Value, value: Any) -> Value:
-    """The usual way to make one-hot rows."""
-    dim %= x.rank
-    others = [
-        str(a) == str(b) for axis, (a, b) in enumerate(zip(x.shape, index.shape, strict=True)) if axis != dim
-    ]
-    require(all(others), "with an index that covers only part of the other axes")
-    places = reshaped(g, g.add("arange", end=x.shape[dim]), [-1, *[1] * (x.rank - dim)])
-    checked = g.add(
-        "embedding", index, g.add("full", shape=[x.shape[dim], 1], value=1)
-    )  # that it is in range
-    hits = g.add("eq", g.add("unsqueeze", index, dim=dim), places)
-    ones = g.add("unsqueeze", reshaped(g, checked, index.shape), dim=dim)
-    count = g.add("sum", g.add("where", hits, ones, 0), dim=dim + 1)
-    return g.add("where", g.add("gt", count, 0), typed(g, value, y), x)
 
 
 @rule("topk")
@@ -384,33 +329,3 @@ def extreme(sign: int) -> Rule:
 
 
 RULES |= {"max.dim": extreme(1), "min.dim": extreme(-1)}
-
-
-def norm(g: Graph, x: Value, order: float, dim: Any, keepdim: bool) -> Value:
-    require(order in (1, 2), "of an order other than 1 or 2")
-    total = g.add("sum", g.add("abs", x) if order == 1 else g.add("mul", x, x), dim=dim, keepdim=keepdim)
-    return total if order == 1 else root_of_squares(g, total)
-
-
-def root_of_squares(g: Graph, total: Value) -> Value:
-    is_zero = g.add("le", total, 0)  # where PyTorch's gradient is 0, not NaN
-    return g.add("where", is_zero, 0, g.add("sqrt", g.add("where", is_zero, 1, total)))
-
-
-rule("linalg_vector_norm")(
-    lambda g, y, x, order, dim, keepdim, _: norm(g, typed(g, x, y), order, dim, keepdim)
-)
-
-
-@rule("_cdist_forward")
-def distances(g: Graph, y: Any, a: Value, b: Value, order: float, _: Any) -> Value:
-    return norm(
-        g, g.add("sub", g.add("unsqueeze", a, dim=-2), g.add("unsqueeze", b, dim=-3)), order, -1, False
-    )
-
-
-@rule("_euclidean_dist")
-def distances_by_products(g: Graph, y: Any, a: Value, b: Value) -> Value:
-    b = g.add("transpose", b, dim0=-2, dim1=-1)
-    squares = (g.add("sum", g.add("mul", x, x), dim=dim, keepdim=True) for x, dim in ((a, -1), (b, -2)))
-    return root_of_squares(g, g.add("sub", g.add("add", *squares), g.add("mul", g.add("matmul", a, b), 2)))

@@ -1,8 +1,8 @@
-"""Finds attention and RMS norms that a model spells out in small ops, so that they get fast kernels."""
+"""Finds attention, RMS norms and dropout that a model spells out in small ops, and uses tpcc's own."""
 
 from typing import Any
 
-from tpcc.torch_export.graph import Graph, Value
+from tpcc.torch_export.graph import Graph, Value, dtype_name
 
 
 def is_op(x: Any, op: str, **attributes: Any) -> bool:
@@ -29,7 +29,7 @@ def match_rms_norm(g: Graph, y: Value) -> None:
     if not is_op(scale, "rsqrt") or not is_op(scale.operands[0], "add"):
         return
     mean, eps = scale.operands[0].operands
-    if is_number(eps) and is_op(mean, "mean", keepdim=True) and over_last_axis(mean):
+    if is_number(eps) and eps >= 0 and is_op(mean, "mean", keepdim=True) and over_last_axis(mean):
         square = mean.operands[0]
         if (square.op, square.operands) in (("pow", [x, 2]), ("mul", [x, x])):
             become(y, g.add("rms_norm", x, eps=eps))
@@ -73,6 +73,26 @@ def match_attention(g: Graph, y: Value) -> None:
     become(y, g.add("attention", q, k, v, bias, scale=scale, dropout=dropout, softcap=softcap))
 
 
+def beneath_copies(x: Any) -> Any:
+    while is_op(x, "expand") or is_op(x, "cast"):
+        x = x.operands[0]
+    return x
+
+
+def match_dropout(g: Graph, y: Value) -> None:
+    """bernoulli(p) / p, as in stochastic depth. Like any dropout, it then stops in evaluation."""
+    draw, kept = beneath_copies(y.operands[0]), y.operands[1]
+    if not is_op(draw, "bernoulli") or not is_number(kept) or beneath_copies(draw.operands[0]) != kept:
+        return
+    if (
+        kept
+        and y.example is not None
+        and g.setting(y.shape) == draw.operands[0].operands[0].attributes["shape"]
+    ):
+        ones = g.add("full", shape=y.shape, value=1, dtype=dtype_name(y.example.dtype))
+        become(y, g.add("dropout", ones, p=1 - kept))
+
+
 def use_own_ops(g: Graph) -> None:
     """What a match adds comes before the node that it replaces. What it leaves unread is dropped later."""
     nodes, g.nodes = g.nodes, []
@@ -82,4 +102,6 @@ def use_own_ops(g: Graph) -> None:
             match_rms_norm(g, node)
         elif node.op == "matmul":
             match_attention(g, node)
+        elif node.op == "div":
+            match_dropout(g, node)
         g.nodes.append(node)

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcc.session import Array, Arrays
+from tpcc.torch_export.fixed_draws import fixed_draw
 
 Conversion = Callable[[Tensor], Tensor]
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -22,12 +23,12 @@ def stable_topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any)
 
 
 class AsTpccRuns(TorchDispatchMode):
-    """Dropout keeps everything, as it does outside training, and topk's ties go to the earlier position."""
+    """Draws are fixed, so that dropout keeps everything, and topk's ties go to the earlier position."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         aten, kwargs = torch.ops.aten, kwargs or {}
-        if func is aten.bernoulli_.float:  # every kind of dropout divides this draw by its mean
-            return args[0].fill_(*args[1:] or [0.5])
+        if (drawn := fixed_draw(func, args, kwargs)) is not None:
+            return drawn
         if func is aten.native_dropout.default:
             kept = torch.full_like(args[0], 1 if args[2] is False else 1 - args[1])
             return args[0].clone(), kept

@@ -17,6 +17,8 @@ def plainly(module: torch.nn.Module) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+        # Distributions would branch on the values of their arguments.
+        stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
         for part in module.modules():
             if getattr(getattr(part, "config", None), "use_cache", False):
                 stack.enter_context(patch.object(part.config, "use_cache", False))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -12,6 +13,8 @@ from tpcc.errors import UnsupportedError
 from tpcc.torch_export import spatial
 from tpcc.torch_export.functions import tracing_functions
 from tpcc.torch_export.gradients import GradientStops, around_calls, list_backward_hooks
+from tpcc.torch_export.indexing import read_strided_views_from_bases
+from tpcc.torch_export.ops import WHOLE
 from tpcc.torch_export.problems import Refusal, cannot_express, located
 from tpcc.torch_export.sizes import (
     distances_at_any_size,
@@ -29,6 +32,8 @@ HAVE_FAST_KERNELS = """linear matmul layer_norm rms_norm group_norm dropout scal
 DIFFER_IN_PIECES = """detach std.correction hardsigmoid hardswish celu log_sigmoid_forward logaddexp logit
     sinc xlogy special_xlog1py special_entr binary_cross_entropy binary_cross_entropy_with_logits
     _euclidean_dist"""
+# By default PyTorch leaves these whole, though it can decompose them.
+DECOMPOSED_TOO = "grid_sampler_2d col2im"
 KEPT_WHOLE = f"{HAVE_FAST_KERNELS} {DIFFER_IN_PIECES}".split() + spatial.KEPT_WHOLE
 
 
@@ -72,11 +77,12 @@ def open_example(example: Any, doubles: bool) -> tuple[Any, Any, Any]:
 
 
 def decompositions() -> Any:
-    table = torch.export.default_decompositions()
+    table, whole = torch.export.default_decompositions(), WHOLE.union(KEPT_WHOLE)
     for op in list(table.keys()):
         overload = op.name().removeprefix("aten::")
-        if overload in KEPT_WHOLE or overload.split(".")[0] in KEPT_WHOLE:
+        if overload in whole or overload.split(".")[0] in whole:
             del table[op]
+    table.update(get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED_TOO.split()]))
     return table
 
 
@@ -110,4 +116,5 @@ def trace_once(module: torch.nn.Module, example: Any, doubles: bool) -> Trace:
             raise cannot_express(module, [located(refusal)]) from None
         except Exception as error:  # its kinds are PyTorch's own business
             raise UnsupportedError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+    read_strided_views_from_bases(program.graph)
     return Trace(program, trace_conditions(program, noted), [mode.state[key] for key in mode.frozen])
