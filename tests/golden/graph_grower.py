@@ -7,6 +7,7 @@ import random
 import reference
 import torch
 from image_grower import grow_image_op
+from index_grower import grow_index_op
 from mask_grower import MaskGrower
 
 SIZES = [1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 40, 67, 130]
@@ -71,7 +72,8 @@ class Graph:
     def add(self, op, *operands, **attributes):
         known = self.values | self.biases
         values = [known[x] if isinstance(x, str) else reference.literal(x, {}) for x in operands]
-        result = reference.OPS[op](*values, **attributes)
+        results = reference.OPS[op](*values, **attributes)
+        result = results[0] if isinstance(results, tuple) else results
         if (
             (op == "rope" and not result.numel())
             or result.numel() > LARGEST
@@ -82,7 +84,8 @@ class Graph:
             raise ValueError("out of bounds")
         name = f"{op}{len(self.values)}"
         self.values[name] = result
-        self.model["nodes"].append({"out": name, "op": op, "in": list(operands), **attributes})
+        out = name if result is results else [name, *(f"{name}.{i}" for i in range(1, len(results)))]
+        self.model["nodes"].append({"out": out, "op": op, "in": list(operands), **attributes})
         return name
 
     def add_hiding(self, allowed, bias, penalty):
@@ -260,6 +263,7 @@ class Graph:
         self.source(torch.randn([self.size() for _ in range(rng.randint(1, 2))], dtype=torch.float32), True)
         kinds = [self.pointwise] * 3 + [self.view] * 3 + [self.reduction, self.product] * 2 + [self.sequence]
         kinds.append(lambda x: grow_image_op(self, x))
+        kinds += [lambda x: grow_index_op(self, x)] * 3
         for _ in range(rng.randint(10, 45)):
             try:
                 if self.values[self.floats()[-1]].numel() < 60 and rng.random() < 0.6:

@@ -127,12 +127,17 @@ def check(tpcc, seed, graph, case, divide):
     return None
 
 
+def name_of(node):
+    """Only its first result is ever read."""
+    return node["out"] if isinstance(node["out"], str) else node["out"][0]
+
+
 def pruned(graph, nodes):
     """The same graph with those of the nodes, and of the sources, that its loss needs."""
     needed, kept = {"loss"}, []
     for node in reversed(nodes):
-        if node["out"] in needed:
-            needed = needed - {node["out"]} | set(node["in"])
+        if name_of(node) in needed:
+            needed = needed - {name_of(node)} | set(node["in"])
             kept.insert(0, node)
     small = copy.copy(graph)
     small.weights, small.inputs = (
@@ -142,7 +147,7 @@ def pruned(graph, nodes):
         "nodes": kept,
         "params": {name: {"shape": list(value.shape)} for name, value in small.weights.items()},
         "inputs": {name: graph.model["inputs"][name] for name in small.inputs},
-        "outputs": [name for name in graph.model["outputs"] if any(node["out"] == name for node in kept)],
+        "outputs": [name for name in graph.model["outputs"] if any(name_of(node) == name for node in kept)],
     }
     return small
 
@@ -155,10 +160,10 @@ def smaller_graphs(graph):
         if dropped:
             yield pruned(graph, [node for node in nodes if not any(node is term for term in dropped)])
     for node in reversed(nodes):
-        value = graph.values.get(node["out"])
+        value = graph.values.get(name_of(node))
         if value is not None and value.is_floating_point():
             cut = copy.copy(graph)
-            cut.weights = graph.weights | {node["out"]: value.detach().float().contiguous().clone()}
+            cut.weights = graph.weights | {name_of(node): value.detach().float().contiguous().clone()}
             yield pruned(cut, [other for other in nodes if other is not node])
 
 
