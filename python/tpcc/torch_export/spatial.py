@@ -83,7 +83,7 @@ for rank in RANKS:
 
 
 def resize(name: str, takes_lists: bool) -> Rule:
-    """One overload takes a size or a list of factors; the other a size, and perhaps a factor for each axis."""
+    """One overload takes a size or a list of factors; the other a size, and perhaps each factor."""
     mode = RESIZE_MODES[name]
 
     def apply(g: Graph, y: Any, x: Value, size: Any, *rest: Any) -> Value:
