@@ -17,6 +17,7 @@ typedef struct {
     const Node *param;
     const Node *product;         // by the weight: of the input, or in the backward pass of the gradient
     const Node *weight_gradient; // optional
+    int gradient_side;           // the operand of that which is the layer's gradient; the first is transposed
     const Node *bias;            // optional: the vector that is added, or in the backward pass its gradient
     int64_t start, width;        // among the joined outputs
 } Layer;
@@ -212,14 +213,9 @@ static Node *input_gradient_of(Joiner *j, const Siblings *s, const Layer *layer,
     return product_like(b, old, rounded_gradients(j, s), joined_weights(j, s, 0));
 }
 
-// Which operand of a weight's gradient is the layer's gradient: it comes transposed if it is the first.
-static int gradient_side(const Layer *layer) {
-    return without_transposes(layer->weight_gradient->in[0]) == layer->product->in[0] ? 0 : 1;
-}
-
 static Node *weight_gradient_of(Joiner *j, const Siblings *s, const Layer *layer, const Node *old) {
     Builder *b = &j->r.b;
-    int side = gradient_side(layer);
+    int side = layer->gradient_side;
     Node *input = j->r.map[old->in[1 - side]->id], *gradient = rounded_gradients(j, s);
     if (!s->joins_weight_gradients) gradient = layer_part(b, gradient, 1, layer);
     Node *product =
@@ -262,17 +258,24 @@ static bool fits_layer(const Layer *layer, const Node *like) {
            is_transpose(product->in[1]) == is_transpose(like->in[1]);
 }
 
-static const Node *find_weight_gradient(const Joiner *j, const Node *gradient) {
-    Nodes readers = readers_of(&j->readers, gradient);
-    for (int i = 0; i < readers.count; i++) {
-        const Node *reader = readers.items[i];
-        if (is_product(reader) && reader->in[1] == gradient) return reader;
-        if (!is_transpose(reader)) continue;
-        Nodes further = readers_of(&j->readers, reader);
-        for (int k = 0; k < further.count; k++)
-            if (is_product(further.items[k]) && further.items[k]->in[0] == reader) return further.items[k];
-    }
+static const Node *product_reading(const Joiner *j, const Node *x, int side) {
+    Nodes readers = readers_of(&j->readers, x);
+    for (int i = 0; i < readers.count; i++)
+        if (is_product(readers.items[i]) && readers.items[i]->in[side] == x) return readers.items[i];
     return NULL;
+}
+
+// It is x times the gradient, or the gradient's transpose times x.
+static const Node *find_weight_gradient(const Joiner *j, const Node *gradient, int *side) {
+    const Node *found = product_reading(j, gradient, 1);
+    Nodes readers = readers_of(&j->readers, gradient);
+    *side = found ? 1 : 0;
+    for (int i = 0; i < readers.count && !found; i++) {
+        const Node *view = readers.items[i];
+        if (view->op == &op_permute && is_transpose(view) != is_transpose(gradient))
+            found = product_reading(j, view, 0);
+    }
+    return found;
 }
 
 // Whether every layer's gradient can be had by then.
@@ -298,8 +301,8 @@ static bool can_join_weight_gradients(const Joiner *j, const Siblings *s) {
     for (const Layer *layer = first; layer < first + s->count; layer++) {
         const Node *product = layer->weight_gradient;
         if (!product || sum_around(j, product) != product || is_sent(j, product)) return false;
-        int side = gradient_side(layer);
-        if (side != gradient_side(first) || product->in[1 - side] != first->weight_gradient->in[1 - side])
+        int side = layer->gradient_side;
+        if (side != first->gradient_side || product->in[1 - side] != first->weight_gradient->in[1 - side])
             return false;
     }
     return true;
@@ -307,7 +310,7 @@ static bool can_join_weight_gradients(const Joiner *j, const Siblings *s) {
 
 static void join_parameter_gradients(Joiner *j, Siblings *s) {
     for (Layer *layer = s->layers; layer < s->layers + s->count; layer++) {
-        const Node *product = find_weight_gradient(j, layer->product->in[0]);
+        const Node *product = find_weight_gradient(j, layer->product->in[0], &layer->gradient_side);
         const Node *sums = find_column_sums(&j->readers, layer->product->in[0]);
         layer->weight_gradient = has_gradients_at(j, s, product) ? product : NULL;
         layer->bias = s->all_biased && has_gradients_at(j, s, sums) ? sums : NULL;
@@ -337,7 +340,9 @@ static void join_backward(Joiner *j, const Node *product) {
 static Node *replace(Rewriter *r, const Node *old, Node **in) {
     Joiner *j = (Joiner *)r;
     Replacement by = j->replacements[old->id];
-    return by.make ? by.make(j, by.siblings, by.layer, old) : emit_like(&r->b, old, in);
+    Node *fresh = by.make ? by.make(j, by.siblings, by.layer, old) : emit_like(&r->b, old, in);
+    INVARIANT(builder_failed(&r->b) || (fresh->dtype == old->dtype && shape_equal(fresh->shape, old->shape)));
+    return fresh;
 }
 
 Graph *join_siblings(const Graph *graph, const PassContext *context) {

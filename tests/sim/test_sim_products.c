@@ -49,6 +49,25 @@ static void layers_that_share_an_input_are_one_product(void **state) {
     assert_int_equal(occurrences(launches("--freeze wk"), "cuBLASLt  "), 4);
 }
 
+// The layers' gradients then arrive transposed.
+static void joined_layers_may_be_multiplied_together_either_way(void **state) {
+    static const char *const products[] = {
+        "{'out': 'y', 'op': 'linear', 'in': ['q', 'k']}",
+        "{'out': 'q', 'op': 'transpose', 'in': ['q'], 'dim0': 0, 'dim1': 1}, {'out': 'y', 'op': 'matmul', "
+        "'in': ['q', 'k']}",
+        "{'out': 'q', 'op': 'transpose', 'in': ['q'], 'dim0': 0, 'dim1': 1},"
+        "{'out': 'k', 'op': 'transpose', 'in': ['k'], 'dim0': 0, 'dim1': 1}, {'out': 'y', 'op': 'mul', 'in': "
+        "['q', 'k']}"};
+    for (int i = 0; i < 2 * COUNT_OF(products); i++) {
+        const char *layer = i % 2 ? "matmul" : "linear";
+        const char *nodes =
+            FORMAT("{'out': 'h', 'op': 'mul', 'in': ['x', 0.3]}, {'out': 'q', 'op': '%s', 'in': ['h', 'wq']},"
+                   "{'out': 'k', 'op': '%s', 'in': ['h', 'wk']}, %s",
+                   layer, layer, products[i / 2]);
+        expect_agreement(small_model("x:8,8 wq:8,8 wk:8,8", nodes), in_f16);
+    }
+}
+
 #define GATED                                                                                                \
     "{'out': 'h', 'op': 'tanh', 'in': ['x']}, {'out': 'g', 'op': 'linear', 'in': ['h', 'gate']},"            \
     "{'out': 'g', 'op': 'gelu', 'in': ['g'], 'approximate': 'tanh'},"                                        \
@@ -105,6 +124,7 @@ static void a_bias_gradient_of_one_row_or_transposed_is_summed_apart(void **stat
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(layers_that_share_an_input_are_one_product),
+        cmocka_unit_test(joined_layers_may_be_multiplied_together_either_way),
         cmocka_unit_test(layers_stay_apart_where_joining_would_cost),
         cmocka_unit_test(a_weights_product_gives_its_biass_gradient),
         cmocka_unit_test(a_bias_gradient_of_one_row_or_transposed_is_summed_apart),
