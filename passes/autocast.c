@@ -15,6 +15,7 @@ typedef struct {
     uint8_t *lineage; // by old id; only for FP8
 } Autocaster;
 
+// Dead nodes count too, so that a value does not depend on which results are asked for.
 static uint8_t *find_lineage(Rewriter *r) {
     const Nodes nodes = r->from->nodes;
     uint8_t *lineage = NEW_ARRAY(&r->scratch, uint8_t, nodes.count);
@@ -26,7 +27,7 @@ static uint8_t *find_lineage(Rewriter *r) {
     }
     for (int id = nodes.count - 1; id >= 0; id--) {
         const Node *node = nodes.items[id];
-        bool leads_on = r->uses[id] && (node->op->narrow_operands || lineage[id] & BEFORE_PRODUCT);
+        bool leads_on = node->op->narrow_operands || lineage[id] & BEFORE_PRODUCT;
         for (int i = 0; leads_on && i < node->count; i++) lineage[node->in[i]->id] |= BEFORE_PRODUCT;
     }
     return lineage;

@@ -101,6 +101,18 @@ static void only_linear_layers_that_gain_take_it(void **state) {
     expect_contains(step, "autocast     fp8");
 }
 
+static void a_value_is_the_same_whichever_results_are_asked_for(void **state) {
+    write_json("m.json", "{'tpcc': 1, 'inputs': {'x': {'shape': [2, 16]}}, 'outputs': ['y'],"
+                         "'params': {'w': {'shape': [16, 16], 'init': {'normal': 1}}},"
+                         "'nodes': [{'out': 'g', 'op': 'linear', 'in': ['x', 'w']}, {'out': 'h', 'op': "
+                         "'linear', 'in': ['g', 'w']},"
+                         "          {'out': 'y', 'op': 'linear', 'in': ['h', 'w']}]}");
+    WRITE_TENSORS("x.safetensors", {"x", F32, SHAPE(2, SIDE), random_values(2L * SIDE, 0, 1)});
+    shell(0, "for names in h h,y; do tpcc run m.json --autocast fp8 --inputs x.safetensors --outputs $names "
+             "-o $names; done");
+    expect_tensor("h", read_tensor("h,y", "h"), 0);
+}
+
 static void check_says_what_it_costs(void **state) {
     const char *report =
         shell(0, "tpcc check \"$SOURCE/tests/golden/cases/model-llama/model.json\" --autocast fp8");
@@ -131,7 +143,9 @@ int main(void) {
         cmocka_unit_test(odd_sizes_agree_with_the_interpreter),
         cmocka_unit_test(only_linear_layers_that_gain_take_it),
     };
-    const struct CMUnitTest on_a_processor[] = {cmocka_unit_test(check_says_what_it_costs)};
+    const struct CMUnitTest on_a_processor[] = {
+        cmocka_unit_test(a_value_is_the_same_whichever_results_are_asked_for),
+        cmocka_unit_test(check_says_what_it_costs)};
     const struct CMUnitTest on_a_card[] = {cmocka_unit_test(a_card_multiplies_it_or_says_that_it_cannot)};
     setenv("TPCC_SIM_SM", "90", 1);
     Target target;
