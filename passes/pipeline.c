@@ -71,12 +71,12 @@ static void place_values(Fusion *fusion, const PassContext *context) {
     PASS("loops",     PLANS,         .run = make_loops)                                        \
     PASS("heads",     PLANS,         .run = separate_heads, .is_wanted = runs_on_threads)      \
     PASS("fp8",       PLANS,         .run = emulate_fp8, .is_wanted = emulates_fp8)            \
+    PASS("convolve",  PLANS,         .run = plan_convolutions)                                 \
     PASS("products",  PLANS,         .run = fuse_products, .is_wanted = packs_operands)        \
     PASS("thin",      PLANS,         .run = make_thin_products, .is_wanted = infers_by_blas)   \
     PASS("siblings",  PLANS,         .run = join_siblings, .is_wanted = uses_blas)             \
     PASS("epilogues", PLANS,         .run = add_epilogues, .is_wanted = uses_blas)             \
     PASS("decompose", PLANS,         .run = decompose)                                         \
-    PASS("convolve",  PLANS,         .run = plan_convolutions)                                 \
     PASS("order",     PLANS,         .run = choose_memory_order)                               \
     PASS("simplify",  PLANS,         .run = simplify)                                          \
     PASS("casts",     PLANS,         .run = move_casts, .is_wanted = uses_blas)                \

@@ -2,13 +2,13 @@
 #include "codegen/convolution.h"
 
 #include "codegen/cpu/cpu.h"
-#include "codegen/cpu/templates/blocking.h"
+#include "codegen/cpu/templates/convolution_blocking.h"
 
 enum {
     GATHERED_FLOATS = 1 << 20, // the most windows that a thread holds at once,
     CACHED_FLOATS = 1 << 15,   // and what it holds if that is enough to pay for packing the weights
     FEWEST_WINDOWS = 192,
-    SUMMED_WINDOWS = 256, // in one product for the weights,
+    SUMMED_WINDOWS = 128, // in one product for the weights,
     SUMMED_COLUMNS = 256, // which has about this many columns
     FOLDED_WINDOWS = 384, // in one band of an image
     BAND_OVER_HALO = 8,   // since both neighbours compute the windows that straddle a border
@@ -47,8 +47,8 @@ static void plan_by_products(const Convolution *c, Multiplier by, Blocks *blocks
         scratch = matmul_scratch(windows, depth, ceil_div(c->outputs, by.terms), 0);
         info->pieces = c->groups * ceil_div(c->batch * c->axes[0].positions, blocks->band);
     }
-    int64_t gathered = padded(blocks->windows * blocks->taps * c->inputs, WIDEST_LANES);
-    info->scratch_bytes = (gathered + scratch.end) * (int64_t)sizeof(float);
+    int64_t rows = blocks->windows + (c->result == CONV_WEIGHTS ? c->outputs : 0);
+    info->scratch_bytes = (rows * gathered_stride(blocks->taps * c->inputs) + scratch.end) * (int64_t)sizeof(float);
 }
 
 static void print_by_products(Printer *p, const Convolution *c, KernelInfo *info) {
@@ -56,6 +56,7 @@ static void print_by_products(Printer *p, const Convolution *c, KernelInfo *info
     Blocks blocks;
     plan_by_products(c, by, &blocks, info);
     info->multiplier = by.name;
+    if (c->result == CONV_RESPONSE) info->parts_each = 2;
     info->multiplies = true;
     info->nanoseconds = p->kernel->bytes / FROM_CACHE + p->kernel->flops / MATMUL_FLOPS / by.terms;
     print_line(p, "#include \"convolution.h\"");
@@ -69,6 +70,13 @@ static void print_by_products(Printer *p, const Convolution *c, KernelInfo *info
     print_template_call(p, info, "convolution", NULL);
 }
 
+static void print_constant_shape(Printer *p, const char *header) {
+    print_line(p, "#include \"%s\"", header);
+    print_line(p, "static const ConvolutionShape " SYMBOL_MARK "_shape = {");
+    print_convolution_shape(p);
+    print_line(p, "};");
+}
+
 static void print_depthwise(Printer *p, const Convolution *c, KernelInfo *info) {
     int64_t floats = convolution_extent(c, CONV_WEIGHTS) * padded(c->groups, WIDEST_LANES);
     const WindowAxis *first = &c->axes[0];
@@ -77,14 +85,46 @@ static void print_depthwise(Printer *p, const Convolution *c, KernelInfo *info) 
                        : c->batch * (c->result == CONV_IMAGE ? first->positions : first->windows);
     info->scratch_bytes = floats * (int64_t)sizeof(float);
     info->nanoseconds = p->kernel->bytes / FROM_CACHE + p->kernel->flops / LOOP_FLOPS;
-    print_line(p, "#include \"depthwise.h\"");
-    print_line(p, "static const ConvolutionShape " SYMBOL_MARK "_shape = {");
-    print_convolution_shape(p);
-    print_line(p, "};");
+    print_constant_shape(p, "depthwise.h");
     print_template_call(p, info, "depthwise", c->result == CONV_WEIGHTS ? "weights" : NULL);
+}
+
+// With fewer channels or tiles, the transforms would cost more than they save.
+static bool suits_winograd(const Kernel *k, const Convolution *c) {
+    enum { FEWEST_CHANNELS = 32, MOST_CHANNELS = 2048, SHORTEST_SIDE = 3, FEWEST_TILES = 16 };
+    bool suits = c->axis_count == 2 && c->groups == 1 && multiplies_in(k, F32) &&
+                 (c->inputs | c->outputs) % WIDEST_LANES == 0 && min64(c->inputs, c->outputs) >= FEWEST_CHANNELS &&
+                 max64(c->inputs, c->outputs) <= MOST_CHANNELS;
+    int64_t tiles = c->batch;
+    for (const WindowAxis *axis = c->axes; axis < c->axes + c->axis_count; axis++) {
+        suits &= axis->taps == 3 && axis->stride == 1 && axis->dilation == 1 && axis->windows >= SHORTEST_SIDE;
+        tiles *= ceil_div(axis->windows, WINOGRAD_SIDE);
+    }
+    return suits && tiles >= FEWEST_TILES && c->pieces <= c->batch * c->axes[0].windows;
+}
+
+static void print_winograd(Printer *p, const Convolution *c, KernelInfo *info) {
+    int64_t depth = c->result == CONV_IMAGE ? c->outputs : c->inputs, columns = c->inputs + c->outputs - depth;
+    int64_t windows = c->batch * convolution_extent(c, CONV_RESPONSE);
+    WinogradScratch scratch = c->result == CONV_WEIGHTS ? winograd_weights_scratch() : winograd_scratch(depth, columns);
+    info->pieces = ceil_div(columns, WINOGRAD_PANEL) *
+                   (c->result == CONV_WEIGHTS ? c->pieces * ceil_div(depth, WINOGRAD_PANEL)
+                                              : ceil_div(windows, scratch.tiles * WINOGRAD_SIDE * WINOGRAD_SIDE));
+    if (c->result != CONV_WEIGHTS) info->parts_each = 1; // each transforms the weights for itself
+    info->scratch_bytes = scratch.end * (int64_t)sizeof(float);
+    info->multiplier = choose_multiplier(p->kernel, false).name;
+    info->multiplies = true;
+    info->nanoseconds = p->kernel->bytes / FROM_CACHE + p->kernel->flops / MATMUL_FLOPS / 3;
+    print_constant_shape(p, "convolution.h");
+    print_template_call(p, info, "winograd", NULL);
 }
 
 void print_convolution_kernel(Printer *p, KernelInfo *info) {
     const Convolution c = kernel_convolution(p->kernel);
-    (is_depthwise(&c) ? print_depthwise : print_by_products)(p, &c, info);
+    if (is_depthwise(&c))
+        print_depthwise(p, &c, info);
+    else if (suits_winograd(p->kernel, &c))
+        print_winograd(p, &c, info);
+    else
+        print_by_products(p, &c, info);
 }

@@ -1,5 +1,4 @@
-// Convolutions as models write them, with PyTorch's shapes. They lower to the ops of convolve.h, or to a
-// matmul if their windows do not overlap.
+// Convolutions as models write them, with PyTorch's shapes. They lower to the ops of convolve.h.
 #include "ir/ops/convolve.h"
 #include "ir/ops/rules.h"
 
@@ -103,7 +102,7 @@ static bool cuts_into_patches(const Convolution *c) {
     return cuts;
 }
 
-// Patches are only another order of the image's elements.
+// Patches are only another order of the image's elements. Each becomes an image of one position.
 static Node *multiply_patches(Builder *b, const Convolution *c, Node *x, Node *weight) {
     int axes = c->axis_count;
     int64_t taps = convolution_extent(c, CONV_WEIGHTS), order[MAX_RANK] = {0};
@@ -121,9 +120,11 @@ static Node *multiply_patches(Builder *b, const Convolution *c, Node *x, Node *w
         x = ir_permute(b, ir_reshape(b, x, cut), order);
         weight = ir_channels_last(b, weight);
     }
-    x = ir_reshape(b, x, SHAPE(c->batch * convolution_extent(c, CONV_RESPONSE), taps * c->inputs));
-    weight = ir_reshape(b, weight, SHAPE(c->outputs, taps * c->inputs));
-    return builder_failed(b) ? x : ir_matmul(b, x, ir_mt(b, weight));
+    const Convolution plain = {.result = CONV_RESPONSE, .batch = c->batch * convolution_extent(c, CONV_RESPONSE), .groups = 1,
+       .inputs = taps * c->inputs, .outputs = c->outputs, .pieces = 1, .axis_count = 1,
+       .axes = {{.positions = 1, .taps = 1, .windows = 1, .stride = 1, .dilation = 1}}};
+    return ir_convolve(b, &plain, ir_reshape(b, x, SHAPE(plain.batch, 1, 1, plain.inputs)),
+                       ir_reshape(b, weight, SHAPE(1, plain.outputs, 1, plain.inputs)));
 }
 
 static Node *in_groups(Builder *b, Node *x, int axis, int64_t groups) {
@@ -144,7 +145,7 @@ static Node *convolve(Builder *b, Convolution c, Node *x, Node *weight) {
         x = ir_reshape(b, x, shape_with(shape_remove(x->shape, last + 1), last, c.groups));
     }
     x = in_groups(b, x, last, c.groups);
-    weight = in_groups(b, ir_channels_last(b, weight), 0, c.groups);
+    weight = ir_inputs_last(b, in_groups(b, weight, 0, c.groups));
     return c.result == CONV_RESPONSE ? ir_convolve(b, &c, x, weight) : ir_convolve(b, &c, weight, x);
 }
 

@@ -39,6 +39,13 @@ static Shape shape_in_role(Convolution c, ConvolutionRole role) {
     return shape;
 }
 
+static Shape result_shape(Convolution c) {
+    Shape shape = shape_in_role(c, c.result);
+    if (c.result != CONV_WEIGHTS) return shape;
+    shape = shape_insert(shape_remove(shape, shape.rank - 1), 2, c.inputs);
+    return shape_with(shape, 0, c.pieces * c.groups);
+}
+
 static void read_sizes(Convolution *c, ConvolutionRole role, Shape shape) {
     for (int i = 0; i < c->axis_count; i++)
         *length_in(&c->axes[i], role) = shape.dims[first_window_axis(role) + i];
@@ -99,17 +106,25 @@ static bool infer_convolve(Builder *b, Node *node) {
     for (int i = 0; i < node->count; i++)
         if (!shape_equal(node->in[i]->shape, shape_in_role(c, role_of(node, i))))
             return REJECT(b, "the operands of %s do not fit each other", node->op->name);
-    Shape shape = shape_in_role(c, c.result);
-    return set_type(node, F32, shape_with(shape, 0, shape.dims[0] * c.pieces));
+    return set_type(node, F32, result_shape(c));
 }
 
+Node *ir_inputs_last(Builder *b, Node *weights) {
+    int64_t order[MAX_RANK] = {0, 1};
+    for (int i = 2; i < weights->shape.rank; i++) order[i] = i + 1 < weights->shape.rank ? i + 1 : 2;
+    return ir_permute(b, weights, order);
+}
+
+// Only the backward pass sums for the weights.
 static Node *convolve_gradient(Builder *b, Node *node, Node *g, int operand) {
     Convolution c = convolution_of(node);
+    if (c.result == CONV_WEIGHTS) return NULL;
     if (node->in[0]->dtype == node->in[1]->dtype) g = ir_convert(b, g, node->in[0]->dtype);
     Node *other = node->in[!operand];
     bool other_is_first = role_of(node, !operand) < c.result;
     c.result = role_of(node, operand);
-    return other_is_first ? ir_convolve(b, &c, other, g) : ir_convolve(b, &c, g, other);
+    Node *gradient = other_is_first ? ir_convolve(b, &c, other, g) : ir_convolve(b, &c, g, other);
+    return c.result == CONV_WEIGHTS ? ir_inputs_last(b, gradient) : gradient;
 }
 
 // The kernels widen as they read.
@@ -123,6 +138,7 @@ static Node *simplify_convolve(Builder *b, const Node *node) {
 static int convolve_factor(const Node *node, int slot, int axis) {
     ConvolutionRole role = role_of(node, slot);
     int last = slot_shape(node, slot).rank - 1;
+    if (role == CONV_WEIGHTS && slot == RESULT && axis > 1) return axis == 2 ? BY_INPUT : WHOLE;
     if (axis == last) return role == CONV_RESPONSE ? BY_OUTPUT : BY_INPUT;
     if (role == CONV_WEIGHTS) return axis == 0 ? BY_GROUP : axis == 1 ? BY_OUTPUT : WHOLE;
     return axis == 0 ? BY_EXAMPLE : axis == last - 1 ? BY_GROUP : WHOLE;
@@ -151,7 +167,7 @@ static void add_tap(const Evaluation *e, const Convolution *c, int64_t window, i
         for (int64_t input = 0; input < c->inputs; input++) {
             const int64_t at[] = {[CONV_IMAGE] =
                                       (position * c->groups + output / c->outputs) * c->inputs + input,
-                                  [CONV_WEIGHTS] = (output * taps + tap) * c->inputs + input,
+                                  [CONV_WEIGHTS] = c->result == CONV_WEIGHTS ? (output * c->inputs + input) * taps + tap : (output * taps + tap) * c->inputs + input,
                                   [CONV_RESPONSE] = window * c->groups * c->outputs + output};
             out[at[c->result]].f += e->in[0][at[first]].f * e->in[1][at[second]].f;
         }

@@ -5,7 +5,7 @@
 //     response  [batch, windows..., groups, outputs]
 //
 // Each is a sum of products of the other two, so three ops make up a convolution, its transpose, and all
-// their gradients.
+// their gradients. Weights that are a result have their inputs before their taps, as a parameter does.
 #pragma once
 
 #include "ir/build.h"
@@ -39,6 +39,8 @@ int64_t convolution_extent(const Convolution *c, ConvolutionRole role);
 // The operands are the other two tensors, in the order of their roles.
 Node *ir_convolve(Builder *b, const Convolution *c, Node *first, Node *second);
 
+// From weights as a result to weights as an operand.
+Node *ir_inputs_last(Builder *b, Node *weights);
 // From [batch, channels, ...] to [batch, ..., channels], and back.
 Node *ir_channels_last(Builder *b, Node *x);
 Node *ir_channels_first(Builder *b, Node *x);

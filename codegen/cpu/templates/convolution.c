@@ -2,7 +2,8 @@
 // them, and the transpose folds each strip of them into the image while it is in L1.
 #include "convolution.h"
 
-#include "matrix.h"
+#include "convolution_blocking.h"
+#include "lookahead.h"
 
 // Where a window's first tap lies, which may be in the padding.
 typedef struct {
@@ -21,7 +22,7 @@ typedef struct {
 typedef struct {
     const ConvolutionCall *call;
     void *const *args;
-    float *gathered, *for_matmul;
+    float *gathered, *sums, *for_matmul;
     i64 group;
 } Task;
 
@@ -62,22 +63,45 @@ INLINE i64 position_of(const ConvolutionShape *s, const Corner *corner, const Co
     return position;
 }
 
-// One part of each window: `count` taps that are neighbours along a line of the image.
+// It may write up to a vector more.
+INLINE void copy_words(char *to, const char *from, i64 bytes) {
+    const i64 vector = sizeof(vf32), word = sizeof(float);
+    if (bytes % word) {
+        __builtin_memcpy(to, from, bytes);
+        return;
+    }
+    for (; bytes >= vector; bytes -= vector, to += vector, from += vector) __builtin_memcpy(to, from, sizeof(vf32));
+    if (bytes) store_vector((float *)to, read_words(from, bytes / word));
+}
+
+// One part of each of `windows` along a line: `count` taps that are neighbours, the first window's from `left`.
+static void gather_from_line(const ConvolutionShape *s, const char *line, i64 left, i64 count, i64 windows, char *to,
+                             i64 to_row) {
+    const i64 bytes = bytes_of(s->formats[CONV_IMAGE], s->inputs), step = s->groups * bytes;
+    const i64 width = line ? s->axes[INNER].positions : 0, stride = s->axes[INNER].stride;
+    for (; windows; windows--, left += stride, to += to_row) {
+        if (left >= 0 && left + count <= width) {
+            copy_words(to, line + left * step, count * bytes);
+            continue;
+        }
+        const i64 skipped = larger(-left, 0), inside = smaller(count, width - left) - skipped;
+        __builtin_memset(to, 0, count * bytes);
+        if (inside > 0) __builtin_memcpy(to + skipped * bytes, line + (left + skipped) * step, inside * bytes);
+    }
+}
+
 static void gather_taps(const Task *t, Range windows, i64 tap, i64 count, char *to, i64 to_row) {
     const ConvolutionShape *s = &t->call->shape;
-    const i64 bytes = bytes_of(s->formats[CONV_IMAGE], s->inputs), width = s->axes[INNER].positions;
+    const i64 bytes = bytes_of(s->formats[CONV_IMAGE], s->inputs), length = s->axes[INNER].windows;
     const char *image = (const char *)t->args[CONV_IMAGE] + t->group * bytes;
-    const Corner first = offset_of(s, tap);
-    Corner corner = corner_of(s, windows.first), offset = first;
-    for (i64 window = windows.first; window < windows.end;
-         window++, to += to_row, advance_corner(s, &corner)) {
-        const i64 left = corner.at[INNER] + first.at[INNER], skipped = larger(-left, 0);
-        offset.at[INNER] = first.at[INNER] + skipped;
-        const i64 position = position_of(s, &corner, &offset);
-        const i64 inside = position < 0 ? 0 : smaller(count, width - left) - skipped;
-        if (inside < count) __builtin_memset(to, 0, count * bytes);
-        if (inside > 0)
-            __builtin_memcpy(to + skipped * bytes, image + position * s->groups * bytes, inside * bytes);
+    const Corner offset = offset_of(s, tap);
+    for (i64 window = windows.first, run; window < windows.end; window += run, to += run * to_row) {
+        Corner corner = corner_of(s, window);
+        const i64 left = corner.at[INNER] + offset.at[INNER];
+        corner.at[INNER] = -offset.at[INNER];
+        const i64 start = position_of(s, &corner, &offset);
+        run = smaller(length - window % length, windows.end - window);
+        gather_from_line(s, start < 0 ? 0 : image + start * s->groups * bytes, left, count, run, to, to_row);
     }
 }
 
@@ -85,15 +109,15 @@ static Matrix gather_windows(const Task *t, Range windows, Range taps) {
     const ConvolutionShape *s = &t->call->shape;
     const WindowAxis *inner = &s->axes[INNER];
     const Format format = s->formats[CONV_IMAGE];
-    const i64 columns = (taps.end - taps.first) * s->inputs;
+    const i64 stride = gathered_stride((taps.end - taps.first) * s->inputs);
     const int lines_are_contiguous = s->groups == 1 && inner->dilation == 1;
     for (i64 tap = taps.first, count; tap < taps.end; tap += count) {
         count = lines_are_contiguous ? smaller(inner->taps - tap % inner->taps, taps.end - tap) : 1;
         gather_taps(t, windows, tap, count,
                     (char *)t->gathered + bytes_of(format, (tap - taps.first) * s->inputs),
-                    bytes_of(format, columns));
+                    bytes_of(format, stride));
     }
-    return (Matrix){t->gathered, format, {columns, 1}};
+    return (Matrix){t->gathered, format, {stride, 1}};
 }
 
 // [outputs, taps * inputs]
@@ -119,7 +143,7 @@ INLINE void add_floats(float *to, const float *from, i64 count) {
     for (; i < count; i++) to[i] += from[i];
 }
 
-// These three are the matmul's epilogues. Their one argument is a Destination.
+// These three are the matmul's epilogues. Their first argument is a Destination.
 static void store_strip(void *const *args, i64 top, i64 bottom, i64 left, i64 right, const float *tile,
                         i64 tile_stride) {
     const Destination *d = args[0];
@@ -156,15 +180,12 @@ static void fold_strip(void *const *args, i64 top, i64 bottom, i64 left, i64 rig
 static void operands_are_in_place(void *const *args, u64 batch, Factors *main, Factors *addend) {}
 
 static void multiply(const Task *t, i64 rows, i64 columns, Factors factors, Body *epilogue, Destination d) {
-    const MatmulShape shape = {.batch = 1,
-                               .rows = rows,
-                               .columns = columns,
-                               .block = 1,
-                               .multiplier = t->call->multiplier,
-                               .main = factors,
-                               .operands = operands_are_in_place,
-                               .epilogue = epilogue};
-    run_matmul(&shape, (void *[]){&d}, 0, 1, t->for_matmul);
+    const Stream results = {1, {d.row_stride * (i64)sizeof(float), sizeof(float)}};
+    const MatmulShape shape = {.batch = 1, .rows = rows, .columns = columns, .block = 1,
+                               .multiplier = t->call->multiplier, .main = factors,
+                               .operands = operands_are_in_place, .epilogue = epilogue,
+                               .stream_count = epilogue == store_strip, .streams = &results};
+    run_matmul(&shape, (void *[]){&d, d.to}, 0, 1, t->for_matmul);
 }
 
 static void make_response(Task t, int part, int parts) {
@@ -185,19 +206,68 @@ static void make_response(Task t, int part, int parts) {
     }
 }
 
+// Whether each window is one position, so that the image is the matrix of them.
+static int lies_in_windows(const ConvolutionShape *s) {
+    int lies = s->inputs % LANES == 0;
+    for (const WindowAxis *axis = s->axes; axis < s->axes + WINDOW_AXES; axis++)
+        lies &= axis->taps == 1 && axis->stride == 1 && !axis->padding && axis->positions == axis->windows;
+    return lies;
+}
+
+static Matrix windows_from(const Task *t, Range windows, Range taps) {
+    const ConvolutionShape *s = &t->call->shape;
+    if (!lies_in_windows(s)) return gather_windows(t, windows, taps);
+    return (Matrix){t->args[CONV_IMAGE], s->formats[CONV_IMAGE], {s->groups * s->inputs, 1},
+                    (windows.first * s->groups + t->group) * s->inputs};
+}
+
+// A block of windows is so short that its tiles read f32 where it lies. They fetch the next block meanwhile.
+static void add_unpacked(const Task *t, Factors f, i64 columns, Destination d) {
+    const ConvolutionShape *s = d.shape;
+    const i64 width = padded(columns, LANES), tiles = units_in(s->outputs, TILE_ROWS) * units_in(width, TILE_COLUMNS);
+    Lines next_a = matrix_lines(matrix_from(f.a, 0, f.depth), s->outputs, f.depth);
+    Lines next_b = f.b.data == t->gathered ? (Lines){0} : matrix_lines(matrix_from(f.b, f.depth, 0), f.depth, columns);
+    const i64 a_each = units_in(next_a.left, tiles), b_each = units_in(next_b.left, tiles);
+    const char *wanted[BLOCK_DEPTH / STEPS_PER_FETCH];
+    Product p = {.a_row = 1, .a_step = f.a.strides.column, .b_step = f.b.strides.row, .c_row = d.row_stride,
+                 .depth = f.depth, .accumulate = 1, .wanted = wanted};
+    for (i64 j = 0; j < width; j += TILE_COLUMNS)
+        for (i64 i = 0; i < s->outputs; i += TILE_ROWS) {
+            p.a = (const float *)first_byte(f.a) + i;
+            p.b = (const float *)first_byte(f.b) + j;
+            p.c = d.to + i * d.row_stride + j;
+            p.wanted_count = 0;
+            want(&p, &next_a, a_each);
+            want(&p, &next_b, b_each);
+            tile_for(t->call->multiplier, smaller(s->outputs - i, TILE_ROWS), width - j)(&p);
+        }
+}
+
+// From [outputs, those taps, inputs] to [outputs, inputs, taps].
+static void store_sums(Destination sums, Range taps, float *to) {
+    const ConvolutionShape *s = sums.shape;
+    for (i64 output = 0; output < s->outputs; output++, to += s->inputs * s->taps) {
+        const float *from = sums.to + output * sums.row_stride;
+        for (i64 tap = taps.first; tap < taps.end; tap++)
+            for (i64 input = 0; input < s->inputs; input++) to[input * s->taps + tap] = *from++;
+    }
+}
+
 static void sum_for_taps(const Task *t, i64 piece, Range taps) {
     const ConvolutionShape *s = &t->call->shape;
-    const i64 depth = s->taps * s->inputs, columns = (taps.end - taps.first) * s->inputs;
+    const i64 columns = (taps.end - taps.first) * s->inputs;
     const Range own = share(s->batch * s->windows, s->axes[INNER].windows, piece, s->pieces);
-    float *to = (float *)t->args[CONV_WEIGHTS] + (piece * s->groups + t->group) * s->outputs * depth +
-                taps.first * s->inputs;
-    for (i64 row = 0; row < s->outputs; row++) __builtin_memset(to + row * depth, 0, columns * sizeof(float));
+    const Destination sums = {s, t->sums, gathered_stride(columns)};
+    __builtin_memset(sums.to, 0, s->outputs * sums.row_stride * sizeof(float));
     for (i64 first = own.first; first < own.end; first += t->call->windows) {
         const Range windows = {first, smaller(first + t->call->windows, own.end)};
-        const Factors factors = {windows.end - first, transposed(response_from(t, first)),
-                                 gather_windows(t, windows, taps)};
-        multiply(t, s->outputs, columns, factors, add_strip, (Destination){s, to, depth});
+        const Factors f = {windows.end - first, transposed(response_from(t, first)), windows_from(t, windows, taps)};
+        if (f.a.format == FORMAT_f32 && f.b.format == FORMAT_f32)
+            add_unpacked(t, f, columns, sums);
+        else
+            multiply(t, s->outputs, columns, f, add_strip, sums);
     }
+    store_sums(sums, taps, (float *)t->args[CONV_WEIGHTS] + (piece * s->groups + t->group) * s->outputs * s->inputs * s->taps);
 }
 
 static void make_weights(Task t, int part, int parts) {
@@ -252,6 +322,8 @@ static void make_image(Task t, int part, int parts) {
 void run_convolution(const ConvolutionCall *call, void *const *args, int part, int parts, float *scratch) {
     static void (*const makers[])(Task, int, int) = {
         [CONV_IMAGE] = make_image, [CONV_WEIGHTS] = make_weights, [CONV_RESPONSE] = make_response};
-    const i64 gathered = padded(call->windows * call->taps * call->shape.inputs, WIDEST_LANES);
-    makers[call->shape.result]((Task){call, args, scratch, scratch + gathered}, part, parts);
+    const ConvolutionShape *s = &call->shape;
+    const i64 stride = gathered_stride(call->taps * s->inputs);
+    float *sums = scratch + call->windows * stride, *for_matmul = sums + (s->result == CONV_WEIGHTS ? s->outputs * stride : 0);
+    makers[s->result]((Task){call, args, scratch, sums, for_matmul}, part, parts);
 }

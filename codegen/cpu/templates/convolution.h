@@ -12,3 +12,4 @@ typedef struct {
 } ConvolutionCall;
 
 void run_convolution(const ConvolutionCall *call, void *const *args, int part, int parts, float *scratch);
+void run_winograd(const ConvolutionShape *s, void *const *args, int part, int parts, float *scratch);

@@ -80,6 +80,7 @@ template <typename P> struct Convolution {
     MEMBER void write(i64 piece, i64 group, i64 row, i64 column, float x) const {
         const i64 line =
             RESULT == CONV_WEIGHTS ? (piece * GROUPS + group) * ROWS + row : row * GROUPS + group;
+        if constexpr (RESULT == CONV_WEIGHTS) column = column % INPUTS * TAPS + column / INPUTS;
         ((float *)tensors[RESULT])[line * COLUMNS + column] = x;
     }
 
