@@ -100,6 +100,7 @@ typedef struct {
     const tpcc_file *files;
     size_t file_count;
     const Base *left_out;
+    const Signature *weights; // NULL for the model's own
 } Saving;
 MUST_USE bool save_folder(tpcc_context *context, const char *folder, Saving saving);
 

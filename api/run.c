@@ -106,7 +106,7 @@ tpcc_status tpcc_describe(tpcc_plan *plan, tpcc_tensor *tensor) {
 static Executable *executable_for(tpcc_plan *plan, const Request *request) {
     tpcc_context *context = plan->context;
     Text text = {0};
-    text_printf(&text, "%d %d", request->goal, request->pooled);
+    text_printf(&text, "%d %d %d", request->goal, request->pooled, request->averaged);
     for (int i = 0; i < request->bound.count; i++)
         text_printf(&text, " %s=%s", request->bound.items[i].name, request->bound.items[i].value);
     for (int i = 0; i < request->outputs.count; i++) json_print_string(&text, request->outputs.items[i]);

@@ -84,11 +84,11 @@ static bool ask_poll(void *context) {
     return poll.should_stop && poll.should_stop(poll.context);
 }
 
-static bool save_weights(void *context, const char *folder, const Base *left_out) {
+static bool save_weights(void *context, const Signature *weights, const char *folder, const Base *left_out) {
     const Caller *caller = context;
     const tpcc_training *training = caller->training;
     return save_folder(caller->plan->context, folder,
-                       (Saving){training->note, training->files, training->file_count, left_out});
+                       (Saving){training->note, training->files, training->file_count, left_out, weights});
 }
 
 static bool read_tensors(tpcc_plan *plan, const tpcc_data *data, Arena *arena, StoredTensors *tensors) {

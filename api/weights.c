@@ -103,21 +103,31 @@ bool save_folder(tpcc_context *context, const char *folder, Saving saving) {
         return false;
     const char *path = path_join(&context->scratch, folder, WEIGHTS_NAME);
     if (!spares_files(&context->model_files, path, error) || !make_folders(folder, 0777, error)) return false;
+    const Signature *weights = saving.weights ? saving.weights : &owner->resident->signature;
     TensorWriter writer = {0};
     if (saving.note) writer_long_note(&writer, "tpcc/note", saving.note);
-    return weights_write(&owner->resident->signature, owner->device, &context->provenance.sources,
-                         saving.left_out, &writer, path, error) &&
+    return weights_write(weights, owner->device, &context->provenance.sources, saving.left_out, &writer, path,
+                         error) &&
            (!engine_leads(owner) || write_companions(context, folder, saving.files, saving.file_count)) &&
            wait_for_leader(owner, error);
 }
 
+static bool save_with_average(tpcc_context *context, const char *folder, Saving saving) {
+    if (!save_folder(context, folder, saving)) return false;
+    const Signature *signature = &owner_of(context, true)->resident->signature;
+    if (!signature->train.averages || !context->has_state || !context->standing.steps) return true;
+    Signature averages = signature_of_averages(signature, &context->scratch);
+    saving.weights = &averages;
+    return save_folder(context, path_join(&context->scratch, folder, AVERAGE_FOLDER), saving);
+}
+
 tpcc_status tpcc_save(tpcc_context *context, const char *folder) {
-    RETURN_STATUS(context, save_folder(context, folder, (Saving){0}));
+    RETURN_STATUS(context, save_with_average(context, folder, (Saving){0}));
 }
 
 tpcc_status tpcc_save_with(tpcc_context *context, const char *folder, const char *note,
                            const tpcc_file *files, size_t count) {
-    RETURN_STATUS(context, save_folder(context, folder, ((Saving){note, files, count})));
+    RETURN_STATUS(context, save_with_average(context, folder, ((Saving){note, files, count})));
 }
 
 static Progress progress_of(tpcc_context *context, const Engine *owner) {

@@ -14,6 +14,8 @@ enum {
     MOST_INCLUDES = 1024,
     MOST_REPEATS = 100000,
     MOST_NODES = 500000, // each call of a module counts too
+    MOST_GROUPS = 4096,
+    MOST_UPDATE_NODES = 20000000, // of all parameters' rules together
     DEEPEST_EXPRESSION = 200,
     LONGEST_EXPRESSION = 4096,
     MOST_SHARDS = 65536,

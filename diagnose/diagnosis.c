@@ -46,7 +46,9 @@ static void judge(CheckReport *report, const ParamReport *param, int setup) {
                     "use it may help",
                     param->name, setup);
 
-    if (lost_share(facts) <= MOSTLY_LOST || exact->norm < 1e-3 * noise_norm(report, param)) return;
+    if (facts->update_unknown || lost_share(facts) <= MOSTLY_LOST ||
+        exact->norm < 1e-3 * noise_norm(report, param))
+        return;
     if (setup == SETUP_F32)
         add_finding(report, FINDING_LOST_UPDATES,
                     "most of the update is below the resolution even of f32; raise the learning rate",
@@ -74,12 +76,20 @@ static void advise(CheckReport *report) {
     for (int i = 0; i < report->params.count; i++) {
         all.update += report->params.items[i].in[SETUP_BF16_PARAMS].update;
         all.lost_update += report->params.items[i].in[SETUP_BF16_PARAMS].lost_update;
+        all.update_unknown |= report->params.items[i].in[SETUP_BF16_PARAMS].update_unknown;
     }
     report->flags = "";
     if (!report->params.count) {
         report->advice = "The model has no trainable parameter.";
     } else if (!is_sound(report, SETUP_F32)) {
         report->advice = "Fix the model first: no flag will help.";
+    } else if (is_sound(report, SETUP_AUTOCAST) && all.update_unknown) {
+        report->flags = arena_format(&report->arena, "--autocast %s", report->autocast);
+        report->advice =
+            arena_format(&report->arena,
+                         "Use %s. Keep the parameters in f32: an optimizer here mixes elements, so "
+                         "what bf16 would lose of its update is not measured.",
+                         report->flags);
     } else if (is_sound(report, SETUP_AUTOCAST)) {
         bool narrow = is_sound(report, SETUP_BF16_PARAMS_AUTOCAST) && lost_share(&all) < LITTLE_LOST;
         report->flags = arena_format(&report->arena, "--autocast %s", report->autocast);

@@ -1,6 +1,8 @@
 // The doctor's report, and its judgement: which figures are worth a finding, and which flags to use.
 #pragma once
 
+#include <math.h>
+
 #include "diagnose/gradient_facts.h"
 
 enum { SETUP_F32, SETUP_BF16_PARAMS, SETUP_BF16_PARAMS_AUTOCAST, SETUP_AUTOCAST, SETUP_COUNT };
@@ -53,7 +55,9 @@ void add_finding(CheckReport *report, FindingKind kind, const char *message, con
 void diagnose(CheckReport *report);
 // Relative L2 distance from the f32 gradient, with a floor for a gradient that is truly zero.
 double gradient_error(const CheckReport *report, const ParamReport *param, int setup);
+// NaN if it is not known.
 static inline double lost_share(const GradientFacts *facts) {
+    if (facts->update_unknown) return NAN;
     return facts->update > 0 ? facts->lost_update / facts->update : 0;
 }
 static inline bool finding_is_fatal(const Finding *finding) { return finding->kind <= FINDING_NON_FINITE; }

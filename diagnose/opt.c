@@ -72,7 +72,19 @@ static bool prepare_to_shard(Dump *dump, Error *error) {
     return true;
 }
 
-static bool apply(Dump *dump, const char *pass, Error *error) {
+// The parameters get their rules and state from train= on the step's line. `trainer` then owns those.
+static bool prepare_to_update(Dump *dump, Model **trainer, Error *error) {
+    for (const Root *root = dump->graph->roots.items; root < END_OF(dump->graph->roots); root++)
+        if (root->kind == ROOT_GRADIENT && !(root->target && root->target->op == &op_param &&
+                                             is_trained(variable_of(&dump->signature, root->target))))
+            return FAIL(error, "optimizer needs each gradient to be of a trained parameter");
+    if (*trainer) return FAIL(error, "optimizer runs only once");
+    if (!(*trainer = model_of_signature(&dump->signature, error))) return false;
+    dump->signature = (*trainer)->signature;
+    return true;
+}
+
+static bool apply(Dump *dump, const char *pass, Model **trainer, Error *error) {
     int index = 0, legalize = word_index(pass_names, "legalize");
     if (!json_expect_word(&(Json){JSON_STRING, .string = pass}, pass_names + 1, "a pass", &index, error))
         return false;
@@ -83,6 +95,7 @@ static bool apply(Dump *dump, const char *pass, Error *error) {
         return true;
     }
     if (!check_ready(dump, pass, error) || (!strcmp(pass, "decode") && !prepare_to_decode(dump, error)) ||
+        (!strcmp(pass, "optimizer") && !prepare_to_update(dump, trainer, error)) ||
         (!strcmp(pass, "shard") && !prepare_to_shard(dump, error)))
         return false;
     Graph *next = run_pass(pass, dump->graph, &dump->context);
@@ -122,8 +135,10 @@ bool run_passes_on_text(const char *file, const char *text, const Strings *passe
     if (strings_find(passes, "autodiff") >= 0 && dump.context.goal == GOAL_FORWARD)
         dump.context.goal = GOAL_GRADIENTS;
     if (strings_find(passes, "optimizer") >= 0) dump.context.goal = GOAL_TRAIN;
-    for (int i = 0; ok && i < passes->count; i++) ok = apply(&dump, passes->items[i], error);
+    Model *trainer = NULL;
+    for (int i = 0; ok && i < passes->count; i++) ok = apply(&dump, passes->items[i], &trainer, error);
     ok = ok && send_result(&dump);
     dump_free(&dump);
+    model_free(trainer);
     return ok;
 }

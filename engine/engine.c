@@ -90,6 +90,7 @@ static Program *compile(Engine *engine, Model *model, const Request *request, co
     Fusion *fusion = run_pipeline(model->builder.graph, &context);
     bool ok = fusion && emit_program(fusion, engine->target, &context, program);
     fusion_free(fusion);
+    if (request->averaged) program->state_bytes = model->signature.state_bytes;
     if (ok) return program;
     program_free(program);
     return NULL;

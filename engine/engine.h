@@ -37,6 +37,7 @@ typedef struct {
     int64_t window;             // if not 0, a step of generation that takes this many positions
     bool samples, penalises;    // its results are tokens and not logits; with a penalty for repetition
     bool pooled, counts_tokens; // a summary with the further results of pooling.h
+    bool averaged;              // with the averages of the resident model's weights in their place
 } Request;
 
 static inline bool is_summary(const Request *request) {

@@ -84,13 +84,18 @@ static Model *lower(Engine *engine, const Request *request, Error *error) {
                             .training = request->goal == GOAL_TRAIN,
                             .differentiating = request->goal != GOAL_FORWARD,
                             .generating = request->window};
+    Signature averages;
+    if (request->averaged) {
+        averages = signature_of_averages(&engine->resident->signature, &scratch);
+        options.held = &averages.params;
+    }
     Model *model = model_lower(&engine->sources, &options, error);
     arena_free(&scratch);
     if (!model || !add_results(model, request, error)) {
         model_free(model);
         return NULL;
     }
-    if (model->quantize_warning) engine_warn(engine, model->quantize_warning);
+    for (int i = 0; i < model->warnings.count; i++) engine_warn(engine, model->warnings.items[i]);
     if (request->goal == GOAL_TRAIN) model_add_updates(model);
     return model;
 }
@@ -173,6 +178,18 @@ static bool borrow_params(Signature *signature, const Signature *lender, Goal go
     return true;
 }
 
+// The averages lie where the training step keeps them.
+static void borrow_averages(Model *model, const Signature *trained) {
+    Signature averages = signature_of_averages(trained, &model->arena);
+    for (int i = 0; i < averages.params.count; i++) {
+        Variable *param = &model->signature.params.items[i];
+        param->offset = averages.params.items[i].offset;
+        memcpy(param->splits, averages.params.items[i].splits, sizeof param->splits);
+    }
+    model->signature.weight_bytes = trained->weight_bytes;
+    model->signature.state_bytes = trained->state_bytes;
+}
+
 Model *engine_lower(Engine *engine, const Request *request, Error *error) {
     Model *model = lower(engine, request, error);
     if (!model || (request->pooled && !add_pooling(engine, model, request, error))) {
@@ -180,6 +197,10 @@ Model *engine_lower(Engine *engine, const Request *request, Error *error) {
         return NULL;
     }
     model->signature.mesh = engine->device->mesh;
+    if (request->averaged) {
+        borrow_averages(model, &engine->resident->signature);
+        return model;
+    }
     if (engine->owner
             ? borrow_params(&model->signature, &engine->owner->resident->signature, request->goal, error)
             : split_params(engine, model, request, error))

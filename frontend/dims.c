@@ -116,8 +116,14 @@ static long double parse_rest_of_call(Parser *p, const char *name) {
     if (!strcmp(name, "f64")) return (double)parse_rest_of_group(p);
     if (!strcmp(name, "trunc")) return truncl(parse_rest_of_group(p));
     if (!strcmp(name, "round")) return nearbyintl(parse_rest_of_group(p));
+    if (!strcmp(name, "log")) {
+        long double x = parse_rest_of_group(p);
+        return x > 0 ? log((double)x)
+                     : complain(p, "the logarithm of a number that is not positive is taken");
+    }
     if (strcmp(name, "sqrt") != 0)
-        return complain(p, "the only functions are sqrt, floor, ceil, trunc, round, min, max, pick and f64");
+        return complain(
+            p, "the only functions are sqrt, log, floor, ceil, trunc, round, min, max, pick and f64");
     long double square = parse_rest_of_group(p);
     return square < 0 ? complain(p, "the square root of a negative number is taken") : sqrtl(square);
 }

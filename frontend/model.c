@@ -175,19 +175,32 @@ static Model *lower(Sources *sources, const LowerOptions *options, const Variabl
 
 // What is frozen is known only once the whole model has been lowered.
 Model *model_lower(Sources *sources, const LowerOptions *options, Error *error) {
+    if (options->held) return lower(sources, options, options->held, error);
     Model *plain = lower(sources, options, NULL, error);
     if (!plain || !options->precision.frozen) return plain;
     choose_quantized(plain, options);
     Model *model = lower(sources, options, &plain->signature.params, error);
     if (model) model->quantizes_all = plain->quantizes_all;
-    if (model && plain->quantize_warning)
-        model->quantize_warning = arena_string(&model->arena, plain->quantize_warning);
+    for (int i = 0; model && i < plain->warnings.count; i++)
+        VEC_PUSH(&model->arena, model->warnings, arena_string(&model->arena, plain->warnings.items[i]));
     model_free(plain);
     return model;
 }
 
+Model *model_of_signature(const Signature *signature, Error *error) {
+    Model *model = must_realloc(NULL, sizeof *model);
+    *model = (Model){.signature = *signature, .dims = {&model->arena, error}};
+    model->signature.states = (Variables){0};
+    Lowering l = {
+        .model = model, .arena = &model->arena, .error = error, .options = &(LowerOptions){.training = true}};
+    if (declare_training(&l, signature->train.source)) return model;
+    model_free(model);
+    return NULL;
+}
+
 void model_free(Model *model) {
     if (!model) return;
+    for (int i = 0; i < model->rules.count; i++) graph_free(model->rules.items[i]);
     graph_free(model->builder.graph);
     arena_free(&model->arena);
     free(model);

@@ -30,6 +30,7 @@ typedef struct {
     Adaptation adaptation;
     Intent intent;
     bool training, differentiating, generating;
+    const Variables *held; // optional: the types and roles that the parameters must have
 } LowerOptions;
 
 typedef VEC(int32_t) Tokens;
@@ -42,16 +43,19 @@ typedef struct {
     Map values;   // every value that the model names
     Nodes params; // in the signature's order
     VEC(Root) updates;
+    VEC(Graph *) rules; // the optimizers'
     Strings outputs, metrics;
     const char *loss; // may be NULL
     Tokens stop;
     int64_t refill;     // the length past which it is another model, whose cache starts afresh; or 0
     bool quantizes_all; // of its matrices, so that it cannot train
-    const char *quantize_warning; // may be NULL
+    Strings warnings;
 } Model;
 
 // `error` must outlive calls to model_add_result.
 Model *model_lower(Sources *sources, const LowerOptions *options, Error *error);
+// One with no nodes, which gives these parameters the rules and state that `train.source` asks for.
+Model *model_of_signature(const Signature *signature, Error *error);
 void model_free(Model *model);
 // NULL if there is none of that name.
 const Node *model_value(const Model *model, const char *name);

@@ -6,7 +6,8 @@
 #include "frontend/updates.h"
 
 static bool define_module(Lowering *l, const Json *module) {
-    static const char *const keys[] = {"dims", "inputs", "params", "nodes", "outputs", "updates", NULL};
+    static const char *const keys[] = {"dims",    "inputs", "params",   "nodes", "outputs",
+                                       "updates", "state",  "requires", NULL};
     const Json *earlier = map_get(&l->modules, module->key);
     if (earlier)
         return FAIL_AT(l->error, module->key_pos, "the module '%s' is already defined at %s:%d", module->key,
@@ -92,7 +93,7 @@ static bool match_shape(Lowering *l, DimScope *dims, const Json *pattern, Shape 
     return true;
 }
 
-static bool bind_inputs(Lowering *l, Scope *scope, const Json *inputs, Values operands) {
+bool bind_module_inputs(Lowering *l, Scope *scope, const Json *inputs, Values operands) {
     int count = inputs ? inputs->count : 0;
     if (operands.count != count)
         return REJECT(l->b, "'in' has %d operand%s, but the module takes %d", operands.count,
@@ -142,6 +143,9 @@ bool read_call(Lowering *l, const Scope *caller, const Json *module, const Json 
     if (caller->depth == DEEPEST_NESTING)
         return REJECT(l->b, "modules nest more than %d deep; does '%s' call itself?", DEEPEST_NESTING,
                       module->key);
+    if (json_get(module, "state") || json_get(module, "requires"))
+        return REJECT(l->b, "'%s' has 'state' or 'requires', so only \"train\" can use it, as its optimizer",
+                      module->key);
     const Json *dims = json_get(module, "dims"), *name = json_get(node, "name");
     bool repeated = json_get(node, "repeat");
     Strings known = {0};
@@ -181,7 +185,7 @@ bool enter_round(Lowering *l, const ModuleCall *call, int64_t round, Values oper
     scope->dims = &entered->dims;
     return count_growth(l, call->node->pos) &&
            bind_dims(l, scope->dims, &callers, json_get(module, "dims"), call->node) &&
-           bind_inputs(l, scope, json_get(module, "inputs"), operands) &&
+           bind_module_inputs(l, scope, json_get(module, "inputs"), operands) &&
            declare_params(l, scope, json_get(module, "params"));
 }
 

@@ -20,6 +20,8 @@ typedef struct {
 MUST_USE bool collect_modules(Lowering *l, const Json *file);
 MUST_USE bool read_call(Lowering *l, const Scope *caller, const Json *module, const Json *node,
                         int operand_count, ModuleCall *call);
+// Checks the operands against their shape patterns, and names them.
+MUST_USE bool bind_module_inputs(Lowering *l, Scope *scope, const Json *inputs, Values operands);
 // Gives the module its dims, inputs and parameters. The caller then lowers its nodes.
 MUST_USE bool enter_round(Lowering *l, const ModuleCall *call, int64_t round, Values operands,
                           ModuleRound *entered);

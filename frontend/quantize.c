@@ -32,14 +32,16 @@ void choose_quantized(Model *model, const LowerOptions *options) {
         }
     }
     if (first_left)
-        model->quantize_warning =
+        VEC_PUSH(
+            &model->arena, model->warnings,
             arena_format(&model->arena,
                          "--quantize %s needs rows that divide into blocks of %d, so it leaves %d %s in %s, "
                          "starting with '%s' %s",
                          dtype_names[dtype], BLOCK_ELEMENTS, left, left == 1 ? "matrix" : "matrices",
                          dtype_names[first_left->tensor.dtype], first_left->tensor.name,
-                         phrase_shape(first_left->tensor.shape).text);
+                         phrase_shape(first_left->tensor.shape).text));
     else if (!taken)
-        model->quantize_warning = "--quantize changes nothing in training, since no matrix is frozen; see "
-                                  "--lora, --freeze and --inference";
+        VEC_PUSH(&model->arena, model->warnings,
+                 "--quantize changes nothing in training, since no matrix is frozen; see "
+                 "--lora, --freeze and --inference");
 }

@@ -3,6 +3,8 @@
 #include <fnmatch.h>
 #include <math.h>
 
+#include "frontend/optimizers.h"
+
 // Leaves `value` alone when `json` is absent.
 static bool read_below(Lowering *l, const Json *json, const char *what, double limit, double *value) {
     if (!json) return true;
@@ -18,29 +20,6 @@ static bool read_share(Lowering *l, const Json *train, const char *key, double *
            (*share <= 1 || FAIL_AT(l->error, json->pos, "%s is a share, and so at most 1", what));
 }
 
-static bool read_optimizer(Lowering *l, const Json *train, TrainSpec *spec) {
-    const Json *optimizer = json_get(train, "optimizer"), *betas = json_get(train, "betas");
-    const Json *momentum = json_get(train, "momentum"), *eps = json_get(train, "eps"),
-               *eps_first = json_get(train, "eps_first");
-    int index = OPTIMIZER_ADAMW;
-    if (optimizer && !json_expect_word(optimizer, optimizer_names, "'optimizer'", &index, l->error))
-        return false;
-    spec->optimizer = (Optimizer)index;
-    spec->rates.weight_decay = index == OPTIMIZER_ADAMW ? 0.01 : 0;
-    const Json *foreign = index != OPTIMIZER_SGD ? momentum : betas ? betas : eps ? eps : eps_first;
-    if (foreign)
-        return FAIL_AT(l->error, foreign->key_pos, "%s does not take '%s'", optimizer_names[index],
-                       foreign->key);
-    if (betas && (betas->kind != JSON_ARRAY || betas->count != 2))
-        return FAIL_AT(l->error, betas->pos, "'betas' must be a list of two numbers");
-    for (int i = 0; betas && i < 2; i++)
-        if (!read_below(l, &betas->items[i], "a beta", 1, &spec->betas[i])) return false;
-    return (!eps_first || eval_flag(&l->model->dims, eps_first, "'eps_first'", &spec->eps_first)) &&
-           read_below(l, momentum, "'momentum'", INFINITY, &spec->momentum) &&
-           read_below(l, eps, "'eps'", INFINITY, &spec->eps) &&
-           read_below(l, json_get(train, "clip_norm"), "'clip_norm'", INFINITY, &spec->clip_norm);
-}
-
 static bool read_rates(Lowering *l, const Json *train, Rates *rates) {
     const Json *schedule = json_get(train, "schedule"), *warmup = json_get(train, "warmup");
     int index = SCHEDULE_CONSTANT;
@@ -52,8 +31,6 @@ static bool read_rates(Lowering *l, const Json *train, Rates *rates) {
     return read_share(l, train, "warmup_share", &rates->warmup_share) &&
            read_share(l, train, "lr_floor", &rates->floor) &&
            read_share(l, train, "decay_share", &rates->decay_share) &&
-           read_below(l, json_get(train, "lr"), "'lr'", INFINITY, &rates->lr) &&
-           read_below(l, json_get(train, "weight_decay"), "'weight_decay'", INFINITY, &rates->weight_decay) &&
            read_below(l, warmup, "'warmup'", INT32_MAX, &in_range) &&
            (!warmup || eval_integer(&l->model->dims, warmup, "'warmup'", &rates->warmup));
 }
@@ -76,17 +53,17 @@ static bool exempt_from_decay(Lowering *l, const Json *patterns) {
 }
 
 bool declare_training(Lowering *l, const Json *train) {
-    static const char *const keys[] = {"optimizer",    "lr",           "momentum", "betas",       "eps",
-                                       "weight_decay", "clip_norm",    "warmup",   "schedule",    "no_decay",
-                                       "eps_first",    "warmup_share", "lr_floor", "decay_share", NULL};
-    if (train && !json_expect_keys(train, keys, "'train'", l->error)) return false;
+    static const char *const keys[] = {"groups",   "ema",      "clip_norm",    "no_decay",    "warmup",
+                                       "schedule", "lr_floor", "warmup_share", "decay_share", NULL};
+    if (train && !json_expect(train, JSON_OBJECT, "'train'", l->error)) return false;
     TrainSpec *spec = &l->model->signature.train;
     *spec = (TrainSpec){
-        .betas = {0.9, 0.999}, .eps = 1e-8, .clip_norm = INFINITY, .rates = {.lr = 1e-3, .decay_share = 0.2}};
-    if (!read_optimizer(l, train, spec) || !read_rates(l, train, &spec->rates) ||
-        !exempt_from_decay(l, json_get(train, "no_decay")))
+        .source = train, .clip_norm = INFINITY, .rates.decay_share = 0.2, .averages = json_get(train, "ema")};
+    if (!read_rates(l, train, &spec->rates) ||
+        !read_below(l, json_get(train, "clip_norm"), "'clip_norm'", INFINITY, &spec->clip_norm) ||
+        !read_below(l, json_get(train, "ema"), "'ema'", 1, &spec->average_decay) ||
+        !exempt_from_decay(l, json_get(train, "no_decay")) || !declare_optimizers(l, train, keys))
         return false;
-    signature_add_state(&l->model->signature, l->arena);
     signature_lay_out(&l->model->signature);
     return true;
 }

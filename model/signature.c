@@ -2,28 +2,7 @@
 
 #include <string.h>
 
-const char *const optimizer_names[] = {"sgd", "adam", "adamw", NULL};
 const char *const schedule_names[] = {"constant", "linear", "cosine", "wsd", NULL};
-
-void signature_add_state(Signature *signature, Arena *arena) {
-    // PyTorch's names, which checkpoints keep.
-    static const char *const none[] = {NULL}, *const momentum[] = {"momentum_buffer", NULL};
-    static const char *const moments[] = {"exp_avg", "exp_avg_sq", NULL};
-    const TrainSpec *train = &signature->train;
-    const char *const *kinds = train->optimizer != OPTIMIZER_SGD ? moments
-                               : train->momentum != 0            ? momentum
-                                                                 : none;
-    DType dtype = signature->precision.state ? signature->precision.state : F32;
-    for (int i = 0; i < signature->params.count; i++) {
-        const Variable *param = &signature->params.items[i];
-        for (const char *const *kind = kinds; is_trained(param) && *kind; kind++) {
-            const char *name = arena_format(arena, "%s/%s", *kind, param->tensor.name);
-            Variable state = {
-                .tensor = {name, dtype, param->tensor.shape}, .role = VARIABLE_OF_OPTIMIZER, .follows = i};
-            VEC_PUSH(arena, signature->states, state);
-        }
-    }
-}
 
 // Returns the bytes that they take.
 static int64_t lay_end_to_end(Variables *variables, Mesh mesh) {
@@ -42,9 +21,19 @@ static void lay_like(Variables *variables, const Variables *lent) {
     }
 }
 
+// State of another shape is split only along an axis that it has in common with its parameter.
+static void follow_splits(Variable *state, const Variable *param) {
+    Shape own = state->tensor.shape, followed = param->tensor.shape;
+    for (int by = 0; by < MESH_AXES; by++) {
+        Split split = param->splits[by];
+        bool has_axis = own.rank == followed.rank && own.dims[split.axis] == followed.dims[split.axis];
+        state->splits[by] = has_axis ? split : (Split){0};
+    }
+}
+
 void signature_lay_out(Signature *s) {
     for (Variable *state = s->states.items; state < END_OF(s->states); state++)
-        memcpy(state->splits, s->params.items[state->follows].splits, sizeof state->splits);
+        follow_splits(state, &s->params.items[state->follows]);
     if (s->lender) {
         lay_like(&s->params, &s->lender->params);
         lay_like(&s->states, &s->lender->states);
@@ -54,6 +43,22 @@ void signature_lay_out(Signature *s) {
         s->weight_bytes = lay_end_to_end(&s->params, s->mesh);
         s->state_bytes = lay_end_to_end(&s->states, s->mesh);
     }
+}
+
+Signature signature_of_averages(const Signature *signature, Arena *arena) {
+    Signature averaged = *signature;
+    averaged.params = (Variables){0};
+    for (int i = 0; i < signature->params.count; i++) {
+        Variable param = signature->params.items[i];
+        if (is_trained(&param)) {
+            const Variable *average = &signature->states.items[param.average];
+            param.role = average->role;
+            param.tensor.dtype = average->tensor.dtype;
+            param.offset = average->offset;
+        }
+        VEC_PUSH(arena, averaged.params, param);
+    }
+    return averaged;
 }
 
 int64_t signature_parameter_count(const Signature *signature) {

@@ -1,6 +1,7 @@
 // What a model shows the outside: the compiler derives it, and the runtime feeds and stores by it.
 #pragma once
 
+#include "base/json.h"
 #include "model/variable.h"
 
 typedef struct {
@@ -10,10 +11,9 @@ typedef struct {
     const char *sets_dim;            // of an optional input: the dim that is 1 when it is given
 } InputSpec;
 
-typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAM, OPTIMIZER_ADAMW } Optimizer;
 typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE, SCHEDULE_WSD } LrSchedule;
 
-extern const char *const optimizer_names[], *const schedule_names[];
+extern const char *const schedule_names[];
 
 // These are data to a compiled step, so they change without recompiling.
 typedef struct {
@@ -26,11 +26,31 @@ typedef struct {
 } Rates;
 
 typedef struct {
-    Optimizer optimizer;
-    double momentum, betas[2], eps;
+    const char *name, *value;
+} OptimizerSetting;
+
+typedef VEC(OptimizerSetting) OptimizerSettings;
+
+// For people and for checkpoints. What it computes is in each parameter's rule.
+typedef struct {
+    const char *name;
+    Strings patterns; // of a group
+    double lr_scale;
+    OptimizerSettings settings;
+} OptimizerSpec;
+
+// The state that holds a parameter's exponential average, as in weight_ema/NAME.
+#define WEIGHT_AVERAGE "weight_ema"
+
+typedef struct {
+    const Json *source; // the model's `train`; may be NULL
+    OptimizerSpec optimizer;
+    VEC(OptimizerSpec) groups;
     double clip_norm; // infinite for no clipping
     Rates rates;
-    bool eps_first; // before Adam's bias correction, as in Keras
+    bool takes_weight_decay; // so Rates' has an effect
+    bool averages;
+    double average_decay;
 } TrainSpec;
 
 // The flags that choose types. Each may be NO_DTYPE.
@@ -76,9 +96,10 @@ enum { STEP_LOSS, STEP_GRAD_NORM, STEP_LR, STEP_FIRST_METRIC };
 
 enum { TENSOR_ALIGNMENT = 256 };
 
-void signature_add_state(Signature *signature, Arena *arena);
 // Gives this rank's parts of the parameters and the state their places.
 void signature_lay_out(Signature *signature);
+// The same, but each trained parameter is its average, where that lies among the state.
+Signature signature_of_averages(const Signature *signature, Arena *arena);
 int64_t signature_parameter_count(const Signature *signature);
 // Its place, or -1.
 int signature_find_param(const Signature *signature, const char *name);

@@ -26,7 +26,9 @@ typedef struct {
     InitKind init;
     double init_value; // the constant, the standard deviation or the bound
     bool decays;
-    int follows; // of an optimizer's: the place of the parameter whose splits it has
+    const struct UpdateRule *rule; // of a trained one,
+    int first_state, average;      // with the places of its state, and of its average if the model keeps one
+    int follows;                   // of an optimizer's: the place of the parameter whose splits it has
 
     Split splits[MESH_AXES];
     int64_t offset; // of this rank's part, in its space

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/json_edit.h"
 #include "ir/text.h"
 
 enum {
@@ -21,14 +22,7 @@ enum {
     RECOMPUTE,
     KEEP_GATHERED,
     RANDOM_KEYS,
-    OPTIMIZER,
-    MOMENTUM,
-    BETA1,
-    BETA2,
-    EPS,
-    CLIP_NORM,
     STATE,
-    EPS_FIRST,
     FIELD_COUNT
 };
 
@@ -60,18 +54,20 @@ static const struct {
     {"recompute", truths},
     {"keep_gathered", truths},
     {"random_keys", .most = 1 << 20},
-    {"optimizer", optimizer_names, .fallback = OPTIMIZER_ADAMW},
-    {"momentum"},
-    {"beta1", .fallback = 0.9},
-    {"beta2", .fallback = 0.999},
-    {"eps", .fallback = 1e-8},
-    {"clip_norm", .fallback = INFINITY},
     {"state", halves},
-    {"eps_first", truths},
 };
 
 static double float_number(DType dtype) { return dtype ? word_index(halves, dtype_names[dtype]) : 0; }
 static DType numbered_float(double number) { return float_named(halves[(int)number]); }
+
+static void print_train(const Json *train, Text *out) {
+    JsonTree *tree = json_new_object();
+    for (const Json *item = train->items; item < END_OF(*train); item++)
+        json_add_value(tree, item->key, item);
+    text_put(out, " train=");
+    json_print_inline(out, tree);
+    json_free(tree);
+}
 
 static void print_heading(const PassContext *c, const char *pass, const Graph *graph, Text *out) {
     const Signature *s = c->signature;
@@ -91,20 +87,15 @@ static void print_heading(const PassContext *c, const char *pass, const Graph *g
                                         c->memory.recomputes,
                                         c->memory.keeps_gathered,
                                         graph->random_keys,
-                                        s->train.optimizer,
-                                        s->train.momentum,
-                                        s->train.betas[0],
-                                        s->train.betas[1],
-                                        s->train.eps,
-                                        s->train.clip_norm,
-                                        float_number(s->precision.state),
-                                        s->train.eps_first};
+                                        float_number(s->precision.state)};
     text_printf(out, "; ---- after %s ----\nstep", pass);
     for (int i = 0; i < FIELD_COUNT; i++) {
         if (i != AFTER && values[i] == fields[i].fallback) continue;
         text_printf(out, " %s=%s", fields[i].name, fields[i].words ? fields[i].words[(int)values[i]] : "");
         if (!fields[i].words) text_number(out, values[i]);
     }
+    bool awaits_optimizer = c->goal == GOAL_TRAIN && values[AFTER] < word_index(pass_names, "optimizer");
+    if (awaits_optimizer && s->train.source) print_train(s->train.source, out);
     text_put(out, "\n");
 }
 
@@ -124,7 +115,20 @@ void send_dump(const PassContext *context, const char *pass, const Graph *graph,
     text_free(&text);
 }
 
-static void parse_heading(Scanner *s, double *values) {
+// It takes the rest of the line.
+static const Json *parse_train(Scanner *s) {
+    scan_expect(s, "=");
+    size_t length = strcspn(s->at, "\n");
+    Bytes text = {arena_substring(s->arena, s->at, length), length};
+    s->at += length;
+    Error cause = {0};
+    const Json *train = json_parse(s->arena, "train=", text, &cause);
+    if (train && train->kind == JSON_OBJECT) return train;
+    scan_fail(s, "train= takes a JSON object, to the end of the line");
+    return NULL;
+}
+
+static void parse_heading(Scanner *s, double *values, const Json **train) {
     const char *names[FIELD_COUNT + 1] = {0};
     for (int i = 0; i < FIELD_COUNT; i++) {
         names[i] = fields[i].name;
@@ -132,6 +136,10 @@ static void parse_heading(Scanner *s, double *values) {
     }
     if (!scan_next_line(s) || !scan_take(s, "step")) return;
     while (!scan_line_ends(s)) {
+        if (scan_take(s, "train")) {
+            *train = parse_train(s);
+            break;
+        }
         int i = scan_word(s, names, "a setting of the step");
         scan_expect(s, "=");
         values[i] = fields[i].words  ? scan_word(s, fields[i].words, names[i])
@@ -144,7 +152,7 @@ static void parse_heading(Scanner *s, double *values) {
 }
 
 // State that the text has is known by its name, as in exp_avg/w.
-static bool complete_signature(Signature *signature, Arena *arena, Error *error) {
+static bool complete_signature(Signature *signature, Error *error) {
     for (Variable *state = signature->states.items; state < END_OF(signature->states); state++) {
         const char *slash = strchr(state->tensor.name, '/');
         state->follows = slash ? signature_find_param(signature, slash + 1)
@@ -154,7 +162,6 @@ static bool complete_signature(Signature *signature, Arena *arena, Error *error)
             return FAIL(error, "the state '%s' is not named after a parameter, as in exp_avg/w",
                         state->tensor.name);
     }
-    if (!signature->states.count) signature_add_state(signature, arena);
     signature_lay_out(signature);
     return true;
 }
@@ -163,16 +170,10 @@ bool dump_parse(Dump *dump, const char *file, const char *text, Error *error) {
     *dump = (Dump){0};
     Scanner s = scanner_new(file, text, &dump->arena, error);
     double v[FIELD_COUNT];
-    parse_heading(&s, v);
+    const Json *train = NULL;
+    parse_heading(&s, v, &train);
     dump->after = (int)v[AFTER];
-    dump->signature = (Signature){file,
-                                  .train = {(Optimizer)v[OPTIMIZER],
-                                            v[MOMENTUM],
-                                            {v[BETA1], v[BETA2]},
-                                            v[EPS],
-                                            v[CLIP_NORM],
-                                            .eps_first = v[EPS_FIRST] != 0},
-                                  .precision.state = numbered_float(v[STATE]),
+    dump->signature = (Signature){file, .train.source = train, .precision.state = numbered_float(v[STATE]),
                                   .mesh = {(int)v[TP], (int)v[FSDP], (int)v[DP], (int)v[RANK]}};
     dump->context = (PassContext){&dump->signature,
                                   (Goal)v[GOAL],
@@ -187,7 +188,7 @@ bool dump_parse(Dump *dump, const char *file, const char *text, Error *error) {
                                   .fp8 = (Fp8Use)v[FP8]};
     if (!(dump->graph = graph_parse(&s, &dump->signature))) return false;
     dump->graph->random_keys = (int)v[RANDOM_KEYS];
-    return complete_signature(&dump->signature, &dump->arena, error);
+    return complete_signature(&dump->signature, error);
 }
 
 void dump_free(Dump *dump) {

@@ -17,7 +17,6 @@ enum {
 typedef struct {
     Fusion *f;
     Group **last_reader; // by node id
-    int searches;
     Group *last_collective;
 } Fuser;
 
@@ -91,9 +90,9 @@ static bool at_hand(const Fusion *f, const Group *group, const Node *node, Read 
     return layout_equal(&read.view->layout, &along_rows);
 }
 
-static bool may_need(Fuser *u, Group *from, const Group *wanted) {
+static bool may_need(Fusion *f, Group *from, const Group *wanted) {
     Group *stack[LONGEST_SEARCH] = {from};
-    int count = 1, pushed = 1, search = ++u->searches;
+    int count = 1, pushed = 1, search = ++f->searches;
     while (count) {
         const Group *group = stack[--count];
         if (group == wanted) return true;
@@ -115,7 +114,7 @@ static const char *why_not_join(Fuser *u, const Group *group, const Node *node, 
         if (source == group && !at_hand(u->f, group, node, reads.items[i]))
             return "the second reads the first in another order, or only once it is complete";
         if (source && source != group && source->depth >= group->depth &&
-            (group->index < oldest || may_need(u, source, group)))
+            (group->index < oldest || may_need(u->f, source, group)))
             return "another kernel must run between them";
     }
     return !reason && (group->members.count >= MOST_MEMBERS || group->reads.count >= MOST_READS ||
@@ -199,7 +198,13 @@ static void join(Fuser *u, Group *group, Node *node, Reads reads) {
     own->stage += reduces_a_row(node);
 }
 
-Fusion *fuse(Graph *graph) {
+bool order_groups_if_possible(Fusion *f, Group *first, Group *then) {
+    if (may_need(f, first, then)) return false;
+    add_need(f, then, first);
+    return true;
+}
+
+Fusion *group_nodes(Graph *graph) {
     Fusion *f = must_realloc(NULL, sizeof *f);
     *f = (Fusion){.graph = graph, .views = {graph, &f->arena}};
     f->uses = graph_count_uses(graph, &f->arena);
@@ -240,8 +245,7 @@ const char *explain_apart(Fusion *f, const Group *group, const Node *reader) {
         !is_joinable(reader) || stands_apart(reader)
             ? arena_format(&f->arena, "a %s starts a kernel of its own, and reads its operands from memory",
                            reader->op->name)
-            : why_not_join(&(Fuser){f, .searches = INT32_MAX / 2}, group, reader, reads, 0);
-    for (int i = 0; i < f->groups.count; i++) f->groups.items[i]->visited = 0;
+            : why_not_join(&(Fuser){f}, group, reader, reads, 0);
     return reason    ? reason
            : is_read ? "the second could join only one kernel, and another that it reads came later"
                      : "the second does not read the first directly, and they share no large operand while "

@@ -62,14 +62,20 @@ typedef struct {
     VEC(Buffer *) buffers;
     const Mesh *padded_for; // if its collectives need full shares
     int64_t arena_bytes, copy_bytes;
+    int searches; // so far, which groups note as they are visited
 } Fusion;
 
 // Rows of a scan or scatter, past which CUDA may take several launches over it, so that it cannot be in a
 // batch.
 enum { LONGEST_WALK = 128 };
 
-// Takes ownership of the graph.
-Fusion *fuse(Graph *graph);
+// Takes ownership of the graph. Each variable is written only after all else has read it; where no order of
+// the kernels would do, its next value waits in the arena, and is copied.
+Fusion *fuse(Graph *legal);
+// The same, with no regard to that.
+Fusion *group_nodes(Graph *legal);
+// Has one run before the other, unless it may need the other.
+bool order_groups_if_possible(Fusion *fusion, Group *first, Group *then);
 void fusion_free(Fusion *fusion);
 // Decides which nodes are placed.
 void place_nodes(Fusion *fusion);

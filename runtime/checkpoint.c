@@ -46,7 +46,7 @@ bool checkpoint_save(const char *path, const Signature *signature, Device *devic
     Variables variables = list_variables(signature, progress->base, &writer.arena);
     writer_seal(&writer);
     writer_note(&writer, "tpcc_checkpoint", "%d", CHECKPOINT_FORMAT_VERSION);
-    writer_note(&writer, "optimizer", "%s", optimizer_names[signature->train.optimizer]);
+    writer_note(&writer, "optimizer", "%s", signature->train.optimizer.name);
     for (int i = 0; i < COUNT_OF(counters); i++)
         writer_note(&writer, counters[i].key, "%" PRId64, *counter(progress, i));
     if (progress->first_step) writer_note(&writer, "first_step", "%" PRId64, progress->first_step);
@@ -112,7 +112,7 @@ static bool read_counters(TensorFile *file, Progress *progress, Error *error) {
 static bool read_progress(TensorFile *file, const Signature *signature, Progress *progress, Error *error) {
     if (!read_counters(file, progress, error)) return false;
     const char *optimizer = json_get_string(file->metadata, "optimizer"),
-               *wanted = optimizer_names[signature->train.optimizer];
+               *wanted = signature->train.optimizer.name;
     char *best = (char *)json_get_string(file->metadata, "best");
     if (best) progress->best_step = strtoll(best, &best, 10);
     if (best) progress->best_loss = strtod(best, NULL);

@@ -12,18 +12,35 @@ static Fact trainable_fact(const Signature *signature, Arena *arena) {
     return (Fact){"model/trainable", arena_format(arena, "%" PRIx64, sum), "other parameters are trained"};
 }
 
-// The state is a running mean or sum at these rates.
-static Fact decay_fact(const Signature *signature, Arena *arena) {
-    const TrainSpec *train = &signature->train;
-    if (train->optimizer == OPTIMIZER_SGD)
-        return (Fact){"train/momentum", arena_format(arena, "%.15g", train->momentum)};
-    return (Fact){"train/betas", arena_format(arena, "[%.15g, %.15g]", train->betas[0], train->betas[1])};
+static const char *describe_groups(const TrainSpec *train, Arena *arena) {
+    Text text = {0};
+    for (const OptimizerSpec *group = train->groups.items; group < END_OF(train->groups); group++) {
+        text_printf(&text, "%s%s", text.length ? "; " : "", group->name);
+        for (const OptimizerSetting *it = group->settings.items; it < END_OF(group->settings); it++)
+            text_printf(&text, " %s=%s", it->name, it->value);
+        for (int i = 0; i < group->patterns.count; i++) text_printf(&text, " %s", group->patterns.items[i]);
+    }
+    if (!text.length) text_put(&text, "none");
+    return text_finish(&text, arena).data;
+}
+
+// What the saved state means depends on these. The rates are free to change.
+static Facts optimizer_facts(const TrainSpec *train, Arena *arena) {
+    Facts facts = {0};
+    const OptimizerSettings *settings = &train->optimizer.settings;
+    for (const OptimizerSetting *setting = settings->items; setting < END_OF(*settings); setting++)
+        VEC_PUSH(arena, facts, (Fact){arena_format(arena, "train/%s", setting->name), setting->value});
+    VEC_PUSH(arena, facts, (Fact){"model/groups", describe_groups(train, arena), "the groups have changed"});
+    if (train->averages)
+        VEC_PUSH(arena, facts, (Fact){"model/ema", arena_format(arena, "%.15g", train->average_decay)});
+    return facts;
 }
 
 void note_training(TensorWriter *writer, const Signature *signature) {
     note_adapters(writer, signature);
-    const Fact facts[] = {trainable_fact(signature, &writer->arena), decay_fact(signature, &writer->arena)};
-    for (int i = 0; i < COUNT_OF(facts); i++) writer_long_note(writer, facts[i].key, facts[i].value);
+    Facts facts = optimizer_facts(&signature->train, &writer->arena);
+    VEC_PUSH(&writer->arena, facts, trainable_fact(signature, &writer->arena));
+    for (int i = 0; i < facts.count; i++) writer_long_note(writer, facts.items[i].key, facts.items[i].value);
 }
 
 void borrow_lora_notes(TensorFile *checkpoint) {
@@ -104,5 +121,6 @@ void list_other_changes(TensorFile *checkpoint, const Signature *signature, cons
 }
 
 void list_optimizer_changes(TensorFile *checkpoint, const Signature *signature, Text *changes) {
-    list_fact(checkpoint, decay_fact(signature, &checkpoint->arena), changes);
+    Facts facts = optimizer_facts(&signature->train, &checkpoint->arena);
+    for (int i = 0; i < facts.count; i++) list_fact(checkpoint, facts.items[i], changes);
 }

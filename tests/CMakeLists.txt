@@ -63,7 +63,7 @@ endforeach()
 add_subdirectory(cudnn)
 
 # What these expect holds on any target.
-foreach(name test_ops test_convolution test_masks test_numbers test_loops test_run test_train test_updates test_check test_sharding test_generate test_library test_quantize test_fp8)
+foreach(name test_ops test_convolution test_masks test_numbers test_loops test_run test_train test_updates test_optimizers test_check test_sharding test_generate test_library test_quantize test_fp8)
   register_on_sim(${name}_on_sim ${name})
 endforeach()
 register_on_sim(test_golden_on_sim test_golden --any-target)

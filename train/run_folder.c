@@ -90,6 +90,7 @@ bool run_folder_claim(RunFolder *folder, const char *path, Sink warnings, Error 
     if (!make_folders(path, 0777, error) || !take_lock(folder, warnings, error)) return false;
     remove_partial_files(path, &folder->arena);
     remove_partial_files(path_join(&folder->arena, path, BEST_FOLDER), &folder->arena);
+    remove_partial_files(path_join(&folder->arena, path, AVERAGE_FOLDER), &folder->arena);
     return true;
 }
 
@@ -129,6 +130,7 @@ void will_write_run(FileUses *uses, const char *folder, bool with_config) {
     Arena *arena = &uses->arena;
     will_write_weights(uses, folder, with_config, role);
     will_write_weights(uses, path_join(arena, folder, BEST_FOLDER), with_config, role);
+    will_write_weights(uses, path_join(arena, folder, AVERAGE_FOLDER), with_config, role);
     will_write(uses, path_join(arena, folder, CHECKPOINT_NAME), role);
     will_write(uses, path_join(arena, folder, PLOT_NAME), role);
     Strings kept = list_kept_checkpoints(folder, arena);
@@ -184,6 +186,7 @@ bool replace_earlier_run(const RunFolder *folder, Error *error) {
                *new_best = path_join(&scratch, folder->path, BEST_FOLDER UNSAVED);
     prune_kept(folder, INT64_MAX, 0, &scratch);
     unlink(path_join(&scratch, best, WEIGHTS_NAME));
+    unlink(path_join(&scratch, folder->path, AVERAGE_FOLDER "/" WEIGHTS_NAME));
     bool ok = !path_exists(new_best) || move_files(new_best, best, &scratch, error);
     arena_free(&scratch);
     return ok;

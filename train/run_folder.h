@@ -7,6 +7,7 @@
 
 #define PLOT_NAME "loss.svg"
 #define BEST_FOLDER "best"
+#define AVERAGE_FOLDER "ema"
 // A run that replaces another keeps its log and its best weights under this ending until it first saves.
 #define UNSAVED ".unsaved"
 // Set for ranks that tpcc starts itself: the number of the process that they serve.

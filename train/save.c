@@ -12,21 +12,27 @@ static Strings sources_of_towers(const Trainer *t, Arena *arena) {
     return sources;
 }
 
-static bool write_weights(Trainer *t, const char *folder, Arena *scratch) {
+static bool write_weights(Trainer *t, const Signature *weights, const char *folder, Arena *scratch) {
     const TrainHooks *hooks = &t->job->hooks;
-    if (hooks->save_weights) return hooks->save_weights(hooks->context, folder, &t->base);
+    if (hooks->save_weights) return hooks->save_weights(hooks->context, weights, folder, &t->base);
     bool leads = engine_leads(t->engine);
     Strings sources = sources_of_towers(t, scratch);
     return (!leads || make_folders(folder, 0777, t->error)) &&
-           weights_write(signature_of_run(t), t->engine->device, &sources, &t->base, &(TensorWriter){0},
+           weights_write(weights, t->engine->device, &sources, &t->base, &(TensorWriter){0},
                          path_join(scratch, folder, WEIGHTS_NAME), t->error) &&
            (!leads || copy_hugging_face_files(&t->options->weights, folder, t->error));
 }
 
-static bool save_weights(Trainer *t, const char *folder, Arena *scratch) {
+static bool save_weights(Trainer *t, bool averaged, const char *folder, Arena *scratch) {
+    Signature weights = averaged ? signature_of_averages(signature_of_run(t), scratch) : *signature_of_run(t);
     bool adds_files = t->files_of_data.count && engine_leads(t->engine);
-    return write_weights(t, folder, scratch) &&
+    return write_weights(t, &weights, folder, scratch) &&
            (!adds_files || write_hugging_face_files(&t->files_of_data, folder, t->error));
+}
+
+static bool save_average(Trainer *t, Arena *scratch) {
+    if (!signature_of_run(t)->train.averages || !t->progress.step) return true;
+    return save_weights(t, true, path_join(scratch, t->options->folder, AVERAGE_FOLDER), scratch);
 }
 
 static bool take_earlier_runs_place(Trainer *t) {
@@ -54,8 +60,9 @@ bool save_run(Trainer *t) {
     bool ok =
         train_log_sync(&t->log, t->error) &&
         checkpoint_save(t->checkpoint, signature_of_run(t), t->engine->device, &t->progress, t->error) &&
-        take_earlier_runs_place(t) && save_weights(t, t->options->folder, &scratch) &&
-        (!engine_leads(t->engine) || save_extras(t, &scratch)) && wait_for_all(t);
+        take_earlier_runs_place(t) && save_weights(t, false, t->options->folder, &scratch) &&
+        save_average(t, &scratch) && (!engine_leads(t->engine) || save_extras(t, &scratch)) &&
+        wait_for_all(t);
     arena_free(&scratch);
     t->saved_at = seconds_now();
     if (ok && hooks->on_save) t->asked_to_stop |= hooks->on_save(hooks->context, &t->report);
@@ -70,7 +77,7 @@ bool keep_if_best(Trainer *t) {
     at->best_loss = loss;
     Arena scratch = {0};
     const char *name = t->replaces_run ? BEST_FOLDER UNSAVED : BEST_FOLDER;
-    bool ok = save_weights(t, path_join(&scratch, t->options->folder, name), &scratch);
+    bool ok = save_weights(t, t->options->eval_ema, path_join(&scratch, t->options->folder, name), &scratch);
     arena_free(&scratch);
     return ok;
 }

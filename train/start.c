@@ -29,6 +29,7 @@ static bool check_options(const Trainer *t) {
     bool evaluates = has_data(&t->job->eval_data);
     if (options->eval_every > 0 && !evaluates) return FAIL(t->error, "--eval-every needs --eval-data");
     if (options->keep_best && !evaluates) return FAIL(t->error, "--keep-best needs --eval-data");
+    if (options->eval_ema && !evaluates) return FAIL(t->error, "--eval-ema needs --eval-data");
     bool saves = options->resume || options->overwrite || options->keep_best || options->keep > 0 ||
                  options->adapters_only || options->save_every > 0 || options->save_minutes > 0;
     return options->folder || !saves || FAIL(t->error, "to save or resume a run, give it a folder (-o)");
@@ -73,6 +74,14 @@ static void name_values(Trainer *t) {
     t->progress.sums = NEW_ARRAY(&t->arena, double, names->count);
     t->values = NEW_ARRAY(&t->arena, double, names->count);
     t->epoch_means = NEW_ARRAY(&t->arena, double, names->count);
+}
+
+static bool suits_the_model(const Trainer *t) {
+    const TrainSpec *train = &signature_of_run(t)->train;
+    if (t->options->weight_decay > 0 && !train->takes_weight_decay)
+        return FAIL(t->error, "--weight-decay is given, but %s takes none", train->optimizer.name);
+    return !t->options->eval_ema || train->averages ||
+           FAIL(t->error, "--eval-ema needs a model with \"ema\" in its \"train\"");
 }
 
 static bool open_data(Trainer *t) {
@@ -189,8 +198,9 @@ static bool load_remaining_programs(Trainer *t) {
     bool ends_epoch = end_of_epoch(t) <= t->last_step;
     if (ends_epoch && !batches_load_last(&t->batches, t->progress.row, t->error)) return false;
     if (!has_data(held_out)) return true;
-    return batches_open(&t->evaluation, t->engine, held_out, evaluation_request(t->job->counts_tokens),
-                        t->error) &&
+    Request request = evaluation_request(t->job->counts_tokens);
+    request.averaged = t->options->eval_ema;
+    return batches_open(&t->evaluation, t->engine, held_out, request, t->error) &&
            batches_load_last(&t->evaluation, 0, t->error);
 }
 
@@ -205,7 +215,7 @@ static bool open_log(Trainer *t) {
 // Nothing is written until every rank is ready.
 bool start_run(Trainer *t) {
     bool resumes = false;
-    if (!check_options(t) || !take_folder(t, &resumes) || !open_data(t)) return false;
+    if (!check_options(t) || !take_folder(t, &resumes) || !open_data(t) || !suits_the_model(t)) return false;
     if (!(resumes ? resume(t) : start_afresh(t)) || !choose_base(t) || !find_last_step(t)) return false;
     choose_settings(t);
     return load_remaining_programs(t) && wait_for_all(t) &&

@@ -82,11 +82,22 @@ static void advance(Trainer *t) {
     if (t->job->standing) *t->job->standing = standing_at(at);
 }
 
+// Before the first step there is no average yet.
+static bool evaluate_first_weights(Trainer *t) {
+    if (!t->options->eval_ema) return evaluate_batches(&t->evaluation, &t->arena, &t->baseline, t->error);
+    Batches plain;
+    Request request = evaluation_request(t->job->counts_tokens);
+    bool ok = batches_open(&plain, t->engine, &t->job->eval_data, request, t->error) &&
+              evaluate_batches(&plain, &t->arena, &t->baseline, t->error);
+    batches_close(&plain);
+    return ok;
+}
+
 // What training is to improve on. It is no candidate for --keep-best.
 static bool evaluate_baseline(Trainer *t) {
     const TrainHooks *hooks = &t->job->hooks;
     if (!has_data(&t->job->eval_data) || t->progress.step) return true;
-    if (!evaluate_batches(&t->evaluation, &t->arena, &t->baseline, t->error)) return false;
+    if (!evaluate_first_weights(t)) return false;
     t->report.baseline = &t->baseline;
     if (hooks->on_baseline) t->asked_to_stop |= hooks->on_baseline(hooks->context, &t->report);
     return true;

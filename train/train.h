@@ -28,7 +28,7 @@ typedef struct {
     bool (*on_save)(void *context, const StepReport *latest);
     bool (*was_signalled)(void *context);
     // Writes the weights and what goes with them, in place of the files of --weights. False after a failure.
-    bool (*save_weights)(void *context, const char *folder, const Base *left_out);
+    bool (*save_weights)(void *context, const Signature *weights, const char *folder, const Base *left_out);
     void *context;
     // Appends to the error why the step that has just run was not finite.
     void (*explain_divergence)(Engine *engine, const Request *request, const Executable *ran,

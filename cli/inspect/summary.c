@@ -179,6 +179,16 @@ void summary_as_json(const Inspection *in, bool launches, JsonTree *object) {
     arena_free(&scratch);
 }
 
+static void print_optimizers(const TrainSpec *train, Text *out) {
+    text_printf(out, "optimizer    %s, lr %g, weight decay %g\n", train->optimizer.name,
+                train->rates.lr * train->optimizer.lr_scale, train->rates.weight_decay);
+    for (const OptimizerSpec *group = train->groups.items; group < END_OF(train->groups); group++) {
+        text_printf(out, "  group      %s, lr %g, for", group->name, train->rates.lr * group->lr_scale);
+        for (int i = 0; i < group->patterns.count; i++) text_printf(out, " %s", group->patterns.items[i]);
+        text_put(out, "\n");
+    }
+}
+
 void describe_summary(const Inspection *in, Text *out) {
     const Signature *signature = in->signature;
     const Program *program = in->program;
@@ -194,10 +204,7 @@ void describe_summary(const Inspection *in, Text *out) {
     text_printf(out, "parameters   %s in %d tensor%s, %s trainable\n",
                 phrase_count(signature_parameter_count(signature)).text, signature->params.count,
                 plural(signature->params.count), phrase_count(trainable_count(signature)).text);
-    if (trains)
-        text_printf(out, "optimizer    %s, lr %g, weight decay %g\n",
-                    optimizer_names[signature->train.optimizer], signature->train.rates.lr,
-                    signature->train.rates.weight_decay);
+    if (trains) print_optimizers(&signature->train, out);
     if (signature->precision.autocast)
         text_printf(out, "autocast     %s%s\n", autocast_name(signature->precision),
                     program->scales_loss ? ", with loss scaling" : "");

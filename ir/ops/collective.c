@@ -1,5 +1,6 @@
-// Ops that only the sharding and recomputation passes make.
+// Ops that only the passes make, for sharding and recomputation.
 #include "ir/ops/rules.h"
+#include "ir/update_rule.h"
 
 enum { OVER, JOIN, SIZES, SERIAL };
 enum { TOTAL, EACH, OWN };
@@ -64,5 +65,20 @@ Node *ir_pin(Builder *b, Node *x, bool apart) {
     return emit(b, (Call){&op_pin, OPERANDS(x), ATTRS(int_attr(apart))});
 }
 
-const Op *const collective_ops[] = {&collectives[ALL_GATHER], &collectives[REDUCE_SCATTER],
-                                    &collectives[ALL_REDUCE], &op_pin, NULL};
+static Node *to_its_operand(Builder *b, const Node *y) { return y->in[0]; }
+static int never_divides(const Node *y, int slot, int axis) { return WHOLE; }
+
+#define BORDER                                                                                               \
+    .operands = "x", .infer = infer_pin, .gradient = not_differentiable, .decompose = to_its_operand,        \
+    .factor = never_divides
+
+const Op op_to_owner = {"to_owner", BORDER};
+const Op op_from_owner = {"from_owner", TAKES({"rank"}), BORDER};
+
+const Op *const collective_ops[] = {&collectives[ALL_GATHER],
+                                    &collectives[REDUCE_SCATTER],
+                                    &collectives[ALL_REDUCE],
+                                    &op_pin,
+                                    &op_to_owner,
+                                    &op_from_owner,
+                                    NULL};

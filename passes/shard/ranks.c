@@ -1,4 +1,5 @@
 // One rank's graph: its part of each node, and the collectives that convert between spreads.
+#include "ir/update_rule.h"
 #include "passes/shard/shard.h"
 
 enum {
@@ -324,6 +325,8 @@ static void emit_node(Sharder *s, const Node *old) {
     Spreads spreads;
     begin_node(s, old);
     Node *value = emit_divided(&s->p, old, &spreads);
+    // The work that led to it is then dead on this rank.
+    if (old->op == &op_from_owner && old->attrs[0].i != s->p.mesh.rank) value = ir_like(&s->p.r.b, value, 0);
     remember(&s->p, old, spreads, value);
     if (!leaves_loop(old)) join_for_readers(s, old);
 }
@@ -360,10 +363,21 @@ static Spreads spreads_of_root(const Sharder *s, const Root *root) {
                : (Spreads){0};
 }
 
+// What one rank computes for all is a sum over the mesh, whose other terms are zeros.
+static void pend_owned_values(Sharder *s) {
+    static const Peers peers[MESH_AXES] = {[BY_TP] = PEERS_TP, [BY_DATA] = PEERS_DATA};
+    Analysis *a = &s->p.a;
+    for (int id = 0; id < a->graph->nodes.count; id++)
+        for (int axis = 0; a->graph->nodes.items[id]->op == &op_from_owner && axis < MESH_AXES; axis++)
+            if (peers_count(s->p.mesh, peers[axis]) > 1)
+                a->by[axis][id] = (Division){{{peers[axis]}, &op_sum}, NEW(a->arena, Spread)};
+}
+
 static void divide_graph(Sharder *s, const Seeds *seeds) {
     Analysis *a = &s->p.a;
     const Graph *graph = a->graph;
     Flood by_tp = {BY_TP}, by_fsdp = {BY_DATA, may_hold_a_shard};
+    pend_owned_values(s);
     // Parameters go first, since their splits are given.
     for (int pass = 0; pass < 2; pass++)
         for (int id = 0; id < graph->nodes.count; id++) {

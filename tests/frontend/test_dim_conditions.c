@@ -51,7 +51,7 @@ static void malformed_conditions_are_named(void **state) {
         {"['T = 4']", "one comparison"},
         {"['1 < T < 9']", "one comparison"},
         {"['min(T,']", "a number or a dim is missing"},
-        {"['log(T)']", "the only functions"},
+        {"['tan(T)']", "the only functions"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         write_model(cases[i][0]);

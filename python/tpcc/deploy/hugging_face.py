@@ -111,8 +111,9 @@ def _other_trained(model: Pretrained) -> list[str]:
         )
         return []
     with safe_open(checkpoint, "np") as file:
-        stored = set(file.offset_keys())
-    return [name for name in own if stored & {f"exp_avg/{name}", f"momentum_buffer/{name}"}]
+        kinds_and_names = [key.partition("/") for key in file.offset_keys()]
+    have_state = {name for kind, _, name in kinds_and_names if kind != "param"}
+    return [name for name in own if name in have_state]
 
 
 def write_peft(model: Pretrained, dtype: str | None, folder: Path) -> None:
