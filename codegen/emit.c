@@ -7,6 +7,7 @@
 #include "codegen/cuda/cudnn_offer.h"
 #include "ir/sections.h"
 #include "passes/dump.h"
+#include "passes/loop_memory.h"
 
 typedef struct {
     Fusion *f;
@@ -57,6 +58,13 @@ static Use use_of(const Emitter *e, const Kernel *kernel, const Node *node) {
                                                                                               : USE_WRITE;
 }
 
+// From the start of a `part` or `stack`'s rows to the one of each turn.
+static void follow_rows(Address *address, const Node *rows) {
+    int64_t bytes = node_bytes(rows->op == &op_part ? rows : rows->in[0]);
+    address->offset += row_in_turn(rows, 0) * bytes;
+    address->advance = (row_in_turn(rows, 1) - row_in_turn(rows, 0)) * bytes;
+}
+
 static Address resolve_arg(Emitter *e, const Kernel *kernel, const KernelArg *arg) {
     Program *program = e->program;
     if (!arg->node) return arg->fixed;
@@ -70,8 +78,11 @@ static Address resolve_arg(Emitter *e, const Kernel *kernel, const KernelArg *ar
         return (Address){SPACE_FAULTS, offset, offset, sizeof(Fault), USE_WRITE};
     }
     Address start = address_of(e, arg->node);
-    return (Address){start.space, start.offset + dtype_size(arg->node->dtype, arg->offset), start.offset,
-                     e->f->of[arg->node->id].buffer->bytes, use_of(e, kernel, arg->node)};
+    Address address = {start.space, start.offset + dtype_size(arg->node->dtype, arg->offset), start.offset,
+                       e->f->of[arg->node->id].buffer->bytes, use_of(e, kernel, arg->node)};
+    const Node *rows = rows_around(e->f, arg->node);
+    if (rows) follow_rows(&address, rows);
+    return address;
 }
 
 static const char *with_symbol(const char *source, const char *symbol, Arena *arena) {
@@ -192,8 +203,8 @@ static int64_t intern_copy(Emitter *e, int64_t bytes) {
     return *(int64_t *)map_get(&e->kernels, summary);
 }
 
-// A carry needs no copy, since it starts in its own memory, and nor does a next value that was computed
-// there.
+// A carry needs no copy, since it starts in its own memory, and nor does a value that lies where it is
+// wanted already.
 static void emit_loop_op(Emitter *e, Group *group) {
     const Node *node = group_anchor(group), *value = node->in[node->count - 1];
     const Node *source = view_of(&e->f->views, value)->base;
@@ -202,11 +213,7 @@ static void emit_loop_op(Emitter *e, Group *group) {
     int64_t bytes = min64(node_bytes(node), node_bytes(value));
     Address from = resolve_arg(e, &owner, &(KernelArg){source}),
             to = resolve_arg(e, &owner, &(KernelArg){node});
-    if (node->op != &op_next) {
-        Address *rows = node->op == &op_part ? &from : &to;
-        rows->offset += row_in_turn(node, 0) * bytes;
-        rows->advance = (row_in_turn(node, 1) - row_in_turn(node, 0)) * bytes;
-    }
+    if (node->op != &op_next) follow_rows(node->op == &op_part ? &from : &to, node);
     Launch launch = {intern_copy(e, bytes)};
     VEC_PUSH(&e->program->arena, launch.args, from);
     VEC_PUSH(&e->program->arena, launch.args, to);

@@ -7,6 +7,7 @@
 typedef struct {
     Builder *b;
     const Node *node;
+    bool for_cpu;
     bool reversed;            // so the turns take the steps from last to first
     Node *weight;             // as `laid_out` gives it
     Node *hidden, *memory;    // the carries: the states, or their gradients
@@ -15,7 +16,8 @@ typedef struct {
 
 // This step's row of an operand.
 static Node *row_of(const Step *s, int operand) {
-    return emit(s->b, (Call){&op_part, OPERANDS(s->node->in[operand]), ATTRS(int_attr(s->reversed))});
+    return emit(s->b, (Call){&op_part, OPERANDS(s->node->in[operand]),
+                             ATTRS(int_attr(s->reversed), int_attr(s->for_cpu))});
 }
 
 static Node *gate_of(const Step *s, Node *sums, int gate) {
@@ -38,13 +40,13 @@ static Node *back_through(const Step *s, Node *y, Node *g) {
 
 enum { PANEL_COLUMNS = 64, FEWEST_PANEL_ROWS = 5, FEWEST_PANEL_STEPS = 4 };
 
-// The right factor of every step's product. A matmul that packs its operands would pack it again in each
-// step, so it is copied once into [panels, depth, columns], which such a matmul reads where it lies.
-static Node *laid_out(Builder *b, const Node *node, bool packs_operands) {
+// The right factor of every step's product. A CPU's matmul would pack it again in each
+// step, so it is copied once into [panels, depth, columns], which it reads where it lies.
+static Node *laid_out(Builder *b, const Node *node, bool for_cpu) {
     Node *weight = node->in[RECUR_WEIGHT];
     if (node->op == &op_recurrence) weight = ir_mt(b, weight);
     int64_t depth = weight->shape.dims[0], columns = weight->shape.dims[1];
-    if (!packs_operands || weight->dtype != F32 || columns < PANEL_COLUMNS ||
+    if (!for_cpu || weight->dtype != F32 || columns < PANEL_COLUMNS ||
         node->shape.dims[0] < FEWEST_PANEL_STEPS || node->shape.dims[1] < FEWEST_PANEL_ROWS)
         return weight;
     int64_t panels = ceil_div(columns, PANEL_COLUMNS);
@@ -178,19 +180,20 @@ static void step_backwards(Step *s) {
 }
 
 // Readers slice their fields out of the cat, which `simplify` then does away with.
-static Node *loop_of(Builder *b, const Node *node, bool packs_operands) {
+static Node *loop_of(Builder *b, const Node *node, bool for_cpu) {
     bool is_gradient = node->op == &op_recurrence_grad;
     int64_t steps = node->shape.dims[0];
-    Step s = {b, node, .reversed = is_gradient != (bool)node->attrs[RECUR_REVERSE].i};
-    s.weight = laid_out(b, node, packs_operands);
+    Step s = {b, node, for_cpu, .reversed = is_gradient != (bool)node->attrs[RECUR_REVERSE].i};
+    s.weight = laid_out(b, node, for_cpu);
     ir_open_loop(b, steps);
     (is_gradient ? step_backwards : step_forwards)(&s);
     Node *fields[FIELD_COUNT];
     int count = 0;
     for (Field field = 0; field < FIELD_COUNT; field++)
         if (s.gives[field])
-            fields[count++] = emit(
-                b, (Call){&op_stack, OPERANDS(s.gives[field]), ATTRS(int_attr(steps), int_attr(s.reversed))});
+            fields[count++] =
+                emit(b, (Call){&op_stack, OPERANDS(s.gives[field]),
+                               ATTRS(int_attr(steps), int_attr(s.reversed), int_attr(for_cpu))});
     ir_next(b, s.hidden, s.gives[FIELD_HIDDEN]);
     if (s.memory) ir_next(b, s.memory, s.gives[FIELD_MEMORY]);
     ir_close_loop(b);
@@ -199,7 +202,7 @@ static Node *loop_of(Builder *b, const Node *node, bool packs_operands) {
 
 typedef struct {
     Rewriter r; // first, so that the rule can reach the rest
-    bool packs_operands;
+    bool for_cpu;
 } Looper;
 
 static Node *rewrite_as_loop(Rewriter *r, const Node *old, Node **in) {
@@ -209,11 +212,11 @@ static Node *rewrite_as_loop(Rewriter *r, const Node *old, Node **in) {
     if (r->from->loop_turns.count) return reject(b, "a graph that has loops cannot have recurrences too");
     Node moved = *old;
     moved.in = in;
-    return node_size(old) ? loop_of(b, &moved, ((Looper *)r)->packs_operands) : ir_like(b, old, 0);
+    return node_size(old) ? loop_of(b, &moved, ((Looper *)r)->for_cpu) : ir_like(b, old, 0);
 }
 
-Graph *graph_with_recurrent_loops(const Graph *graph, bool packs_operands, Error *error) {
-    Looper l = {rewriter_new(graph, error), packs_operands};
+Graph *graph_with_recurrent_loops(const Graph *graph, bool for_cpu, Error *error) {
+    Looper l = {rewriter_new(graph, error), for_cpu};
     rewrite_nodes(&l.r, has_recurrence(graph) ? rewrite_as_loop : NULL);
     rewrite_roots(&l.r);
     return rewriter_finish(&l.r);

@@ -44,9 +44,11 @@ void sort_sections(Graph *graph) {
 
 int64_t row_in_turn(const Node *node, int64_t turn) {
     const Node *rows = node->op == &op_part ? node->in[0] : node;
-    bool reversed = node->attrs[node->op->attr_count - 1].i;
+    bool reversed = node->attrs[node->op->attr_count - 2].i;
     return reversed ? rows->shape.dims[0] - 1 - turn : turn;
 }
+
+bool is_in_place(const Node *node) { return node->attrs[node->op->attr_count - 1].i; }
 
 static const char *misplaced_operand(const Node *node) {
     for (int i = 0; i < node->count; i++) {

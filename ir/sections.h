@@ -12,5 +12,7 @@ bool can_stand_for(const Node *existing, const Node *node);
 void sort_sections(Graph *graph);
 // The row that a `part` reads in that turn, or that a `stack` writes.
 int64_t row_in_turn(const Node *node, int64_t turn);
+// Whether it asks kernels to use that row where it lies.
+bool is_in_place(const Node *node);
 // What is wrong with the node's section, or NULL.
 const char *section_fault(const Graph *graph, const Node *node);

@@ -32,7 +32,7 @@ typedef struct {
     int64_t offset;
     int64_t start, bytes; // of the tensor that it points into, for tools that check accesses
     Use use;
-    int64_t advance; // bytes that it moves on with each turn of a loop. Only a copy's addresses do.
+    int64_t advance; // bytes that it moves on with each turn of a loop. On a GPU, only a copy's do.
 } Address;
 
 // What only CUDA kernels have.

@@ -1,7 +1,21 @@
 // What loops ask of the memory plan: values that outlive a turn, and sums that grow in place.
 #include "passes/loop_memory.h"
 
+#include "ir/sections.h"
 #include "passes/buffer_reuse.h"
+
+bool stays_in_rows(const Fusion *f, const Node *node) {
+    if (!is_in_place(node) || section_turns(f->graph, node->section) < 2) return false;
+    if (node->op == &op_part) return true;
+    const Node *value = node->in[0]->base;
+    return value->section == node->section && value->op->kind != KIND_LOOP && !f->of[value->id].buffer;
+}
+
+const Node *rows_around(const Fusion *f, const Node *value) {
+    if (value->op == &op_part) return stays_in_rows(f, value) ? value : NULL;
+    const Node *owner = f->of[value->id].buffer->owner;
+    return owner->op == &op_stack && owner != value && owner->section == value->section ? owner : NULL;
+}
 
 typedef struct {
     int first, last; // times

@@ -48,8 +48,16 @@ static void share_home(Placement *guest, const Placement *host) {
     guest->home = host->home;
 }
 
+static void house_in_row(Fusion *f, const Node *value, Buffer *rows) {
+    f->of[value->id].buffer = rows;
+    f->of[value->id].home = layout_dense(node_size(value));
+}
+
 static void house(Fusion *f, const Node *node) {
+    if (node->op == &op_part && stays_in_rows(f, node)) return; // until its rows have a home
     if (!f->of[node->id].buffer) give_own_buffer(f, node);
+    if (node->op == &op_stack && stays_in_rows(f, node))
+        house_in_row(f, node->in[0]->base, f->of[node->id].buffer);
     if (node->op->kind == KIND_CAT) house_parts(f, node);
     if (node->op->kind == KIND_SCATTER || node->op == &op_carry || node->op == &op_next)
         share_home(placement_under(f, node->in[0]), &f->of[node->id]);
@@ -70,6 +78,9 @@ static void assign_homes(Fusion *f) {
     }
     for (int id = graph->nodes.count - 1; id >= 0; id--)
         if (f->of[id].stored && !is_lasting_copy(nodes[id])) house(f, nodes[id]);
+    for (int id = 0; id < graph->nodes.count; id++)
+        if (f->of[id].stored && nodes[id]->op == &op_part && stays_in_rows(f, nodes[id]))
+            house_in_row(f, nodes[id], placement_under(f, nodes[id]->in[0])->buffer);
 }
 
 static void find_lifetimes(Fusion *f) {

@@ -1,6 +1,11 @@
 // The ops that move values into a loop, from one turn to the next, and out. graph.h describes loops.
 #include "ir/ops/rules.h"
 
+// Reversed rows count from the last. In place, which is only for a CPU, kernels read or write the turn's row
+// where it lies, and nothing is copied.
+#define ROWS_ATTRS                                                                                           \
+    {"reversed", ATTR_BOOL}, { "in_place", ATTR_BOOL }
+
 static bool infer_carry(Builder *b, Node *y) { return set_type(y, y->in[0]->dtype, y->in[0]->shape); }
 
 // Its operand in the first turn, and then what its `next` was given in the turn before.
@@ -40,10 +45,10 @@ static Node *simplify_part(Builder *b, const Node *y) {
     return y->in[0]->op == &op_full ? ir_full_scalar(b, y->shape, y->dtype, full_value(y->in[0])) : NULL;
 }
 
-// In turn t, row t of a value from before the loop. If it is reversed, rows count from the last.
+// In turn t, row t of a value from before the loop.
 const Op op_part = {"part",
                     KIND_LOOP,
-                    TAKES({"reversed", ATTR_BOOL}),
+                    TAKES(ROWS_ATTRS),
                     .operands = "rows",
                     .infer = infer_part,
                     .gradient = not_differentiable,
@@ -58,7 +63,7 @@ static bool infer_stack(Builder *b, Node *y) {
 // After the loop, each turn's value as one row.
 const Op op_stack = {"stack",
                      KIND_LOOP,
-                     TAKES({"turns"}, {"reversed", ATTR_BOOL}),
+                     TAKES({"turns"}, ROWS_ATTRS),
                      .operands = "x",
                      .infer = infer_stack,
                      .gradient = not_differentiable,

@@ -39,5 +39,5 @@ static inline int64_t hidden_size(const Node *node) { return shape_last(node->in
 bool has_recurrence(const Graph *graph);
 // It is [steps, batch, ...]. `record` is that node's result, or a value of its shape.
 Node *recurrence_field(Builder *b, const Node *node, Node *record, Field field);
-// Replaces each recurrence, and each gradient of one, by a loop. The flag says how the target multiplies.
-Graph *graph_with_recurrent_loops(const Graph *graph, bool packs_operands, Error *error);
+// Replaces each recurrence, and each gradient of one, by a loop.
+Graph *graph_with_recurrent_loops(const Graph *graph, bool for_cpu, Error *error);

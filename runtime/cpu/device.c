@@ -24,15 +24,22 @@ typedef struct {
 } CpuProgram;
 
 // Handing work to another core costs about a microsecond, and then its data has to follow, unless that
-// comes from memory anyway.
-enum { SHORTEST_PART_NS = 15000, SHORTEST_STREAMING_NS = 2000, LONGEST_PART_NS = 1500000 };
+// comes from memory anyway. In a loop, each thread finds the weights that it had in the turn before.
+enum {
+    SHORTEST_PART_NS = 15000,
+    SHORTEST_LOOPED_NS = 5000,
+    SHORTEST_STREAMING_NS = 2000,
+    LONGEST_PART_NS = 1500000
+};
 
 // Long kernels get more parts than threads, so that a slow core does not hold up the rest.
-static int choose_parts(const KernelInfo *kernel, int threads) {
+static int choose_parts(const KernelInfo *kernel, int threads, bool in_loop) {
     if (threads == 1) return 1;
     int64_t each =
         min64(ceil_div(kernel->nanoseconds, (int64_t)threads * LONGEST_PART_NS), kernel->parts_each);
-    int64_t shortest = kernel->streams ? SHORTEST_STREAMING_NS : SHORTEST_PART_NS;
+    int64_t shortest = kernel->streams ? SHORTEST_STREAMING_NS
+                       : in_loop       ? SHORTEST_LOOPED_NS
+                                       : SHORTEST_PART_NS;
     int64_t parts = min64(min64(each * threads, kernel->pieces), kernel->nanoseconds / shortest);
     return (int)max64(parts > threads ? parts / threads * threads : parts, 1);
 }
@@ -94,7 +101,7 @@ static bool prepare_jobs(Executable *executable, int threads, Error *error) {
         if (!symbol && !is_collective(kernel) && !is_copy(kernel))
             return FAIL_ENVIRONMENT(error, "the compiled kernels lack %s", kernel->symbol);
         jobs[i] = (Job){.args = NEW_ARRAY(arena, void *, program->launches.items[i].args.count),
-                        .parts = choose_parts(kernel, threads)};
+                        .parts = choose_parts(kernel, threads, program->launches.items[i].turns > 1)};
         memcpy(&jobs[i].function, &symbol, sizeof symbol);
     }
     own->jobs = jobs;
@@ -138,12 +145,14 @@ static bool load(Device *device, Executable *executable, Error *error) {
     return true;
 }
 
-static void run_here(const Cpu *cpu, const Program *program, const Job *job, Cursor at) {
-    const KernelInfo *kernel = launch_kernel(program, at.launch);
-    const Address *args = program->launches.items[at.launch].args.items;
+static void advance_args(const Launch *launch, const Job *job, int64_t turns) {
+    for (int a = 0; turns && a < launch->args.count; a++)
+        if (job->args[a]) job->args[a] = (char *)job->args[a] + turns * launch->args.items[a].advance;
+}
+
+static void run_here(const Cpu *cpu, const KernelInfo *kernel, const Job *job) {
     if (is_copy(kernel))
-        memcpy((char *)job->args[1] + at.turn * args[1].advance,
-               (char *)job->args[0] + at.turn * args[0].advance, (size_t)kernel->copied_bytes);
+        memcpy(job->args[1], job->args[0], (size_t)kernel->copied_bytes);
     else
         pool_run(cpu->pool, job, cpu->shared[SPACE_SCRATCH].data, cpu->scratch_stride);
 }
@@ -175,11 +184,14 @@ static bool run(Device *device, Executable *executable, bool again, Error *error
             if (!ranks_advance(device->ranks, &queue, queue.started, error)) return false;
             queue.started = queue.finished = (int)launch->awaits;
         }
+        advance_args(launch, job, at.turn);
         if (is_collective(kernel))
             queue.exchanges[queue.started++] =
                 (Exchange){kernel->collective, job->args[0], job->args[1], cpu->inbox.data};
-        if (device->ranks && !ranks_advance(device->ranks, &queue, (int)launch->awaits, error)) return false;
-        if (!is_collective(kernel) && !(faulted && launch->updates)) run_here(cpu, program, job, at);
+        bool ready = !device->ranks || ranks_advance(device->ranks, &queue, (int)launch->awaits, error);
+        if (ready && !is_collective(kernel) && !(faulted && launch->updates)) run_here(cpu, kernel, job);
+        advance_args(launch, job, -at.turn);
+        if (!ready) return false;
         if (executable->seconds) executable->seconds[at.launch] += seconds_now() - start;
         faulted |= found_bad_index(executable, at.launch);
     }
