@@ -246,6 +246,21 @@ class Graph:
             ]
         )()
 
+    def recurrence(self, x):
+        rng = self.rng
+        op, gates = rng.choice([("rnn", 1), ("gru", 3), ("lstm", 4)])
+        if len(self.shape(x)) != 3:
+            x = self.add("reshape", x, shape=self.factors(math.prod(self.shape(x)), 3))
+        x = self.add("transpose", x, dim0=0, dim1=1)
+        (steps, batch, width), size = self.shape(x), self.size()
+        if steps > max(SIZES):
+            raise ValueError("too long")
+        inputs = self.add("linear", x, self.fresh([gates * size, width], width**-0.5))
+        shapes = [[rng.choice([1, batch]), size], [gates * size] if op == "gru" else [batch, size]]
+        optional = [self.fresh(shape) for shape in shapes[: rng.randint(0, 1 if op == "rnn" else 2)]]
+        weight = self.fresh([gates * size, size], 0.5 * size**-0.5)
+        self.add(op, inputs, weight, *optional, reverse=rng.random() < 0.4)
+
     def masked_attention(self):
         """On values of its own, since few others are long enough to have several blocks."""
         rng = self.rng
@@ -262,6 +277,7 @@ class Graph:
         rng = self.rng
         self.source(torch.randn([self.size() for _ in range(rng.randint(1, 2))], dtype=torch.float32), True)
         kinds = [self.pointwise] * 3 + [self.view] * 3 + [self.reduction, self.product] * 2 + [self.sequence]
+        kinds.append(self.recurrence)
         kinds.append(lambda x: grow_image_op(self, x))
         kinds += [lambda x: grow_index_op(self, x)] * 3
         for _ in range(rng.randint(10, 45)):

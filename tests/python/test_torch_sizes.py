@@ -93,19 +93,6 @@ class Sizes(Case):
         )
         self.assertIn("loss", self.compiled(shifted, torch.randn(2, 6, 3)).run(torch.randn(1, 2, 3)))
 
-    def test_recurrent_layers_are_unrolled_at_the_examples_length(self):
-        for layer in (
-            nn.LSTM(3, 4, bidirectional=True, batch_first=True),
-            nn.GRU(3, 4, 2, batch_first=True, dropout=0.5),
-            nn.RNN(3, 4, batch_first=True),
-        ):
-            with self.subTest(layer):
-                module = Function(lambda self, x: self.layer(x)[0].square().mean(), layer=layer)
-                self.expect_gradients(module, torch.randn(5, 3, 3), torch.randn(2, 3, 3), check=True)
-                model = self.enterContext(tpcc.compile(self.folder))
-                with self.assertRaisesRegex(tpcc.BadInputError, "shape"):
-                    model.run(torch.randn(2, 4, 3))
-
 
 class Types(Case):
     def test_narrow_integers_wrap(self):

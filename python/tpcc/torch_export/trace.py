@@ -16,6 +16,7 @@ from tpcc.torch_export.gradients import GradientStops, around_calls, list_backwa
 from tpcc.torch_export.indexing import read_strided_views_from_bases
 from tpcc.torch_export.ops import WHOLE
 from tpcc.torch_export.problems import Refusal, cannot_express, located
+from tpcc.torch_export.recurrent import keeping_recurrences
 from tpcc.torch_export.sizes import (
     distances_at_any_size,
     noting_branches,
@@ -108,7 +109,12 @@ def trace_once(module: torch.nn.Module, example: Any, doubles: bool) -> Trace:
     with preserved(module), plainly(module), distances_at_any_size():
         args, kwargs, shapes = open_example(example, doubles)
         try:
-            with around_calls(module, mode), tracing_functions(mode), noting_branches(noted, mode.is_active):
+            with (
+                around_calls(module, mode),
+                tracing_functions(mode),
+                keeping_recurrences(mode),
+                noting_branches(noted, mode.is_active),
+            ):
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
             noted += squeeze_conditions(program)
             program = program.run_decompositions(decompositions())
