@@ -1,7 +1,7 @@
 """Well-known architectures through from_torch, in training mode, against PyTorch in float64.
 
-It compares the output, each gradient, and the running statistics after one step. The networks are small versions, with
-seeded weights and without dropout.
+It compares the output, each gradient, and the running statistics after one step. The networks are small
+versions, with seeded weights and without dropout.
 """
 
 import argparse
@@ -230,8 +230,9 @@ def wrong_kinds(errors):
 def check(name, folder):
     """Returns whether it is right.
 
-    Among so many ReLUs one is often within rounding of its kink, and f32 then has another gradient than float64.
-    That depends on the data, as a fault would not, so a gradient that is only slightly off gets further draws.
+    Among so many ReLUs one is often within rounding of its kink, and f32 then has another gradient than
+    float64. That depends on the data, as a fault would not, so a gradient that is slightly off gets
+    further draws.
     """
     torch.manual_seed(0)
     module, inputs = ARCHITECTURES[name]()
