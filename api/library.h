@@ -17,6 +17,7 @@ struct tpcc_plan {
     bool has_length, has_seed; // so tpcc_train keeps those of the settings
     VEC(tpcc_tensor) inputs;   // the latest bound last
     Map executables;           // by what was asked for
+    uint64_t runs;             // outside training, so that each has random draws of its own
     Tally evaluation;
     Arena scores; // of the last one
     KeptCache kept;

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "api/library.h"
+#include "base/hash.h"
 #include "base/json_writer.h"
 #include "runtime/schedule.h"
 
@@ -177,6 +178,10 @@ static const Executable *execute(tpcc_plan *plan, const Request *request, StepSe
                : NULL;
 }
 
+static StepSettings next_draws(tpcc_plan *plan) {
+    return (StepSettings){.seed = hash_combine(plan->settings.seed, plan->runs++)};
+}
+
 static bool run(tpcc_plan *plan, const tpcc_tensor *results, size_t count) {
     tpcc_context *context = plan->context;
     if (!owner_of(context, true) || !given(context, results, "the list of results")) return false;
@@ -189,7 +194,8 @@ static bool run(tpcc_plan *plan, const tpcc_tensor *results, size_t count) {
         if (name && strings_find(&request.outputs, name) < 0)
             VEC_PUSH(&context->scratch, request.outputs, name);
     }
-    return execute(plan, &request, &(StepSettings){0}, results, count);
+    StepSettings settings = next_draws(plan);
+    return execute(plan, &request, &settings, results, count);
 }
 
 tpcc_status tpcc_run(tpcc_plan *plan, const tpcc_tensor *results, size_t count) {
@@ -238,7 +244,8 @@ static bool evaluate(tpcc_plan *plan) {
     if (!owner_of(plan->context, true)) return false;
     Request request = evaluation_request(true);
     request.bound = request_for(plan, request.goal).bound;
-    const Executable *ran = execute(plan, &request, &(StepSettings){0}, NULL, 0);
+    StepSettings settings = next_draws(plan);
+    const Executable *ran = execute(plan, &request, &settings, NULL, 0);
     if (ran) tally_add(&plan->evaluation, ran, bound_rows(plan));
     return ran;
 }

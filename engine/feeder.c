@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "ir/calls.h"
 
 #include "engine/text_data.h"
@@ -322,11 +323,12 @@ static bool following_rows(void *context, int64_t *rows) {
     return rows[feeder->batch - 1] < feeder->data.rows;
 }
 
-const Executable *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error) {
+const Executable *feeder_run_in_order(Feeder *feeder, int64_t index, uint64_t seed, int64_t *count,
+                                      Error *error) {
     int64_t first = index * feeder->batch;
     *count = min64(feeder->batch, feeder->data.rows - first);
     for (int64_t i = 0; i < *count; i++) feeder->rows[i] = first + i;
     feeder->look_ahead = following_rows;
     feeder->context = feeder;
-    return feeder_run(feeder, *count, &(StepSettings){0}, error);
+    return feeder_run(feeder, *count, &(StepSettings){.seed = hash_combine(seed, (uint64_t)index)}, error);
 }

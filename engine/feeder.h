@@ -49,5 +49,6 @@ Shape feeder_result_shape(const Feeder *feeder, int64_t count, int result);
 // Runs the first `count` of `feeder->rows`. Returns the executable, whose results stay until anything else
 // runs or loads.
 const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error);
-// Runs batch `index` of the file, in its own order.
-const Executable *feeder_run_in_order(Feeder *feeder, int64_t index, int64_t *count, Error *error);
+// Runs batch `index` of the file, in its own order. Its random draws follow from that index and the seed.
+const Executable *feeder_run_in_order(Feeder *feeder, int64_t index, uint64_t seed, int64_t *count,
+                                      Error *error);

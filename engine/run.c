@@ -53,16 +53,17 @@ static bool declare_results(Feeder *feeder, TensorWriter *writer, int *numbers, 
     return true;
 }
 
-static bool write_results(Feeder *feeder, TensorWriter *writer, const char *path, Error *error) {
+static bool write_results(Feeder *feeder, TensorWriter *writer, const RunOptions *options, Error *error) {
     const Program *full = feeder->full->program;
     bool leads = engine_leads(feeder->engine);
     int *numbers = NEW_ARRAY(&writer->arena, int, full->results.count);
     if (!full->results.count)
         return FAIL(error, "the model has no \"outputs\" and no \"loss\"; choose values with --outputs");
-    if (!declare_results(feeder, writer, numbers, error) || (leads && !writer_begin(writer, path, error)))
+    if (!declare_results(feeder, writer, numbers, error) ||
+        (leads && !writer_begin(writer, options->output, error)))
         return false;
     for (int64_t batch = 0, count; batch < feeder_batches(feeder); batch++) {
-        const Executable *ran = feeder_run_in_order(feeder, batch, &count, error);
+        const Executable *ran = feeder_run_in_order(feeder, batch, options->weights.seed, &count, error);
         if (!ran) return false;
         for (int i = 0; i < full->results.count; i++) {
             TensorSpec own = {NULL, full->results.items[i].tensor.dtype,
@@ -83,7 +84,7 @@ bool run_file(Engine *engine, const RunOptions *options, Error *error) {
     bool ok = feeder_open(&feeder, engine, options->inputs, request, error) &&
               weights_load(&engine->resident->signature, &options->weights, engine->device, engine->warnings,
                            error) &&
-              write_results(&feeder, &writer, options->output, error);
+              write_results(&feeder, &writer, options, error);
     feeder_close(&feeder);
     return writer_finish(&writer, ok, error);
 }

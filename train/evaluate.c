@@ -86,7 +86,8 @@ bool evaluate_batches(Batches *batches, Arena *arena, Scores *scores, Error *err
     for (int64_t row = 0; ok && row < batches->rows; row += batches->batch) {
         Batch batch;
         bool more = row + batches->batch < batches->rows;
-        ok = batches_run(batches, (Place){.row = row}, more, &(StepSettings){0}, &batch, error);
+        StepSettings settings = {.seed = (uint64_t)row}; // so that every evaluation meets the same draws
+        ok = batches_run(batches, (Place){.row = row}, more, &settings, &batch, error);
         if (ok) tally_add(&tally, batch.executable, batch.rows);
     }
     if (ok) *scores = tally_scores(&tally, arena);
