@@ -105,20 +105,27 @@ static const Op op_cummax = {"cummax", TAKES({"dim", .required = true}), .operan
 static const Op op_cummin = {"cummin", TAKES({"dim", .required = true}), .operands = "x",
                              .lower = lower_cummin, .result_count = values_and_indices};
 
-// Equal infinities stay as they are.
-static Node *log_add_exp(Builder *b, Node *x, Node *y) {
-    Node *gap = ir_zero_if(b, ir_binary(b, &op_eq, x, y), ir_sub(b, x, y));
-    Node *smaller_share = ir_exp(b, ir_neg(b, ir_unary(b, &op_abs, gap)));
-    return ir_add(b, ir_binary(b, &op_maximum, x, y), ir_unary(b, &op_log1p, smaller_share));
+// exp(x - peak), which is 1 for equal infinities.
+static Node *share_of_peak(Builder *b, Node *x, Node *peak) {
+    Node *is_infinite_peak = ir_binary(b, &op_and, ir_binary(b, &op_eq, x, peak),
+                                       ir_with(b, &op_eq, ir_unary(b, &op_abs, peak), INFINITY));
+    return ir_exp(b, ir_zero_if(b, is_infinite_peak, ir_sub(b, x, peak)));
 }
 
+// Each sum is kept as a multiple of its largest term, so it neither overflows nor loses digits to that term.
 static Node *lower_logcumsumexp(Builder *b, const Call *call) {
     Node *x = at_least_1d(b, call->in[0]);
     int axis;
     if (!resolve_axis(b, call->attrs[0].i, x->shape.rank, &axis)) return &b->placeholder;
-    for (int64_t by = 1; by < x->shape.dims[axis] && !builder_failed(b); by *= 2)
-        x = log_add_exp(b, x, delayed(b, x, axis, by, -INFINITY));
-    return ir_reshape(b, x, call->in[0]->shape);
+    Node *peak = ir_detach(b, x), *total = share_of_peak(b, x, peak);
+    for (int64_t by = 1; by < x->shape.dims[axis] && !builder_failed(b); by *= 2) {
+        Node *earlier_peak = delayed(b, peak, axis, by, -INFINITY);
+        Node *new_peak = ir_binary(b, &op_maximum, peak, earlier_peak);
+        Node *earlier = ir_mul(b, delayed(b, total, axis, by, 0), share_of_peak(b, earlier_peak, new_peak));
+        total = ir_add(b, earlier, ir_mul(b, total, share_of_peak(b, peak, new_peak)));
+        peak = new_peak;
+    }
+    return ir_reshape(b, ir_add(b, peak, ir_log(b, total)), call->in[0]->shape);
 }
 
 static const Op op_logcumsumexp = {"logcumsumexp", TAKES({"dim", .required = true}), .operands = "x",
