@@ -39,7 +39,8 @@ WAYS = {
     "with_step": lambda x: replaced(x, (slice(None), slice(None), slice(1, None, 2)), x[..., :2].exp()),
     "roll": lambda x: x.roll((1, -2), (1, 2)) * x.flip(1),
     "unfold": lambda x: x.unfold(1, 2, 1),
-    "strided": lambda x: x.transpose(1, 2).as_strided((2, 3), (5, 2), 1),
+    "strided": lambda x: x.transpose(1, 2)[:, 1:].as_strided((2, 3), (5, 2)),
+    "without_diagonal": lambda x: (x[0].T @ x[0]).fill_diagonal_(0),
     "diagonal": lambda x: (x.mT @ x).diagonal(1, 1, 2),
     "upper": lambda x: (x.mT @ x)[(slice(None), *torch.triu_indices(4, 4, 1))],
     "products": lambda x: x.prod(1) + x.cumprod(2)[:, 0],
@@ -52,7 +53,7 @@ class Indexing(ExportCase):
     def test_each_way_at_another_size(self):
         def everything(self, x):
             results = [way(x * self.get_parameter(f"of_{name}")) for name, way in WAYS.items()]
-            return sum((y * y.detach().cos()).sum() for y in results)
+            return sum(y.sin().sum() for y in results)
 
         module = Function(everything, **{f"of_{name}": torch.randn(4) for name in WAYS})
         self.expect_gradients(module, torch.randn(4, 7, 4), example=torch.randn(3, 5, 4))
@@ -99,11 +100,18 @@ class Draws(ExportCase):
             return torch.randn_like(x), torch.randn_like(x), torch.rand_like(x), torch.bernoulli(x + 0.3)
 
         x = torch.zeros(200, 200)
-        normal, other, uniform, coins = self.compiled(Function(draws), x).run(x).values()
+        model = self.compiled(Function(draws), x)
+        normal, other, uniform, coins = model.run(x).values()
+        later = model.run(x)["output_0"]
         for values, mean, deviation in [(normal, 0, 1), (uniform, 0.5, 12**-0.5), (coins, 0.3, 0.21**0.5)]:
             np.testing.assert_allclose([values.mean(), values.std()], [mean, deviation], atol=0.02)
         self.assertAlmostEqual((normal**4).mean(), 3, delta=0.2)
-        for first, second in [(normal, other), (normal[1:], normal[:-1]), (normal**2, uniform - 0.5)]:
+        for first, second in [
+            (normal, other),
+            (normal, later),
+            (normal[1:], normal[:-1]),
+            (normal**2, uniform - 0.5),
+        ]:
             self.assertLess(abs((first * second).mean()), 0.02)
 
     def test_stochastic_depth_is_dropout(self):

@@ -128,6 +128,8 @@ class GradientStops(TorchFunctionMode):
                 return func(*args)
         if name in TENSOR_HOOKS:
             raise Refusal(f"the backward hook {name_of([*args, *kwargs.values()][1])}, on a tensor")
+        if name == "as_strided_scatter" and args and args[0].requires_grad:
+            raise Refusal("as_strided_scatter into a tensor with a gradient, which PyTorch gets wrong")
         if name == "backward":
             raise Refusal("a call of backward() inside the module")
         if name in ("__get__", "__set__"):

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from tpcc.torch_export.graph import Graph, Value, dtype_name
-from tpcc.torch_export.ops import Rule, along, is_one, require, reshaped, rule, typed, whole_rule
+from tpcc.torch_export.ops import Rule, along, is_empty, is_one, require, reshaped, rule, typed, whole_rule
 
+aten = torch.ops.aten
 MASK_TYPES = (torch.bool, torch.uint8)
 BAG_MODES = ("sum", "mean", "max")
 
@@ -39,11 +41,6 @@ def scatter_reduce(
 @rule("scatter_add")
 def scatter_add(g: Graph, y: Any, x: Value, dim: int, index: Value, source: Value) -> Value:
     return x if is_empty(index) else g.add("scatter_add", x, index, source, dim=dim)
-
-
-def is_empty(index: Value) -> bool:
-    """PyTorch then ignores its number of axes."""
-    return any(isinstance(size, int) and not size for size in index.shape)
 
 
 def by_slices(g: Graph, index: Value, dim: int, shape: list[Any]) -> Value:
@@ -77,6 +74,14 @@ def index_fill(g: Graph, y: Any, x: Value, dim: int, index: Value, value: Any) -
     size = x.shape[dim] if x.rank else 1
     is_filled = g.add("index_put", g.add("full", shape=[size], value=0, dtype="bool"), index, 1)
     return g.add("where", along(g, is_filled, size, dim, x.rank), typed(g, value, y), x)
+
+
+@whole_rule("take")
+def take(g: Graph, y: Any, x: Value, index: Value) -> Value:
+    places = g.add("where", g.add("lt", index, 0), g.add("add", index, math.prod(x.shape)), index)
+    return reshaped(
+        g, g.add("index_select", flattened(g, x), reshaped(g, places, [y.numel()]), dim=0), y.shape
+    )
 
 
 @whole_rule("put")
@@ -222,12 +227,27 @@ def as_strided_scatter(g: Graph, y: Any, x: Value, source: Value, *view: Any) ->
     return written_through(g, y, x, lambda at: strided_like(g, x, at, *view), source)
 
 
+def with_gradient_only_in(view: Node, base: Node) -> Node:
+    """The base's value. A strided view may read beyond its operand, but PyTorch sends no gradient there."""
+    shown = view.meta["val"]
+    if str(shown.numel()) == str(base.meta["val"].numel()) or "0" in map(str, shown.stride()):
+        return base
+    stopped = base.graph.call_function(aten.detach.default, (base,))
+    geometry = list(shown.shape), list(shown.stride()), shown.storage_offset()
+    joined = base.graph.call_function(aten.as_strided_scatter.default, (stopped, view, *geometry))
+    stopped.meta = joined.meta = base.meta
+    return joined
+
+
 def read_strided_views_from_bases(graph: torch.fx.Graph) -> None:
     """Their strides and offset count the elements of memory, of which their operand may show only some."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
-        base, size, stride, *_ = node.args
-        while getattr(base.target, "is_view", False) and base.target is not torch.ops.aten.detach.default:
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        operand, size, stride, *_ = node.args
+        base = operand
+        while getattr(base.target, "is_view", False) and base.target is not aten.detach.default:
             base = base.args[0]
+        with graph.inserting_before(node):
+            base = with_gradient_only_in(operand, base)
         node.args, node.kwargs = (base, size, stride, node.meta["val"].storage_offset()), {}
 
 

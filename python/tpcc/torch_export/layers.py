@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tpcc.torch_export.graph import Graph, Value
-from tpcc.torch_export.ops import require, reshaped, rule
+from tpcc.torch_export.ops import require, reshaped, rule, whole_rule
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -17,6 +17,14 @@ def addmm(g: Graph, y: Any, term: Value, a: Value, b: Value, beta: float, alpha:
     product = g.add("sum", product, dim=0) if min(a.rank, b.rank) > y.ndim else product  # addbmm's batch
     product = product if alpha == 1 else g.add("mul", product, alpha)
     return product if beta == 0 else g.add("add", product, term if beta == 1 else g.add("mul", term, beta))
+
+
+@whole_rule("bilinear")
+def bilinear(g: Graph, y: Any, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    outputs, of_a, of_b = weight.shape
+    by_b = reshaped(g, g.add("linear", b, reshaped(g, weight, [outputs * of_a, of_b])), [*y.shape, of_a])
+    total = g.add("sum", g.add("mul", by_b, g.add("unsqueeze", a, dim=-2)), dim=-1)
+    return g.add("add", total, bias) if bias else total
 
 
 def moments(g: Graph, x: Value, axes: int, eps: float, is_centred: bool) -> tuple[Any, Value]:

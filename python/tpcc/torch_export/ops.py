@@ -51,6 +51,10 @@ def along(g: Graph, x: Value, size: Any, dim: int, rank: int) -> Value:
     return reshaped(g, x, [size if axis == dim % rank else 1 for axis in range(rank)])
 
 
+def is_empty(x: Any) -> bool:
+    return any(isinstance(size, int) and not size for size in x.shape)
+
+
 def is_one(x: Any) -> bool:
     """Comparing a symbolic size with 1 would put a condition on it."""
     return str(x) in ("1", "1.0")
@@ -141,13 +145,13 @@ def custom_gradient(
 
 # Shapes and sources
 
-rule("view _unsafe_view reshape squeeze")(lambda g, y, x, *_: reshaped(g, x, y.shape))
+rule("view view_copy _unsafe_view reshape squeeze")(lambda g, y, x, *_: reshaped(g, x, y.shape))
 rule("unsqueeze")(lambda g, y, x, dim: g.add("unsqueeze", x, dim=dim))
 rule("expand")(lambda g, y, x, *_: g.add("expand", x, shape=list(y.shape)))
 rule("full")(lambda g, y, _, value, *__: filled(g, y, value))
 rule("full_like fill")(lambda g, y, _, value, *__: filled(g, y, value))
 rule("scalar_tensor")(lambda g, y, value, *_: filled(g, y, value))
-rule("empty empty_permuted empty_strided")(lambda g, y, *_: filled(g, y, 0))
+rule("empty empty_permuted empty_strided new_empty_strided")(lambda g, y, *_: filled(g, y, 0))
 
 
 def filled(g: Graph, y: Any, value: Any) -> Value:
@@ -164,10 +168,11 @@ def filled(g: Graph, y: Any, value: Any) -> Value:
 
 @rule("arange.start_step")
 def arange(g: Graph, y: Any, start: Any, end: Any, step: Any, *_: Any) -> Value:
+    start, end, step = (int(x) if isinstance(x, bool) else x for x in (start, end, step))
     return g.add("arange", start=start, end=end, step=step, dtype=dtype_name(y.dtype))
 
 
-@rule("permute")
+@rule("permute permute_copy")
 def permute(g: Graph, y: Any, x: Value, dims: list[int]) -> Value:
     return g.add("permute", x, dims=[dim % len(dims) for dim in dims])
 
@@ -178,10 +183,18 @@ def slice_of(g: Graph, y: Any, x: Value, dim: int, start: Any, end: Any, step: A
     return g.add("slice", x, dim=dim, start=start, end=end, step=None if step == 1 else step)
 
 
+@rule("narrow_copy")
+def narrow(g: Graph, y: Any, x: Value, dim: int, start: Any, length: Any) -> Value:
+    return g.add("slice", g.add("slice", x, dim=dim, start=start), dim=dim, end=length)
+
+
 @rule("select")
 def select(g: Graph, y: Any, x: Value, dim: int, index: Any) -> Value:
     end = None if isinstance(index, int) and index == -1 else index + 1
     return reshaped(g, g.add("slice", x, dim=dim, start=index, end=end), y.shape)
+
+
+rule("unbind_copy")(lambda g, y, x, dim: [select(g, part, x, dim, i) for i, part in enumerate(y)])
 
 
 @rule("split_with_sizes")
@@ -241,9 +254,8 @@ def embedding(g: Graph, y: Any, table: Value, ids: Value, padding: int, by_frequ
 def look_up(g: Graph, x: Value, indices: dict[int, Value], in_place: bool) -> Value:
     """The indexed axes become the rows of a table. The caller restores the result's own axes."""
     rest = [axis for axis in range(x.rank) if axis not in indices]
-    table = reshaped(
-        g, g.add("permute", x, dims=[*indices, *rest]), [-1, math.prod(x.shape[a] for a in rest)]
-    )
+    height, width = (math.prod(x.shape[axis] for axis in axes) for axes in (indices, rest))
+    table = reshaped(g, g.add("permute", x, dims=[*indices, *rest]), [height, width])
     row = None
     for axis, index in indices.items():
         require(
@@ -262,6 +274,8 @@ def look_up(g: Graph, x: Value, indices: dict[int, Value], in_place: bool) -> Va
 @rule("index _unsafe_index")
 def index(g: Graph, y: Any, x: Value, listed: list[Value | None]) -> Value:
     indices = {axis: index for axis, index in enumerate(listed) if index is not None}
+    if is_empty(y):
+        return filled(g, y, 0)
     if order := counted_order(g, x, indices):
         return reshaped(g, g.add("permute", x, dims=order), y.shape)
     return reshaped(g, look_up(g, x, indices, max(indices) - min(indices) < len(indices)), y.shape)

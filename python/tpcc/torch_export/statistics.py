@@ -4,10 +4,8 @@ import math
 from typing import Any
 
 from tpcc.torch_export.graph import Graph, Value, dtype_name
-from tpcc.torch_export.indexing import flattened, is_empty, triangle_places
-from tpcc.torch_export.ops import Rule, filled, reduction, reshaped, rule, typed, whole_rule
-
-NEIGHBOURS = {"lower": "floor", "higher": "ceil", "nearest": "round"}  # how quantile rounds a rank
+from tpcc.torch_export.indexing import flattened, triangle_places
+from tpcc.torch_export.ops import Rule, filled, is_empty, reduction, reshaped, rule, typed, whole_rule
 
 whole_rule("prod")(reduction("prod"))
 whole_rule("cumprod")(lambda g, y, x, dim, _: g.add("cumprod", typed(g, x, y), dim=dim))
@@ -96,36 +94,6 @@ whole_rule("median")(median(False))
 whole_rule("nanmedian")(median(True))
 
 
-def quantile(skips_nan: bool) -> Rule:
-    def apply(g: Graph, y: Any, x: Value, q: Any, dim: int | None, _: bool, interpolation: str) -> Value:
-        if dim is None or not x.rank:
-            rows = flattened(g, x)
-        else:
-            rows = g.add("permute", x, dims=[*(a for a in range(x.rank) if a != dim % x.rank), dim])
-        numbers = count_in_rows(g, g.add("eq", rows, rows))
-        ranks = g.add("mul", q, g.add("clamp", g.add("sub", numbers, 1), min=0))
-        if not skips_nan:  # then any NaN is the answer
-            ranks = g.add("where", g.add("gt", count_in_rows(g, g.add("ne", rows, rows)), 0), numbers, ranks)
-        ordered = g.add("gather", rows, g.add("sort", rows), dim=-1)
-
-        def at(rounding: str) -> Value:
-            return g.add("gather", ordered, g.add("cast", g.add(rounding, ranks), dtype="i64"), dim=-1)
-
-        if interpolation in NEIGHBOURS:
-            found = at(NEIGHBOURS[interpolation])
-        else:
-            share = 0.5 if interpolation == "midpoint" else g.add("sub", ranks, g.add("floor", ranks))
-            found = g.add("add", at("floor"), g.add("mul", g.add("sub", at("ceil"), at("floor")), share))
-        count = math.prod(q.shape) if isinstance(q, Value) else 1
-        return reshaped(g, g.add("transpose", reshaped(g, found, [-1, count]), dim0=0, dim1=1), y.shape)
-
-    return apply
-
-
-whole_rule("quantile")(quantile(False))
-whole_rule("nanquantile")(quantile(True))
-
-
 @whole_rule("mode")
 def mode(g: Graph, y: Any, x: Value, dim: int, _: bool) -> list[Value]:
     """The smallest of the most frequent values, at its last place."""
@@ -183,6 +151,9 @@ def norm(g: Graph, x: Value, order: float, dim: Any, keepdim: bool) -> Value:
 def vector_norm(g: Graph, y: Any, x: Value, order: float, dim: Any, keepdim: bool, _: Any) -> Value:
     value = norm(g, typed(g, x, y), order, dim, keepdim)
     return value if order else g.add("cast", value, dtype=dtype_name(y.dtype))
+
+
+rule("dist")(lambda g, y, a, b, order: norm(g, g.add("sub", a, b), order, None, False))
 
 
 @rule("_cdist_forward")
