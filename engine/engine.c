@@ -8,6 +8,7 @@
 #include "codegen/emit.h"
 #include "engine/choose_target.h"
 #include "engine/fit_memory.h"
+#include "frontend/training.h"
 
 bool engine_settle(Engine *engine, Error *error) {
     engine->resident = engine_lower(engine, &(Request){GOAL_FORWARD}, error);
@@ -154,8 +155,19 @@ bool engine_main_request(Engine *engine, Request *request, Error *error) {
     return file;
 }
 
+static bool run_at_own_rate(Engine *engine, Executable *executable, StepSettings *settings, Error *error) {
+    double lr = settings->rates.lr, factor = 1;
+    if (settings->step > 0 &&
+        !lr_factor_at(&engine->resident->signature.train, settings->step, &factor, error))
+        return false;
+    settings->rates.lr *= factor;
+    bool ran = run_with_loss_scaling(engine->device, executable, settings, &engine->scaler, error);
+    settings->rates.lr = lr;
+    return ran;
+}
+
 bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, Error *error) {
-    if (!run_with_loss_scaling(engine->device, executable, settings, &engine->scaler, error)) return false;
+    if (!run_at_own_rate(engine, executable, settings, error)) return false;
     int index = executable_fault(executable);
     if (index < 0) return true;
     const IndexCheck *check = &executable->program->checks.items[index];

@@ -107,6 +107,13 @@ static long double parse_rest_of_pick(Parser *p) {
     return isnan(picked) ? complain(p, "pick's first number is not the place of another") : picked;
 }
 
+static long double parse_rest_of_power(Parser *p) {
+    long double base = parse_comparison(p);
+    if (!take(p, ',')) return complain(p, "pow's exponent is missing");
+    long double power = powl(base, parse_rest_of_group(p));
+    return isnan(power) ? complain(p, "a negative number is raised to a fraction") : power;
+}
+
 static long double parse_rest_of_call(Parser *p, const char *name) {
     if (!strcmp(name, "pick")) return parse_rest_of_pick(p);
     if (!strcmp(name, "min")) return parse_rest_of_extreme(p, fminl);
@@ -116,6 +123,8 @@ static long double parse_rest_of_call(Parser *p, const char *name) {
     if (!strcmp(name, "f64")) return (double)parse_rest_of_group(p);
     if (!strcmp(name, "trunc")) return truncl(parse_rest_of_group(p));
     if (!strcmp(name, "round")) return nearbyintl(parse_rest_of_group(p));
+    if (!strcmp(name, "cos")) return cos((double)parse_rest_of_group(p));
+    if (!strcmp(name, "pow")) return parse_rest_of_power(p);
     if (!strcmp(name, "log")) {
         long double x = parse_rest_of_group(p);
         return x > 0 ? log((double)x)
@@ -123,7 +132,8 @@ static long double parse_rest_of_call(Parser *p, const char *name) {
     }
     if (strcmp(name, "sqrt") != 0)
         return complain(
-            p, "the only functions are sqrt, log, floor, ceil, trunc, round, min, max, pick and f64");
+            p,
+            "the only functions are sqrt, log, pow, cos, floor, ceil, trunc, round, min, max, pick and f64");
     long double square = parse_rest_of_group(p);
     return square < 0 ? complain(p, "the square root of a negative number is taken") : sqrtl(square);
 }

@@ -20,6 +20,19 @@ static bool read_share(Lowering *l, const Json *train, const char *key, double *
            (*share <= 1 || FAIL_AT(l->error, json->pos, "%s is a share, and so at most 1", what));
 }
 
+bool lr_factor_at(const TrainSpec *spec, int64_t step, double *factor, Error *error) {
+    const Json *formula = json_get(spec->source, "lr_factor");
+    *factor = 1;
+    if (!formula) return true;
+    Arena scratch = {0};
+    DimScope scope = {&scratch, error};
+    dims_set(&scope, "step", (long double)step);
+    bool ok = eval_number(&scope, formula, "'lr_factor'", factor);
+    arena_free(&scratch);
+    return ok && ((*factor >= 0 && isfinite(*factor)) ||
+                  FAIL_AT(error, formula->pos, "'lr_factor' is %g at step %" PRId64, *factor, step));
+}
+
 static bool read_rates(Lowering *l, const Json *train, Rates *rates) {
     const Json *schedule = json_get(train, "schedule"), *warmup = json_get(train, "warmup");
     int index = SCHEDULE_CONSTANT;
@@ -53,13 +66,15 @@ static bool exempt_from_decay(Lowering *l, const Json *patterns) {
 }
 
 bool declare_training(Lowering *l, const Json *train) {
-    static const char *const keys[] = {"groups",   "ema",      "clip_norm",    "no_decay",    "warmup",
-                                       "schedule", "lr_floor", "warmup_share", "decay_share", NULL};
+    static const char *const keys[] = {"groups",      "ema",       "clip_norm", "no_decay",
+                                       "warmup",      "schedule",  "lr_floor",  "warmup_share",
+                                       "decay_share", "lr_factor", NULL};
     if (train && !json_expect(train, JSON_OBJECT, "'train'", l->error)) return false;
     TrainSpec *spec = &l->model->signature.train;
     *spec = (TrainSpec){
         .source = train, .clip_norm = INFINITY, .rates.decay_share = 0.2, .averages = json_get(train, "ema")};
-    if (!read_rates(l, train, &spec->rates) ||
+    double first_factor;
+    if (!read_rates(l, train, &spec->rates) || !lr_factor_at(spec, 1, &first_factor, l->error) ||
         !read_below(l, json_get(train, "clip_norm"), "'clip_norm'", INFINITY, &spec->clip_norm) ||
         !read_below(l, json_get(train, "ema"), "'ema'", 1, &spec->average_decay) ||
         !exempt_from_decay(l, json_get(train, "no_decay")) || !declare_optimizers(l, train, keys))
