@@ -39,6 +39,7 @@ typedef struct {
 // The model's top level, or one call of a module.
 typedef struct {
     const char *prefix; // of the names declared here; NULL under a call that has no name
+    const char *suffix; // of its parameters' names; may be NULL
     DimScope *dims;
     Map values;
     int depth;
@@ -54,6 +55,11 @@ typedef VEC(Value) Values;
 // Users know their own lines, not the standard library's.
 static inline SourcePos users_position(const Scope *scope, SourcePos pos) {
     return scope->depth && starts_with(pos.file, LIBRARY_PREFIX) ? scope->call_site : pos;
+}
+
+// Of a parameter that the scope declares. The scope must have a prefix.
+static inline const char *param_name(const Lowering *l, const Scope *scope, const char *key) {
+    return arena_format(l->arena, "%s%s%s", scope->prefix, key, scope->suffix ? scope->suffix : "");
 }
 
 Value value_of(Builder *b, Node *node);

@@ -108,20 +108,40 @@ bool bind_module_inputs(Lowering *l, Scope *scope, const Json *inputs, Values op
     return true;
 }
 
-// A name that starts with a slash ignores the caller's prefix, and an expression in braces becomes its value.
-static bool choose_prefix(Lowering *l, const Scope *caller, const Json *name, const char **prefix) {
-    const char *rest = name->string + (*name->string == '/'), *ending = *rest ? "." : "";
-    *prefix = rest == name->string ? caller->prefix : "";
-    for (const char *open, *close; *prefix && (open = strchr(rest, '{')) && (close = strchr(open, '}'));
-         rest = close + 1) {
+// The text, which is part of `name`, with each expression in braces as its value. NULL after an error.
+static const char *with_numbers(Lowering *l, DimScope *dims, const Json *name, const char *text) {
+    const char *done = "";
+    for (const char *open, *close; (open = strchr(text, '{')) && (close = strchr(open, '}'));
+         text = close + 1) {
         Json expression = {JSON_STRING, name->pos,
                            .string = arena_substring(l->arena, open + 1, (size_t)(close - open - 1))};
         int64_t number;
-        if (!eval_integer(caller->dims, &expression, "a number in a name", &number)) return false;
-        *prefix = arena_format(l->arena, "%s%.*s%" PRId64, *prefix, (int)(open - rest), rest, number);
+        if (!eval_integer(dims, &expression, "a number in a name", &number)) return NULL;
+        done = arena_format(l->arena, "%s%.*s%" PRId64, done, (int)(open - text), text, number);
     }
-    if (*prefix) *prefix = arena_format(l->arena, "%s%s%s", *prefix, rest, ending);
-    return true;
+    return arena_format(l->arena, "%s%s", done, text);
+}
+
+// A name that starts with a slash ignores the caller's prefix.
+static bool choose_prefix(Lowering *l, const Scope *caller, const Json *name, const char **prefix) {
+    const char *rest = name->string + (*name->string == '/'), *ending = *rest ? "." : "";
+    *prefix = rest == name->string ? caller->prefix : "";
+    if (!*prefix) return true;
+    const char *own = with_numbers(l, caller->dims, name, rest);
+    if (own) *prefix = arena_format(l->arena, "%s%s%s", *prefix, own, ending);
+    return own;
+}
+
+// It follows the suffixes of the calls around it.
+static bool extend_suffix(Lowering *l, Scope *scope, DimScope *dims, const Json *suffix) {
+    if (!json_expect(suffix, JSON_STRING, "'suffix'", l->error)) return false;
+    const char *own = with_numbers(l, dims, suffix, suffix->string);
+    if (own) scope->suffix = arena_format(l->arena, "%s%s", scope->suffix ? scope->suffix : "", own);
+    return own;
+}
+
+static const Json *suffix_of(const ModuleCall *call) {
+    return json_get(json_get(call->module, "dims"), "suffix") ? NULL : json_get(call->node, "suffix");
 }
 
 static bool read_rounds(Lowering *l, ModuleCall *call, int operand_count) {
@@ -150,13 +170,15 @@ bool read_call(Lowering *l, const Scope *caller, const Json *module, const Json 
     bool repeated = json_get(node, "repeat");
     Strings known = {0};
     for (int i = 0; dims && i < dims->count; i++) VEC_PUSH(l->arena, known, dims->items[i].key);
-    const char *const call_keys[] = {"name", "trainable", "repeat", repeated ? "index" : NULL, NULL};
+    const char *const call_keys[] = {"name", "suffix", "trainable", "repeat", repeated ? "index" : NULL,
+                                     NULL};
     for (int i = 0; i < COUNT_OF(call_keys); i++) VEC_PUSH(l->arena, known, call_keys[i]);
     if (!check_node_keys(l, node, known.items) ||
         (name && !json_expect(name, JSON_STRING, "'name'", l->error)))
         return false;
 
-    Scope scope = {.dims = caller->dims,
+    Scope scope = {.suffix = caller->suffix,
+                   .dims = caller->dims,
                    .depth = caller->depth + 1,
                    .precision = l->b->origin.precision,
                    .call_site = caller->call_site};
@@ -173,17 +195,17 @@ bool read_call(Lowering *l, const Scope *caller, const Json *module, const Json 
 }
 
 bool enter_round(Lowering *l, const ModuleCall *call, int64_t round, Values operands, ModuleRound *entered) {
-    const Json *module = call->module, *index = json_get(call->node, "index");
+    const Json *module = call->module, *index = json_get(call->node, "index"), *suffix = suffix_of(call);
     Scope *scope = &entered->scope;
     *scope = call->scope;
-    if (call->repeats && scope->prefix)
+    if (call->repeats && scope->prefix && !suffix)
         scope->prefix = arena_format(l->arena, "%s%" PRId64 ".", scope->prefix, round);
 
     DimScope callers = {.arena = l->arena, .error = l->error, .parent = call->scope.dims};
     if (call->repeats && index) dims_set(&callers, index->string, (double)round);
     entered->dims = (DimScope){.arena = l->arena, .error = l->error, .parent = &l->model->dims};
     scope->dims = &entered->dims;
-    return count_growth(l, call->node->pos) &&
+    return count_growth(l, call->node->pos) && (!suffix || extend_suffix(l, scope, &callers, suffix)) &&
            bind_dims(l, scope->dims, &callers, json_get(module, "dims"), call->node) &&
            bind_module_inputs(l, scope, json_get(module, "inputs"), operands) &&
            declare_params(l, scope, json_get(module, "params"));

@@ -111,9 +111,7 @@ static bool read_param(Lowering *l, const Scope *scope, const Json *json, Variab
     if (!scope->prefix)
         return FAIL_AT(l->error, json->key_pos,
                        "the parameter '%s' needs a prefix: give the module's call a \"name\"", json->key);
-    if (!read_tensor(l, scope, json, arena_format(l->arena, "%s%s", scope->prefix, json->key),
-                     &param->tensor))
-        return false;
+    if (!read_tensor(l, scope, json, param_name(l, scope, json->key), &param->tensor)) return false;
     if (!dtype_is_float(param->tensor.dtype))
         return FAIL_AT(l->error, json->pos, "the parameter '%s' must be floating point", param->tensor.name);
     if (trainable && !eval_flag(scope->dims, trainable, "'trainable'", &trains)) return false;

@@ -2,12 +2,8 @@
 
 #include "ir/build.h"
 
-static const char *full_name(const Lowering *l, const Scope *scope, const char *key) {
-    return arena_format(l->arena, "%s%s", scope->prefix, key);
-}
-
 bool is_updated(const Lowering *l, const Scope *scope, const char *key) {
-    return json_get(scope->updates, key) || json_get(l->updates, full_name(l, scope, key));
+    return json_get(scope->updates, key) || json_get(l->updates, param_name(l, scope, key));
 }
 
 static bool refuse_name(Lowering *l, const Scope *scope, const Json *params, const Json *update) {
@@ -55,7 +51,7 @@ bool declare_updates(Lowering *l, const Scope *scope, const Json *params) {
         if (declared && !eval_condition(scope, declared, &wanted)) return false;
         if (!wanted) continue;
         const Value *target =
-            declared || !scope->depth ? map_get(&l->params, full_name(l, scope, update->key)) : NULL;
+            declared || !scope->depth ? map_get(&l->params, param_name(l, scope, update->key)) : NULL;
         if (!target) return refuse_name(l, scope, params, update);
         if (!declare_update(l, scope, target, update)) return false;
     }

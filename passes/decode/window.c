@@ -55,7 +55,7 @@ static Node *window_of_constant(Decoder *d, Node *x, Factors f) {
 
 Node *refuse_mixing(Decoder *d, int factor) {
     return reject(&d->r.b, "cannot generate from this model, because this node mixes %s",
-                  factor == TIME ? "positions; only causal attention and retention may, or a recurrent layer"
+                  factor == TIME ? "positions; only causal attention, retention and recurrent layers may"
                                  : "examples");
 }
 

@@ -22,13 +22,15 @@ static void import_model(const char *config) {
     "'model_type': 'llama', 'intermediate_size': 20, 'num_key_value_heads': 2, 'initializer_range': 0.4"
 
 static void write_model(const char *nodes) {
-    write_json("m.json",
-               FORMAT("{'tpcc': 1, 'include': ['std/retnet'], 'dims': {'B': 2, 'T': 8}, 'batch': 'B', "
-                      "'inputs': {'input_ids': {'shape': ['B', 'T'], "
-                      "'dtype': 'i64'}, 'extra': {'shape': []}}, 'nodes': [{'out': 'x', 'op': 'Embedding', "
-                      "'name': 'e', 'in': ['input_ids'], 'Count': %d, 'Width': 12}, %s,"
-                      "{'out': 'logits', 'op': 'linear', 'in': ['x', 'e.weight']}]}",
-                      VOCABULARY, nodes));
+    write_json(
+        "m.json",
+        FORMAT(
+            "{'tpcc': 1, 'include': ['std/retnet', 'std/recurrent'], 'dims': {'B': 2, 'T': 8}, 'batch': 'B', "
+            "'inputs': {'input_ids': {'shape': ['B', 'T'], "
+            "'dtype': 'i64'}, 'extra': {'shape': []}}, 'nodes': [{'out': 'x', 'op': 'Embedding', "
+            "'name': 'e', 'in': ['input_ids'], 'Count': %d, 'Width': 12}, %s,"
+            "{'out': 'logits', 'op': 'linear', 'in': ['x', 'e.weight']}]}",
+            VOCABULARY, nodes));
 }
 
 static const char *prompt_flag(const double *tokens, int64_t length) {
@@ -121,6 +123,19 @@ static void a_table_of_positions_is_used_to_its_end(void **state) {
     import_model("'model_type': 'opt', 'ffn_dim': 20, 'max_position_embeddings': 16, 'init_std': 0.4");
     expect_cached_equals_full("", SHAPE(11, 2), 1e-5);
     expect_contains(shell(2, "tpcc generate m.json --tokens 1,2,3 --max-tokens 15"), "need 17 positions");
+}
+
+// The longest prompt takes two windows, and the first state is a parameter's row.
+static void recurrent_layers_decode_as_they_run(void **state) {
+    write_model("{'out': 'first', 'op': 'slice', 'in': ['e.weight'], 'end': 1}, "
+                "{'out': ['x', 'h', 'c'], 'op': 'LSTM', 'name': 'a', 'in': ['x', 0, 'first'], 'Hidden': 12, "
+                "'Layers': 2, 'batch_first': true}, {'out': ['x', 'h'], 'op': 'GRU', 'name': 'b', 'in': "
+                "['x', 'first'], "
+                "'Hidden': 12, 'batch_first': true}");
+    expect_cached_equals_full("", SHAPE(135, 1, 9), 1e-5);
+    write_model("{'out': ['x', 'h'], 'op': 'RNN', 'name': 'a', 'in': ['x', 0], 'Hidden': 6, "
+                "'batch_first': true, 'bidirectional': true}");
+    expect_contains(shell(2, "tpcc generate m.json --tokens 1,2"), "reads the positions backwards");
 }
 
 static void retention_decodes_as_it_runs(void **state) {
@@ -306,6 +321,7 @@ int main(void) {
         cmocka_unit_test(narrow_weights_decode_as_they_run),
         cmocka_unit_test(a_product_kept_in_f32_does_not_round_its_input),
         cmocka_unit_test(a_table_of_positions_is_used_to_its_end),
+        cmocka_unit_test(recurrent_layers_decode_as_they_run),
         cmocka_unit_test(retention_decodes_as_it_runs),
         cmocka_unit_test(other_layouts_and_a_bias_decode_too),
         cmocka_unit_test(a_window_decodes_from_a_ring),
