@@ -19,8 +19,18 @@ static Node *decompose_normalize(Builder *b, const Node *y) {
     return ir_mul(b, deviation(b, y), inverse_spread(b, y));
 }
 
-// The row statistics built here merge with the forward pass's, once that is decomposed.
+static bool is_constant_along(const Node *x, Axes axes) {
+    bool is_constant = x->op == &op_expand;
+    for (int i = 0; is_constant && i < x->shape.rank; i++)
+        is_constant = !(axes & axis_bit(i)) || x->in[0]->shape.dims[i] == 1;
+    return is_constant;
+}
+
+// The row statistics built here merge with the forward pass's, once that is decomposed. A batch norm's weight
+// stays outside the sums, which are then those of its own gradient and the bias's.
 static Node *normalize_gradient(Builder *b, Node *y, Node *g, int operand) {
+    if (g->op == &op_mul && is_constant_along(g->in[1], normalized_axes(y)))
+        return ir_mul(b, normalize_gradient(b, y, g->in[0], operand), g->in[1]);
     Node *along_y = ir_mul(b, y, ir_mean(b, ir_mul(b, g, y), normalized_axes(y)));
     if (y->attrs[NORM_CENTERED].i) g = ir_sub(b, g, ir_mean(b, g, normalized_axes(y)));
     return ir_mul(b, ir_sub(b, g, along_y), inverse_spread(b, y));
