@@ -46,11 +46,30 @@ static Cost recomputation_cost(Fusion *f, const Cost *costs, const Node *node) {
     return cost;
 }
 
-static bool worth_keeping(const Node *node, const Cost *cost, int readers) {
+// By id: whether the backward pass reads the value, itself or through numbers that may float.
+static bool *find_saved(Fusion *f, Arena *arena) {
+    bool *saved = NEW_ARRAY(arena, bool, f->graph->nodes.count);
+    for (int id = f->graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = f->graph->nodes.items[id];
+        bool passes_on = saved[id] && !f->of[id].placed && node->dtype != BOOL;
+        for (int i = 0; f->uses[id] && i < node->count; i++)
+            saved[node->in[i]->id] |= passes_on || node->phase == PHASE_BACKWARD;
+    }
+    return saved;
+}
+
+// An activation's mask after a norm is one: the norm's own gradient loads all that it takes.
+static bool compares_saved_values(const Node *node, const Cost *cost, const bool *saved) {
+    bool compares = node->dtype == BOOL && node->phase == PHASE_FORWARD;
+    for (int i = 0; i < cost->load_count; i++) compares &= saved[cost->loads[i]->id];
+    return compares;
+}
+
+static bool worth_keeping(const Node *node, const Cost *cost, int readers, const bool *saved) {
     int64_t loaded = 0;
     for (int i = 0; i < cost->load_count; i++) loaded += dtype_bytes(cost->loads[i]->dtype);
     return cost->ops > MOST_FLOATING_OPS || cost->load_count > MOST_FLOATING_LOADS ||
-           (readers > 1 && loaded > dtype_bytes(node->dtype));
+           (readers > 1 && loaded > dtype_bytes(node->dtype) && !compares_saved_values(node, cost, saved));
 }
 
 static bool widens_a_param(const Node *node) { return node->op == &op_cast && node->in[0]->op == &op_param; }
@@ -101,12 +120,13 @@ void place_nodes(Fusion *f) {
     Cost *costs = NEW_ARRAY(&scratch, Cost, f->graph->nodes.count);
     const bool *in_mask = find_mask_steps(f, &scratch);
     place_required(f, in_mask, readers);
+    const bool *saved = find_saved(f, &scratch);
     for (int id = 0; id < f->graph->nodes.count; id++) {
         const Node *node = f->graph->nodes.items[id];
         if (!f->uses[id] || !is_computed(node)) continue;
         costs[id] = recomputation_cost(f, costs, node);
         f->of[id].ops = costs[id].ops;
-        f->of[id].placed |= !in_mask[id] && worth_keeping(node, &costs[id], readers[id]);
+        f->of[id].placed |= !in_mask[id] && worth_keeping(node, &costs[id], readers[id], saved);
     }
     arena_free(&scratch);
 }
