@@ -7,10 +7,6 @@
 static inline Convolution kernel_convolution(const Kernel *k) {
     return convolution_of(group_anchor(k->group));
 }
-// The kernel's arguments are the tensors in the order of their roles.
-static inline DType role_dtype(const Kernel *k, ConvolutionRole role) {
-    return k->args.items[role].node->dtype;
-}
 bool multiplies_in(const Kernel *k, DType dtype);
 // The members of a ConvolutionShape.
 void print_convolution_shape(Printer *p);

@@ -16,7 +16,7 @@ typedef struct {
 
 static int add_arg(Lowerer *l, KernelArg arg) {
     Kernel *k = l->kernel;
-    bool by_position = group_anchor(l->group)->op->kind == KIND_LIBRARY;
+    bool by_position = group_anchor(l->group)->op->kind == KIND_LIBRARY && !l->members.count;
     for (int i = 0; i < k->args.count && !by_position; i++)
         if (k->args.items[i].node == arg.node && k->args.items[i].offset == arg.offset &&
             k->args.items[i].fault == arg.fault)
@@ -105,7 +105,7 @@ static int lower_value(Lowerer *l, const Node *node) {
     for (int i = 0; i < node->count; i++)
         if (operand_is_inline(node, i)) instr.in[instr.count++] = lower_operand(l, node->in[i]);
     Layout home = l->f->of[node->id].home;
-    switch (node->op->kind) {
+    switch (takes_epilogue(node) ? KIND_MATMUL : node->op->kind) {
     case KIND_MATMUL: instr.kind = INSTR_PRODUCT; break;
     case KIND_GATHER:
         instr.kind = INSTR_GATHER;
@@ -183,6 +183,12 @@ static void assign_stages(Kernel *k) {
         }
         k->stages = (int)max64(k->stages, instr->stage + 1);
     }
+}
+
+static void lower_body(Lowerer *l) {
+    lower_members(l);
+    choose_domain(l->kernel, l->group);
+    assign_stages(l->kernel);
 }
 
 static MatrixOperand matrix_operand(Lowerer *l, const Node *operand) {
@@ -330,13 +336,19 @@ static void lower_by_rows(Lowerer *l, const Node *node) {
     add_library_args(l, node, node->count, 1 + node->op->library.further_results);
 }
 
-// Its arguments are the three tensors, in the order of their roles.
+// Its first arguments are the three tensors, in the order of their roles. An epilogue stores the result
+// itself.
 static void lower_convolution(Lowerer *l, const Node *node) {
-    ConvolutionRole result = convolution_of(node).result;
+    const Convolution c = convolution_of(node);
     l->kernel->kind = KERNEL_CONVOLUTION;
     l->kernel->flops = node->op->library.flops(node);
-    for (int role = 0, operand = 0; role < CONV_ROLES; role++)
-        add_library_arg(l, role == (int)result ? node : node->in[operand++], role == (int)result);
+    for (int role = 0, operand = 0; role < CONV_ROLES; role++) {
+        if (role == (int)c.result)
+            add_library_arg(l, c.has_epilogue ? NULL : node, true);
+        else
+            add_library_arg(l, node->in[operand++], false);
+    }
+    if (c.has_epilogue) lower_body(l);
 }
 
 static void lower_library_op(Lowerer *l, const Node *node) {
@@ -364,8 +376,6 @@ Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena) {
     }
     k->kind = anchor->op->kind == KIND_MATMUL ? KERNEL_MATMUL : KERNEL_LOOP;
     if (k->kind == KERNEL_MATMUL) lower_product(&l, anchor);
-    lower_members(&l);
-    choose_domain(k, group);
-    assign_stages(k);
+    lower_body(&l);
     return k;
 }

@@ -28,19 +28,24 @@ static Node *sum_of_pieces(Builder *b, Node *pieces, Shape shape) {
 // As patches are, and any kernel of one tap.
 static bool is_plain_product(const Convolution *c) {
     const WindowAxis *axis = &c->axes[0];
-    return c->groups == 1 && c->axis_count == 1 && axis->positions == 1 && axis->taps == 1 && axis->windows == 1 && !axis->padding;
+    return c->groups == 1 && c->axis_count == 1 && axis->positions == 1 && axis->taps == 1 &&
+           axis->windows == 1 && !axis->padding;
 }
 
 // A matmul has an epilogue, and on CUDA a library. But a CPU's takes a long sum on one thread, and packs it.
 static bool suits_matmul(const Planner *p, const Node *node, const Convolution *c) {
-    bool is_long_sum = c->result == CONV_WEIGHTS && node->in[0]->dtype == F32 && count_pieces(p, node, c->batch) > 1;
+    bool is_long_sum =
+        c->result == CONV_WEIGHTS && node->in[0]->dtype == F32 && count_pieces(p, node, c->batch) > 1;
     return is_plain_product(c) && (p->target->multiplies_by_library || !is_long_sum);
 }
 
 static Node *as_matmul(Builder *b, const Convolution *c, Node *const *in) {
-    Shape image = SHAPE(c->batch, c->inputs), weights = SHAPE(c->outputs, c->inputs), response = SHAPE(c->batch, c->outputs);
-    if (c->result == CONV_RESPONSE) return ir_matmul(b, ir_reshape(b, in[0], image), ir_mt(b, ir_reshape(b, in[1], weights)));
-    if (c->result == CONV_IMAGE) return ir_matmul(b, ir_reshape(b, in[1], response), ir_reshape(b, in[0], weights));
+    Shape image = SHAPE(c->batch, c->inputs), weights = SHAPE(c->outputs, c->inputs),
+          response = SHAPE(c->batch, c->outputs);
+    if (c->result == CONV_RESPONSE)
+        return ir_matmul(b, ir_reshape(b, in[0], image), ir_mt(b, ir_reshape(b, in[1], weights)));
+    if (c->result == CONV_IMAGE)
+        return ir_matmul(b, ir_reshape(b, in[1], response), ir_reshape(b, in[0], weights));
     return ir_matmul(b, ir_mt(b, ir_reshape(b, in[1], response)), ir_reshape(b, in[0], image));
 }
 
@@ -49,7 +54,10 @@ static Node *plan_convolution(Rewriter *r, const Node *old, Node **in) {
     if (!is_convolution(old) || !node_size(old) || !node_size(in[0])) return emit_like(&r->b, old, in);
     Convolution c = convolution_of(old);
     if (suits_matmul(p, old, &c)) return ir_reshape(&r->b, as_matmul(&r->b, &c, in), old->shape);
-    if (c.result != CONV_WEIGHTS) return emit_like(&r->b, old, in);
+    if (c.result != CONV_WEIGHTS) {
+        c.has_epilogue = is_depthwise(&c) && !p->target->is_accelerator;
+        return ir_convolve(&r->b, &c, in[0], in[1]);
+    }
     c.pieces = count_pieces(p, old, c.batch * convolution_extent(&c, CONV_RESPONSE));
     return sum_of_pieces(&r->b, ir_convolve(&r->b, &c, in[0], in[1]), old->shape);
 }

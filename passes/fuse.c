@@ -2,6 +2,7 @@
 // that reads the same tensor, if it fits that group's loop; otherwise it starts a group.
 #include <stdlib.h>
 
+#include "ir/ops/convolve.h"
 #include "ir/text.h"
 #include "passes/fusion.h"
 
@@ -58,7 +59,7 @@ static bool is_joinable(const Node *node) {
 static const char *why_not_in_loop(const Group *group, const Node *node) {
     static const char other_size[] = "they loop over different numbers of elements";
     const Node *anchor = group_anchor(group);
-    bool product = anchor->op->kind == KIND_MATMUL;
+    bool product = takes_epilogue(anchor);
     if (!product && !is_joinable(anchor))
         return "the first one's kernel has a loop of its own, which takes no more work";
     if (anchor->section != node->section) return "a loop begins or ends between them";
@@ -76,7 +77,7 @@ static const char *why_not_in_loop(const Group *group, const Node *node) {
     if (reduces_a_row(node))
         return product ? "the second reduces whole rows, and a matmul hands its epilogue only tiles" : NULL;
     return (!group->block || group->block == node->attrs[REDUCE_BLOCK].i) &&
-                   (!product || anchor->shape.rank == 2)
+                   (anchor->op->kind != KIND_MATMUL || anchor->shape.rank == 2)
                ? NULL
                : "they take their rows in different blocks";
 }
@@ -144,6 +145,8 @@ static Group *new_group(Fusion *f, const Node *node) {
     Group *group = NEW(&f->arena, Group);
     *group = (Group){.index = f->groups.count, .size = domain_of(node)};
     if (node->op->kind == KIND_MATMUL) group->columns = shape_last(node->shape);
+    if (is_convolution(node) && takes_epilogue(node))
+        group->columns = shape_span(node->shape, node->shape.rank - 2, node->shape.rank);
     if (node->op->kind == KIND_SCAN || node->op->kind == KIND_SCATTER) {
         group->columns = shape_span(node->shape, node_axis(node) + 1, node->shape.rank);
         group->block = node->in[1]->shape.dims[node_axis(node)];
@@ -182,7 +185,7 @@ static void join(Fuser *u, Group *group, Node *node, Reads reads) {
     own->group = group;
     group->ops += own->ops;
     own->per_row = reduces_a_row(node) || (is_joinable(node) && domain_of(node) != group->size);
-    own->stored |= !is_joinable(node) && node->op->kind != KIND_MATMUL;
+    own->stored |= !is_joinable(node) && !takes_epilogue(node);
     VEC_PUSH(&u->f->arena, group->members, node);
     for (int i = 0; i < reads.count; i++) {
         const Placement *source = &u->f->of[reads.items[i].view->base->id];

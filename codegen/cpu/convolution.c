@@ -48,7 +48,8 @@ static void plan_by_products(const Convolution *c, Multiplier by, Blocks *blocks
         info->pieces = c->groups * ceil_div(c->batch * c->axes[0].positions, blocks->band);
     }
     int64_t rows = blocks->windows + (c->result == CONV_WEIGHTS ? c->outputs : 0);
-    info->scratch_bytes = (rows * gathered_stride(blocks->taps * c->inputs) + scratch.end) * (int64_t)sizeof(float);
+    info->scratch_bytes =
+        (rows * gathered_stride(blocks->taps * c->inputs) + scratch.end) * (int64_t)sizeof(float);
 }
 
 static void print_by_products(Printer *p, const Convolution *c, KernelInfo *info) {
@@ -77,39 +78,60 @@ static void print_constant_shape(Printer *p, const char *header) {
     print_line(p, "};");
 }
 
+static void plan_depthwise(const Kernel *k, const Convolution *c, KernelInfo *info) {
+    int64_t rows = convolution_extent(c, CONV_WEIGHTS) + DEPTHWISE_SUMS;
+    info->scratch_bytes = rows * padded(c->groups, WIDEST_LANES) * (int64_t)sizeof(float);
+    info->nanoseconds = k->bytes / FROM_CACHE + k->flops / LOOP_FLOPS;
+    info->pieces = c->result == CONV_WEIGHTS ? c->pieces : ceil_div(k->rows, max64(k->block, FEWEST_WINDOWS));
+}
+
 static void print_depthwise(Printer *p, const Convolution *c, KernelInfo *info) {
-    int64_t floats = convolution_extent(c, CONV_WEIGHTS) * padded(c->groups, WIDEST_LANES);
-    const WindowAxis *first = &c->axes[0];
-    info->pieces = c->result == CONV_WEIGHTS
-                       ? c->pieces
-                       : c->batch * (c->result == CONV_IMAGE ? first->positions : first->windows);
-    info->scratch_bytes = floats * (int64_t)sizeof(float);
-    info->nanoseconds = p->kernel->bytes / FROM_CACHE + p->kernel->flops / LOOP_FLOPS;
-    print_constant_shape(p, "depthwise.h");
-    print_template_call(p, info, "depthwise", c->result == CONV_WEIGHTS ? "weights" : NULL);
+    plan_depthwise(p->kernel, c, info);
+    if (c->result == CONV_WEIGHTS) {
+        print_constant_shape(p, "depthwise.h");
+        print_template_call(p, info, "depthwise", "weights");
+        return;
+    }
+    INVARIANT(c->has_epilogue); // the convolve pass saw to it
+    print_line(p, "#include \"depthwise.h\"");
+    print_body(p);
+    int streams = print_streams(p);
+    print_line(p, "static const DepthwiseCall " SYMBOL_MARK "_shape = {");
+    print_line(p, ".epilogue = " SYMBOL_MARK "_body, .block = %" PRId64 ",", p->kernel->block);
+    print_line(p, ".stream_count = %d, .streams = " SYMBOL_MARK "_streams,", streams);
+    print_line(p, ".shape = {");
+    print_convolution_shape(p);
+    print_line(p, "},");
+    print_line(p, "};");
+    print_template_call(p, info, "depthwise", NULL);
 }
 
 // With fewer channels or tiles, the transforms would cost more than they save.
 static bool suits_winograd(const Kernel *k, const Convolution *c) {
     enum { FEWEST_CHANNELS = 32, MOST_CHANNELS = 2048, SHORTEST_SIDE = 3, FEWEST_TILES = 16 };
     bool suits = c->axis_count == 2 && c->groups == 1 && multiplies_in(k, F32) &&
-                 (c->inputs | c->outputs) % WIDEST_LANES == 0 && min64(c->inputs, c->outputs) >= FEWEST_CHANNELS &&
+                 (c->inputs | c->outputs) % WIDEST_LANES == 0 &&
+                 min64(c->inputs, c->outputs) >= FEWEST_CHANNELS &&
                  max64(c->inputs, c->outputs) <= MOST_CHANNELS;
     int64_t tiles = c->batch;
     for (const WindowAxis *axis = c->axes; axis < c->axes + c->axis_count; axis++) {
-        suits &= axis->taps == 3 && axis->stride == 1 && axis->dilation == 1 && axis->windows >= SHORTEST_SIDE;
+        suits &=
+            axis->taps == 3 && axis->stride == 1 && axis->dilation == 1 && axis->windows >= SHORTEST_SIDE;
         tiles *= ceil_div(axis->windows, WINOGRAD_SIDE);
     }
     return suits && tiles >= FEWEST_TILES && c->pieces <= c->batch * c->axes[0].windows;
 }
 
 static void print_winograd(Printer *p, const Convolution *c, KernelInfo *info) {
-    int64_t depth = c->result == CONV_IMAGE ? c->outputs : c->inputs, columns = c->inputs + c->outputs - depth;
+    int64_t depth = c->result == CONV_IMAGE ? c->outputs : c->inputs,
+            columns = c->inputs + c->outputs - depth;
     int64_t windows = c->batch * convolution_extent(c, CONV_RESPONSE);
-    WinogradScratch scratch = c->result == CONV_WEIGHTS ? winograd_weights_scratch() : winograd_scratch(depth, columns);
-    info->pieces = ceil_div(columns, WINOGRAD_PANEL) *
-                   (c->result == CONV_WEIGHTS ? c->pieces * ceil_div(depth, WINOGRAD_PANEL)
-                                              : ceil_div(windows, scratch.tiles * WINOGRAD_SIDE * WINOGRAD_SIDE));
+    WinogradScratch scratch =
+        c->result == CONV_WEIGHTS ? winograd_weights_scratch() : winograd_scratch(depth, columns);
+    info->pieces =
+        ceil_div(columns, WINOGRAD_PANEL) *
+        (c->result == CONV_WEIGHTS ? c->pieces * ceil_div(depth, WINOGRAD_PANEL)
+                                   : ceil_div(windows, scratch.tiles * WINOGRAD_SIDE * WINOGRAD_SIDE));
     if (c->result != CONV_WEIGHTS) info->parts_each = 1; // each transforms the weights for itself
     info->scratch_bytes = scratch.end * (int64_t)sizeof(float);
     info->multiplier = choose_multiplier(p->kernel, false).name;

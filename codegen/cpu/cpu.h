@@ -27,6 +27,9 @@ static inline bool is_bf16(const Kernel *k, int arg) { return k->args.items[arg]
 
 // The function that runs a loop's, or an epilogue's, ops on a rectangle.
 void print_body(Printer *p);
+// Lists the epilogue's tensors that lie in rows like the product's, and returns how many there are. The
+// kernel prefetches them while it multiplies.
+int print_streams(Printer *p);
 // Calls run_NAME, which the template NAME.c defines, or with a variant run_NAME_VARIANT.
 void print_template_call(Printer *p, KernelInfo *info, const char *name, const char *variant);
 void print_matmul_kernel(Printer *p, KernelInfo *info);

@@ -3,7 +3,7 @@
 #include "codegen/cpu/templates/blocking.h"
 
 static void print_vector_step(Printer *p, int stage) {
-    if (p->kernel->kind == KERNEL_MATMUL)
+    if (p->kernel->kind != KERNEL_LOOP)
         print_line(
             p, "const vf32 product = load_f32(tile + (row - top) * tile_stride + column - left, 1, LANES);");
     print_sweep_body(p, stage);

@@ -13,9 +13,7 @@ static bool has_bf16_factors(const Kernel *k, const Factors *f) {
     return !f->depth || k->product.rounding == BF16 || (is_bf16(k, f->a.arg) && is_bf16(k, f->b.arg));
 }
 
-// The epilogue's operands that lie in rows like the product's. The matmul prefetches them while it
-// multiplies.
-static int print_streams(Printer *p) {
+int print_streams(Printer *p) {
     const Kernel *k = p->kernel;
     int count = 0;
     print_line(p, "static const Stream " SYMBOL_MARK "_streams[] = {");

@@ -3,7 +3,7 @@
 
 #include "ir/ops/rules.h"
 
-enum { STRIDE, DILATION, PADDING, SIZE, PIECES }; // SIZE is the result's positions, taps or windows
+enum { STRIDE, DILATION, PADDING, SIZE, PIECES, EPILOGUE }; // SIZE is the result's positions, taps or windows
 enum { BY_EXAMPLE, BY_GROUP, BY_INPUT, BY_OUTPUT };
 
 bool is_convolution(const Node *node) {
@@ -61,7 +61,8 @@ static void read_sizes(Convolution *c, ConvolutionRole role, Shape shape) {
 
 Convolution convolution_of(const Node *node) {
     const Attr *attrs = node->attrs;
-    Convolution c = {role_of(node, RESULT), .pieces = attrs[PIECES].i, .axis_count = attrs[SIZE].count};
+    Convolution c = {role_of(node, RESULT), .pieces = attrs[PIECES].i, .has_epilogue = attrs[EPILOGUE].i,
+                     .axis_count = attrs[SIZE].count};
     for (int i = 0; i < c.axis_count; i++) {
         c.axes[i] = (WindowAxis){.stride = attrs[STRIDE].ints[i],
                                  .dilation = attrs[DILATION].ints[i],
@@ -81,7 +82,7 @@ Node *ir_convolve(Builder *b, const Convolution *c, Node *first, Node *second) {
         lists[PADDING][i] = axis.padding;
         lists[SIZE][i] = *length_in(&axis, c->result);
     }
-    Attr attrs[PIECES + 1] = {[PIECES] = int_attr(c->pieces)};
+    Attr attrs[] = {[PIECES] = int_attr(c->pieces), [EPILOGUE] = int_attr(c->has_epilogue)};
     for (int i = 0; i < PIECES; i++) attrs[i] = ints_attr(lists[i], c->axis_count);
     return emit(b, (Call){&convolve_ops[c->result], OPERANDS(first, second), COUNT_OF(attrs), attrs});
 }
@@ -165,10 +166,11 @@ static void add_tap(const Evaluation *e, const Convolution *c, int64_t window, i
     ConvolutionRole first = role_of(e->node, 0), second = role_of(e->node, 1);
     for (int64_t output = 0; position >= 0 && output < c->groups * c->outputs; output++)
         for (int64_t input = 0; input < c->inputs; input++) {
-            const int64_t at[] = {[CONV_IMAGE] =
-                                      (position * c->groups + output / c->outputs) * c->inputs + input,
-                                  [CONV_WEIGHTS] = c->result == CONV_WEIGHTS ? (output * c->inputs + input) * taps + tap : (output * taps + tap) * c->inputs + input,
-                                  [CONV_RESPONSE] = window * c->groups * c->outputs + output};
+            const int64_t at[] = {
+                [CONV_IMAGE] = (position * c->groups + output / c->outputs) * c->inputs + input,
+                [CONV_WEIGHTS] = c->result == CONV_WEIGHTS ? (output * c->inputs + input) * taps + tap
+                                                           : (output * taps + tap) * c->inputs + input,
+                [CONV_RESPONSE] = window * c->groups * c->outputs + output};
             out[at[c->result]].f += e->in[0][at[first]].f * e->in[1][at[second]].f;
         }
 }
@@ -203,7 +205,7 @@ static Arrangement all_dense(int slot) { return DENSE; }
     {                                                                                                        \
         op_name, KIND_LIBRARY,                                                                               \
             TAKES({"stride", ATTR_INTS}, {"dilation", ATTR_INTS}, {"padding", ATTR_INTS},                    \
-                  {"size", ATTR_INTS}, {"pieces", ATTR_INT, 1}),                                             \
+                  {"size", ATTR_INTS}, {"pieces", ATTR_INT, 1}, {"epilogue", ATTR_BOOL}),                    \
             .operands = (its_operands), .infer = infer_convolve, .gradient = convolve_gradient,              \
             .simplify = simplify_convolve, .factor = convolve_factor, .narrow_operands = 2,                  \
             .library = {.flops = convolve_flops, .arrangement = all_dense}, .reach = convolve_reach,         \

@@ -22,7 +22,9 @@ typedef struct {
 typedef struct {
     ConvolutionRole result;
     int64_t batch, groups, inputs, outputs;
-    int64_t pieces; // of a sum for the weights: each takes a share of the windows, and has its own result
+    int64_t pieces;    // of a sum for the weights: each takes a share of the windows, and has its own result
+    bool has_epilogue; // as a matmul has: its kernel hands each row of channels to the ops that are fused
+                       // with it
     int axis_count;
     WindowAxis axes[MOST_WINDOW_AXES];
 } Convolution;
@@ -34,6 +36,9 @@ bool is_convolution(const Node *node);
 static inline bool is_depthwise(const Convolution *c) { return c->inputs == 1 && c->outputs == 1; }
 
 Convolution convolution_of(const Node *node);
+static inline bool takes_epilogue(const Node *node) {
+    return node->op->kind == KIND_MATMUL || (is_convolution(node) && convolution_of(node).has_epilogue);
+}
 // The product of that tensor's positions, taps or windows.
 int64_t convolution_extent(const Convolution *c, ConvolutionRole role);
 // The operands are the other two tensors, in the order of their roles.

@@ -4,7 +4,11 @@
 #include "blocking.h"
 
 // Between gathered windows, in elements. A copy may overrun its window by up to a vector of halves.
-static inline long long gathered_stride(long long columns) { return padded(columns, WIDEST_LANES) + 2LL * WIDEST_LANES; }
+static inline long long gathered_stride(long long columns) {
+    return padded(columns, WIDEST_LANES) + 2LL * WIDEST_LANES;
+}
+
+enum { DEPTHWISE_SUMS = 8 }; // vectors that are summed side by side
 
 enum {
     WINOGRAD_SIDE = 4,   // of a tile of results
@@ -19,8 +23,11 @@ enum {
     SUMMED_TILES = 64, // in one product for the weights
 };
 
-// The distance between two points' matrices. It is never a power of two, so they fall in different cache sets.
-static inline long long point_stride(long long rows, long long columns) { return rows * columns + WIDEST_LANES; }
+// The distance between two points' matrices. It is never a power of two, so they fall in different cache
+// sets.
+static inline long long point_stride(long long rows, long long columns) {
+    return rows * columns + WIDEST_LANES;
+}
 
 static inline int keeps_weights(long long depth, long long columns) {
     return WINOGRAD_PRODUCTS * depth * padded(columns, WINOGRAD_PANEL) <= KEPT_WEIGHT_FLOATS;
