@@ -4,18 +4,13 @@
 // Their nodes move to PHASE_REFRESH, which runs only when something else has changed the weights. Where the
 // step changes a weight itself, its update writes each copy too.
 #include "ir/build.h"
-#include "passes/pipeline.h"
+#include "passes/cuda/operands.h"
 
 typedef struct {
     Rewriter r;  // first, so that the rule can reach the rest
     bool *lasts; // this and the next are by old id
     Node **next; // a parameter's next value in the new graph, or NULL
 } Keeper;
-
-static const Node *beneath_reshapes(const Node *x) {
-    while (x->op == &op_reshape) x = x->in[0];
-    return x;
-}
 
 static bool is_plain_param(const Node *x) { return x->op == &op_param && !dtype_has_blocks(x->dtype); }
 

@@ -27,6 +27,11 @@ const Node *only_reader(const Readers *readers, const Node *node, const Op *op) 
     return reader && reader->op == op ? reader : NULL;
 }
 
+Node *beneath_reshapes(const Node *x) {
+    while (x->op == &op_reshape) x = x->in[0];
+    return (Node *)x;
+}
+
 static bool sums_columns(const Node *node, int64_t columns) {
     if (node->op != &op_sum || node_size(node) != columns) return false;
     const Node *x = node->in[0];
@@ -55,10 +60,9 @@ static const Node *unrounded_view(const Readers *readers, const Node *view, cons
 }
 
 const Node *find_column_sums(const Readers *readers, const Node *matrix) {
-    const Node *rounded = beneath_views(matrix), *ordered = matrix;
+    const Node *rounded = beneath_views(matrix);
     if (rounded->op != &op_convert) return NULL;
-    while (ordered->op == &op_reshape) ordered = ordered->in[0];
-    const Node *unrounded = unrounded_view(readers, ordered, rounded->in[0]);
+    const Node *unrounded = unrounded_view(readers, beneath_reshapes(matrix), rounded->in[0]);
     return unrounded ? sums_of_any_shape(readers, unrounded, shape_last(matrix->shape)) : NULL;
 }
 

@@ -22,5 +22,6 @@ const Node *only_reader(const Readers *readers, const Node *node, const Op *op);
 // or NULL.
 const Node *find_column_sums(const Readers *readers, const Node *matrix);
 
+Node *beneath_reshapes(const Node *x);
 // Whether the term is one row, repeated for each of the product's.
 bool is_bias(const Node *term, const Node *product);

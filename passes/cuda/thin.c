@@ -2,14 +2,9 @@
 // those only once they were widened or converted, a kernel of tpcc's own reads them as they lie.
 #include "ir/build.h"
 #include "ir/ops/generation.h"
-#include "passes/pipeline.h"
+#include "passes/cuda/operands.h"
 
 static bool changes_type(const Node *x) { return x->op == &op_cast || x->op == &op_convert; }
-
-static Node *beneath_reshapes(Node *x) {
-    while (x->op == &op_reshape) x = x->in[0];
-    return x;
-}
 
 // What the matrix was made from: blocks, or a half-precision weight that is a rank's own or gathered. Or
 // NULL.
