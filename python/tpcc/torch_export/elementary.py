@@ -1,6 +1,7 @@
 """The elementary functions that tpcc's kernels lack, from those that they have."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tpcc.torch_export.activations import log_add_exp_of, with_slopes
@@ -11,12 +12,12 @@ ARCTANGENT_TERMS = 9  # of its series, which leave 3e-9 at tan(pi / 8)
 ERFC_TAIL, ERFC_TERMS = 1.5, 24  # from where its continued fraction converges in so many terms
 
 
-def unary(names: str) -> Any:
+def unary(names: str) -> Callable[[Rule], Rule]:
     """For a function of the graph and one operand, which is already a float."""
     return lambda function: whole_rule(names)(lambda g, y, x: function(g, typed(g, x, y)))
 
 
-def binary(names: str) -> Any:
+def binary(names: str) -> Callable[[Rule], Rule]:
     """The same for two operands, which have the result's shape."""
     return lambda function: whole_rule(names)(
         lambda g, y, a, b: function(g, filled(g, y, a), filled(g, y, b))

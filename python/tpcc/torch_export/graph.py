@@ -91,6 +91,8 @@ class Graph:
 
     def add(self, op: str, *operands: Any, **attributes: Any) -> Value:
         """Operands and attributes that are None are left out."""
+        if (attributes.get("eps") or 0) < 0:
+            raise Unsupported("with a negative eps")
         if op == "full" and is_nan(attributes["value"]):
             nan = self.add("cast", math.nan, dtype=attributes.get("dtype", "f32"))
             return self.add("expand", nan, shape=attributes["shape"])

@@ -23,7 +23,7 @@ def flattened(g: Graph, x: Value) -> Value:
 
 
 @rule("scatter")
-def scatter(g: Graph, y: Any, x: Value, dim: int, index: Value, source: Any, how: str | None = None) -> Value:
+def scatter(g: Graph, y: Any, x: Value, dim: int, index: Value, source: Any, how: str | None = None) -> Any:
     if how:
         return scatter_reduce(g, y, x, dim, index, source, "sum" if how == "add" else "prod", True)
     return x if is_empty(index) else g.add("scatter", x, index, typed(g, source, y), dim=dim)

@@ -220,28 +220,11 @@ def repeat(g: Graph, y: Any, x: Value, counts: list[Any]) -> Value:
     )
 
 
-@rule("constant_pad_nd")
-def pad(g: Graph, y: Any, x: Value, widths: list[Any], value: float) -> Value:
-    require(all(not isinstance(width, int) or width >= 0 for width in widths), "with a negative width")
-    shape = x.shape
-    for i in range(len(widths) // 2):
-        axis = len(shape) - 1 - i
-        before, after = (
-            g.add(
-                "full",
-                shape=[*shape[:axis], width, *shape[axis + 1 :]],
-                value=value,
-                dtype=dtype_name(y.dtype),
-            )
-            for width in widths[2 * i : 2 * i + 2]
-        )
-        x, shape[axis] = g.add("cat", before, x, after, dim=axis), y.shape[axis]
-    return x
-
-
 # Indexing
 
-rule("gather")(lambda g, y, x, dim, index, _: g.add("gather", x, index, dim=dim))
+rule("gather")(
+    lambda g, y, x, dim, index, _: filled(g, y, 0) if is_empty(y) else g.add("gather", x, index, dim=dim)
+)
 rule("index_select")(lambda g, y, x, dim, index: g.add("index_select", x, index, dim=dim))
 
 

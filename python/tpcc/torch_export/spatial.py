@@ -109,6 +109,9 @@ def pad(g: Graph, y: Any, x: Value, widths: list[Any], mode: str, value: Any) ->
     return g.add("pad", x, pad=widths, mode=mode, value=typed(g, value, y) if value else None)
 
 
+rule("constant_pad_nd")(lambda g, y, x, widths, value: pad(g, y, x, widths, "constant", value))
+
+
 def affine(weight: Value | None, bias: Value | None) -> list[Any]:
     """As operands, of which only the last can be left out."""
     return [weight or 1, bias] if bias else [weight]
