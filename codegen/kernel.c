@@ -340,8 +340,6 @@ static void lower_by_rows(Lowerer *l, const Node *node) {
 // itself.
 static void lower_convolution(Lowerer *l, const Node *node) {
     const Convolution c = convolution_of(node);
-    l->kernel->kind = KERNEL_CONVOLUTION;
-    l->kernel->flops = node->op->library.flops(node);
     for (int role = 0, operand = 0; role < CONV_ROLES; role++) {
         if (role == (int)c.result)
             add_library_arg(l, c.has_epilogue ? NULL : node, true);
@@ -358,6 +356,7 @@ static void lower_library_op(Lowerer *l, const Node *node) {
     } launches[] = {[LAUNCH_BY_ROWS] = {KERNEL_BY_ROWS, lower_by_rows},
                     [LAUNCH_AS_ATTENTION] = {KERNEL_ATTENTION, lower_attention},
                     [LAUNCH_OVER_MASK] = {KERNEL_MASK_BLOCKS, lower_mask_blocks},
+                    [LAUNCH_AS_CONVOLUTION] = {KERNEL_CONVOLUTION, lower_convolution},
                     [LAUNCH_AS_GEMM] = {KERNEL_GEMM, lower_gemm}};
     const LibraryOp *library = &node->op->library;
     l->kernel->kind = launches[library->launch].kind;
@@ -371,7 +370,7 @@ Kernel *kernel_from_group(Fusion *fusion, const Group *group, Arena *arena) {
     Lowerer l = {fusion, group, k, arena, group->size};
     k->group = group;
     if (anchor->op->kind == KIND_LIBRARY) {
-        (is_convolution(anchor) ? lower_convolution : lower_library_op)(&l, anchor);
+        lower_library_op(&l, anchor);
         return k;
     }
     k->kind = anchor->op->kind == KIND_MATMUL ? KERNEL_MATMUL : KERNEL_LOOP;

@@ -95,10 +95,11 @@ typedef enum {
 
 // How the back ends launch a library op.
 typedef enum {
-    LAUNCH_BY_ROWS,      // its kernel takes a LibraryCall; the first axis is what divides among threads
-    LAUNCH_AS_ATTENTION, // with tiles that depend on the target and the sizes
-    LAUNCH_OVER_MASK,    // as attention is, but with only its mask
-    LAUNCH_AS_GEMM,      // by the target's own library
+    LAUNCH_BY_ROWS,        // its kernel takes a LibraryCall; the first axis is what divides among threads
+    LAUNCH_AS_ATTENTION,   // with tiles that depend on the target and the sizes
+    LAUNCH_OVER_MASK,      // as attention is, but with only its mask
+    LAUNCH_AS_CONVOLUTION, // by a method that depends on the target and the sizes
+    LAUNCH_AS_GEMM,        // by the target's own library
 } LaunchKind;
 
 // What only a library op has.

@@ -106,6 +106,14 @@ static void print_depthwise(Printer *p, const Convolution *c, KernelInfo *info) 
     print_template_call(p, info, "depthwise", NULL);
 }
 
+// They cover the image if that is the result, and otherwise the response.
+static int64_t count_tiles(const Convolution *c) {
+    int64_t tiles = c->batch;
+    for (const WindowAxis *axis = c->axes; axis < c->axes + c->axis_count; axis++)
+        tiles *= ceil_div(c->result == CONV_IMAGE ? axis->positions : axis->windows, WINOGRAD_SIDE);
+    return tiles;
+}
+
 // With fewer channels or tiles, the transforms would cost more than they save.
 static bool suits_winograd(const Kernel *k, const Convolution *c) {
     enum { FEWEST_CHANNELS = 32, MOST_CHANNELS = 2048, SHORTEST_SIDE = 3, FEWEST_TILES = 16 };
@@ -113,25 +121,20 @@ static bool suits_winograd(const Kernel *k, const Convolution *c) {
                  (c->inputs | c->outputs) % WIDEST_LANES == 0 &&
                  min64(c->inputs, c->outputs) >= FEWEST_CHANNELS &&
                  max64(c->inputs, c->outputs) <= MOST_CHANNELS;
-    int64_t tiles = c->batch;
-    for (const WindowAxis *axis = c->axes; axis < c->axes + c->axis_count; axis++) {
+    for (const WindowAxis *axis = c->axes; axis < c->axes + c->axis_count; axis++)
         suits &=
             axis->taps == 3 && axis->stride == 1 && axis->dilation == 1 && axis->windows >= SHORTEST_SIDE;
-        tiles *= ceil_div(axis->windows, WINOGRAD_SIDE);
-    }
-    return suits && tiles >= FEWEST_TILES && c->pieces <= c->batch * c->axes[0].windows;
+    return suits && count_tiles(c) >= FEWEST_TILES && c->pieces <= c->batch * c->axes[0].windows;
 }
 
 static void print_winograd(Printer *p, const Convolution *c, KernelInfo *info) {
-    int64_t depth = c->result == CONV_IMAGE ? c->outputs : c->inputs,
-            columns = c->inputs + c->outputs - depth;
-    int64_t windows = c->batch * convolution_extent(c, CONV_RESPONSE);
+    int64_t depth = c->result == CONV_IMAGE ? c->outputs : c->inputs;
+    int64_t columns = c->result == CONV_IMAGE ? c->inputs : c->outputs, tiles = count_tiles(c);
     WinogradScratch scratch =
-        c->result == CONV_WEIGHTS ? winograd_weights_scratch() : winograd_scratch(depth, columns);
-    info->pieces =
-        ceil_div(columns, WINOGRAD_PANEL) *
-        (c->result == CONV_WEIGHTS ? c->pieces * ceil_div(depth, WINOGRAD_PANEL)
-                                   : ceil_div(windows, scratch.tiles * WINOGRAD_SIDE * WINOGRAD_SIDE));
+        c->result == CONV_WEIGHTS ? winograd_weights_scratch() : winograd_scratch(tiles, depth, columns);
+    int64_t blocks = c->result == CONV_WEIGHTS ? c->pieces * ceil_div(depth, WINOGRAD_PANEL)
+                                               : ceil_div(tiles, scratch.tiles);
+    info->pieces = blocks * ceil_div(columns, WINOGRAD_PANEL);
     if (c->result != CONV_WEIGHTS) info->parts_each = 1; // each transforms the weights for itself
     info->scratch_bytes = scratch.end * (int64_t)sizeof(float);
     info->multiplier = choose_multiplier(p->kernel, false).name;

@@ -6,11 +6,6 @@
 enum { STRIDE, DILATION, PADDING, SIZE, PIECES, EPILOGUE }; // SIZE is the result's positions, taps or windows
 enum { BY_EXAMPLE, BY_GROUP, BY_INPUT, BY_OUTPUT };
 
-bool is_convolution(const Node *node) {
-    return node->op == &convolve_ops[CONV_IMAGE] || node->op == &convolve_ops[CONV_WEIGHTS] ||
-           node->op == &convolve_ops[CONV_RESPONSE];
-}
-
 static ConvolutionRole role_of(const Node *node, int slot) {
     int result = (int)(node->op - convolve_ops);
     return (ConvolutionRole)(slot == RESULT ? result : slot + (slot >= result));
@@ -208,8 +203,8 @@ static Arrangement all_dense(int slot) { return DENSE; }
                   {"size", ATTR_INTS}, {"pieces", ATTR_INT, 1}, {"epilogue", ATTR_BOOL}),                    \
             .operands = (its_operands), .infer = infer_convolve, .gradient = convolve_gradient,              \
             .simplify = simplify_convolve, .factor = convolve_factor, .narrow_operands = 2,                  \
-            .library = {.flops = convolve_flops, .arrangement = all_dense}, .reach = convolve_reach,         \
-            .evaluate = evaluate_convolve                                                                    \
+            .library = {LAUNCH_AS_CONVOLUTION, .flops = convolve_flops, .arrangement = all_dense},           \
+            .reach = convolve_reach, .evaluate = evaluate_convolve                                           \
     }
 
 const Op convolve_ops[CONV_ROLES] = {[CONV_IMAGE] = CONVOLUTION("convolve_transposed", "weights, response"),

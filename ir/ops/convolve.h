@@ -32,7 +32,9 @@ typedef struct {
 // By the role of their result.
 extern const Op convolve_ops[CONV_ROLES];
 
-bool is_convolution(const Node *node);
+static inline bool is_convolution(const Node *node) {
+    return node->op->library.launch == LAUNCH_AS_CONVOLUTION;
+}
 static inline bool is_depthwise(const Convolution *c) { return c->inputs == 1 && c->outputs == 1; }
 
 Convolution convolution_of(const Node *node);

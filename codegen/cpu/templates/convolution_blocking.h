@@ -39,9 +39,10 @@ typedef struct {
     long long left, right, sums, end;
 } WinogradScratch;
 
-static inline WinogradScratch winograd_scratch(long long depth, long long columns) {
+static inline WinogradScratch winograd_scratch(long long tiles, long long depth, long long columns) {
     const int keeps = keeps_weights(depth, columns);
     WinogradScratch at = {keeps ? SMALL_TILE_BLOCK * units_in(columns, WINOGRAD_PANEL) : LARGE_TILE_BLOCK};
+    at.tiles = smaller(at.tiles, padded(tiles, TILE_ROWS));
     at.right = WINOGRAD_PRODUCTS * point_stride(at.tiles, depth);
     at.sums = at.right + WINOGRAD_PRODUCTS * point_stride(depth, WINOGRAD_PANEL) *
                              (keeps ? units_in(columns, WINOGRAD_PANEL) : 1);

@@ -20,12 +20,14 @@ INLINE i64 length(Range range) { return range.end - range.first; }
 
 static Tiled image_of(const ConvolutionShape *s, void *const *args) {
     const i64 height = s->axes[OUTER].positions;
-    return (Tiled){args[CONV_IMAGE], height, s->axes[INNER].positions, s->inputs, .lines = {0, s->batch * height}};
+    return (Tiled){args[CONV_IMAGE], height, s->axes[INNER].positions, s->inputs,
+                   .lines = {0, s->batch * height}};
 }
 
 static Tiled response_of(const ConvolutionShape *s, void *const *args) {
     const i64 height = s->axes[OUTER].windows;
-    return (Tiled){args[CONV_RESPONSE], height, s->axes[INNER].windows, s->outputs, .lines = {0, s->batch * height}};
+    return (Tiled){args[CONV_RESPONSE], height, s->axes[INNER].windows, s->outputs,
+                   .lines = {0, s->batch * height}};
 }
 
 // Tiles cover `covered`, and each has a larger patch of `padded`.
@@ -38,11 +40,13 @@ static void lay_tiles(Tiled *covered, Tiled *padded, i64 top_padding, i64 left_p
 
 INLINE Patch patch_of(const Tiled *t, i64 tile, i64 channel) {
     const i64 first_line = tile / t->across / t->down * t->height;
-    const i64 line = first_line + tile / t->across % t->down * SIDE + t->top, left = tile % t->across * SIDE + t->left;
-    return (Patch){t->data + (line * t->width + left) * t->channels + channel,
-                   {t->width * t->channels, t->channels},
-                   {larger(first_line, t->lines.first) - line, smaller(first_line + t->height, t->lines.end) - line},
-                   {-left, t->width - left}};
+    const i64 line = first_line + tile / t->across % t->down * SIDE + t->top,
+              left = tile % t->across * SIDE + t->left;
+    return (Patch){
+        t->data + (line * t->width + left) * t->channels + channel,
+        {t->width * t->channels, t->channels},
+        {larger(first_line, t->lines.first) - line, smaller(first_line + t->height, t->lines.end) - line},
+        {-left, t->width - left}};
 }
 
 INLINE int is_whole(Patch p, i64 side) {
@@ -79,7 +83,8 @@ static void collect_tiles(Points from, const Tiled *t, Range tiles, Range channe
     for (i64 tile = tiles.first; tile < tiles.end; tile++, from.first += from.row) {
         Patch to = patch_of(t, tile, channels.first);
         for (i64 c = 0; c < length(channels); c += LANES, to.first += LANES)
-            TRANSFORM_PATCH(points_to_response, square_at(from.first + c, POINTS, from.point), POINTS, to, SIDE);
+            TRANSFORM_PATCH(points_to_response, square_at(from.first + c, POINTS, from.point), POINTS, to,
+                            SIDE);
     }
 }
 
@@ -93,9 +98,11 @@ static void spread_weights(const ConvolutionShape *s, float *weights, Range colu
     for (i64 row = 0; row < (reverses ? s->outputs : inputs); row++, to.first += to.row) {
         for (i64 tap = 0; !reverses && row % LANES == 0 && tap < (i64)TAPS * TAPS; tap++)
             pack(staged + tap * STAGED, PANEL,
-                 transposed(float_rows(weights + columns.first * output_stride + tap * inputs + row, output_stride)),
+                 transposed(
+                     float_rows(weights + columns.first * output_stride + tap * inputs + row, output_stride)),
                  LANES, length(columns));
-        float *first = reverses ? weights + (row + 1) * output_stride - inputs + columns.first : staged + row % LANES * PANEL;
+        float *first = reverses ? weights + (row + 1) * output_stride - inputs + columns.first
+                                : staged + row % LANES * PANEL;
         for (i64 c = 0; c < length(columns); c += LANES)
             TRANSFORM_PATCH(weights_to_points, square_at(first + c, TAPS, reverses ? -inputs : STAGED), TAPS,
                             square_at(to.first + c, POINTS, to.point), POINTS);
@@ -119,17 +126,17 @@ static void multiply_points(Product p, Points left, Points right, Points sums, i
 // Threads share the panels only if there are too few tiles to pay for transforming all the weights.
 static i64 parts_across(i64 tiles, i64 panels, i64 block, int parts) {
     i64 across = 1;
-    while (2 * tiles < block * (parts / across) && across < smaller(parts, panels)) {
+    while (2 * tiles <= block * (parts / across) && across < smaller(parts, panels)) {
         do across++;
         while (parts % across);
     }
     return across;
 }
 
-static void convolve_tiles(const ConvolutionShape *s, const Tiled *from, float *weights, const Tiled *to, int part,
-                           int parts, float *scratch) {
+static void convolve_tiles(const ConvolutionShape *s, const Tiled *from, float *weights, const Tiled *to,
+                           int part, int parts, float *scratch) {
     const i64 depth = from->channels, all_tiles = s->batch * to->down * to->across;
-    const WinogradScratch at = winograd_scratch(depth, to->channels);
+    const WinogradScratch at = winograd_scratch(all_tiles, depth, to->channels);
     const int keeps = keeps_weights(depth, to->channels);
     const i64 across = parts_across(all_tiles, units_in(to->channels, PANEL), at.tiles, parts);
     const Range own = share(all_tiles, 1, part / across, parts / across);
@@ -145,8 +152,8 @@ static void convolve_tiles(const ConvolutionShape *s, const Tiled *from, float *
         for (i64 column = own_columns.first; column < own_columns.end; column += PANEL) {
             const Range columns = {column, smaller(column + PANEL, own_columns.end)};
             if (!keeps || first == own.first) spread_weights(s, weights, columns, right);
-            multiply_points((Product){.a_row = depth, .a_step = 1, .depth = depth}, left, right, sums, length(tiles),
-                            length(columns));
+            multiply_points((Product){.a_row = depth, .a_step = 1, .depth = depth}, left, right, sums,
+                            length(tiles), length(columns));
             collect_tiles(sums, to, tiles, columns);
             if (keeps) right.first += PRODUCTS * right.point;
         }
@@ -154,7 +161,8 @@ static void convolve_tiles(const ConvolutionShape *s, const Tiled *from, float *
 }
 
 // Into [outputs, inputs, taps].
-static void collect_weights(const ConvolutionShape *s, Points sums, Range outputs, Range inputs, float *weights) {
+static void collect_weights(const ConvolutionShape *s, Points sums, Range outputs, Range inputs,
+                            float *weights) {
     float taps[TAPS * TAPS * LANES] ALIGNED;
     for (i64 output = outputs.first; output < outputs.end; output++, sums.first += sums.row)
         for (i64 c = 0; c < length(inputs); c += LANES) {
@@ -171,7 +179,8 @@ static i64 first_tile_on(const Tiled *t, i64 line) {
     return (line / t->height * t->down + line % t->height / SIDE) * t->across;
 }
 
-static Points sum_tiles(const Tiled *image, const Tiled *response, Range outputs, Range inputs, float *scratch) {
+static Points sum_tiles(const Tiled *image, const Tiled *response, Range outputs, Range inputs,
+                        float *scratch) {
     const WinogradScratch at = winograd_weights_scratch();
     const Points left = {scratch + at.left, PANEL, point_stride(at.tiles, PANEL)};
     const Points right = {scratch + at.right, PANEL, left.point};
@@ -181,7 +190,8 @@ static Points sum_tiles(const Tiled *image, const Tiled *response, Range outputs
     const i64 block = units_in(length(own), units_in(length(own), at.tiles));
     for (i64 first = own.first; first < own.end; first += block) {
         const Range tiles = {first, smaller(first + block, own.end)};
-        const Product p = {.a_row = 1, .a_step = PANEL, .depth = length(tiles), .accumulate = first > own.first};
+        const Product p = {
+            .a_row = 1, .a_step = PANEL, .depth = length(tiles), .accumulate = first > own.first};
         spread_response(response, tiles, outputs, left);
         spread_image(image, tiles, inputs, right);
         multiply_points(p, left, right, sums, length(outputs), length(inputs));
@@ -189,8 +199,8 @@ static Points sum_tiles(const Tiled *image, const Tiled *response, Range outputs
     return sums;
 }
 
-static void sum_for_weights(const ConvolutionShape *s, const Tiled *image, Tiled response, float *weights, int part,
-                            int parts, float *scratch) {
+static void sum_for_weights(const ConvolutionShape *s, const Tiled *image, Tiled response, float *weights,
+                            int part, int parts, float *scratch) {
     const i64 down = units_in(s->outputs, PANEL), across = units_in(s->inputs, PANEL);
     const Range own = share(s->pieces * down * across, 1, part, parts);
     for (i64 i = own.first; i < own.end; i++) {
