@@ -43,7 +43,7 @@ static Tensor declare_input(Keras *k, const char *name, const Json *where, const
         refuse(k, where, "the model's input needs a shape; begin it with keras.Input");
     for (; sizes && x.shape.rank < sizes->count && !k->error->status; x.shape.rank++)
         if (!json_count(&sizes->items[x.shape.rank], &x.shape.dims[x.shape.rank]))
-            x.shape.dims[x.shape.rank] = BATCH_AXIS - ++k->lengths;
+            x.shape.dims[x.shape.rank] = new_length(k, "T");
     add_input(k, name, x.shape, input_dtype(type));
     map_put(&k->arena, &k->declared, name, k);
     VEC_PUSH(&k->arena, k->input_names, name);
@@ -164,7 +164,8 @@ static Tensors call_layer(Keras *k, const Frame *frame, Layer layer) {
                        .depth = frame->depth + 1};
         return call_model(k, inner, layer.entry, layer.in);
     }
-    VEC_PUSH(&k->arena, out, apply_layer(k, &layer));
+    out = apply_layer(k, &layer);
+    penalise_activity(k, &layer, out);
     return out;
 }
 
@@ -293,8 +294,9 @@ static void begin_model(Keras *k, const char *name) {
 
 static void add_dims(Keras *k) {
     json_add_integer(k->dims, "B", DEFAULT_BATCH);
-    if (k->lengths) json_add_integer(k->dims, "T", DEFAULT_LENGTH);
-    for (int i = 2; i <= k->lengths; i++) json_add_string(k->dims, arena_format(&k->arena, "T%d", i), "T");
+    if (k->lengths.count) json_add_integer(k->dims, "T", DEFAULT_LENGTH);
+    for (int i = 1; i < k->lengths.count; i++)
+        json_add_string(k->dims, size_text(k, BATCH_AXIS - 1 - i), k->lengths.items[i]);
 }
 
 // The names that scripts will use do not depend on the layers'.
@@ -317,7 +319,7 @@ static void read_live_facts(Keras *k, const Json *live) {
 
 bool import_keras(const Json *file, Text *model, Sink warnings, Error *error) {
     Keras k = {.error = error, .warnings = warnings};
-    for (const char *const *ours = WORDS("output", "targets", "loss"); *ours; ours++)
+    for (const char *const *ours = WORDS("output", "targets", "sample_weight", "loss"); *ours; ours++)
         map_put(&k.arena, &k.declared, *ours, &k);
     read_live_facts(&k, json_get(file, "tpcc_live"));
     survey_model(&k, file);
@@ -325,6 +327,7 @@ bool import_keras(const Json *file, Text *model, Sink warnings, Error *error) {
     Tensors outputs = error->status ? (Tensors){0} : call_model(&k, (Frame){""}, file, (Tensors){0});
     add_dims(&k);
     add_outputs(&k, outputs);
+    add_updates(&k);
     if (!error->status) add_training(&k, json_get(file, "compile_config"), outputs);
     if (!error->status) json_print_indented(model, k.model, 2);
     json_free(k.model);

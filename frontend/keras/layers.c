@@ -12,7 +12,8 @@ bool is_last_axis(const Json *axis, int rank) {
 }
 
 const Tensor *layer_operand(const Layer *layer, const char *argument) {
-    return layer->operands[word_index(layer->kind->arguments, argument)].items;
+    int place = word_index(layer->kind->arguments, argument);
+    return place < 0 ? NULL : layer->operands[place].items;
 }
 
 double dropout_rate(Keras *k, const Layer *layer, const char *key) {
@@ -25,14 +26,33 @@ double dropout_rate(Keras *k, const Layer *layer, const char *key) {
     return rate;
 }
 
+Tensor drop_whole_channels(Keras *k, const Layer *layer, Tensor x, const char *key) {
+    double rate = dropout_rate(k, layer, key);
+    if (rate == 0) return x;
+    Shape draws = x.shape;
+    for (int axis = 1; axis < draws.rank - 1; axis++) draws.dims[axis] = 1;
+    Tensor y = {new_value(k, layer, ".kept"), x.shape};
+    JsonTree *ones = add_node(k, y.value, "full", (Values){0});
+    add_shape(k, ones, draws);
+    json_add_integer(ones, "value", 1);
+    json_add_double(add_node(k, y.value, "dropout", IN(y.value)), "p", rate);
+    add_node(k, y.value, "mul", IN(x.value, y.value));
+    return y;
+}
+
+Tensor biased_and_activated(Keras *k, const Layer *layer, Tensor y) {
+    if (flag_option(k, layer->config, "use_bias", true))
+        add_node(k, y.value, "add",
+                 IN(y.value, add_weight(k, layer, "bias", "bias", SHAPE(shape_last(y.shape)), 1)));
+    return apply_activation(k, layer, y);
+}
+
 static Tensor dense(Keras *k, const Layer *layer, Tensor x) {
     int64_t units = size_option(k, layer, "units", 0);
     Value kernel = add_weight(k, layer, "kernel", "kernel", SHAPE(shape_last(x.shape), units), 1);
     Tensor y = new_result(k, layer, shape_with(x.shape, x.shape.rank - 1, units));
     add_node(k, y.value, "matmul", IN(x.value, kernel));
-    if (flag_option(k, layer->config, "use_bias", true))
-        add_node(k, y.value, "add", IN(y.value, add_weight(k, layer, "bias", "bias", SHAPE(units), 1)));
-    return apply_activation(k, layer, y);
+    return biased_and_activated(k, layer, y);
 }
 
 // Keras's inputs are floats unless they say otherwise.
@@ -43,21 +63,6 @@ static Tensor embedding(Keras *k, const Layer *layer, Tensor x) {
     Value ids = add_cast(k, layer, ".ids", x.value, "i32");
     Tensor y = new_result(k, layer, shape_insert(x.shape, x.shape.rank, width));
     add_node(k, y.value, "embedding", IN(ids, table));
-    return y;
-}
-
-static Tensor layer_normalization(Keras *k, const Layer *layer, Tensor x) {
-    if (!is_last_axis(json_get(layer->config, "axis"), x.shape.rank))
-        refuse(k, layer->entry, "LayerNormalization must be over the last axis");
-    Shape width = SHAPE(shape_last(x.shape));
-    Values operands = flag_option(k, layer->config, "scale", true)
-                          ? IN(x.value, add_weight(k, layer, "gamma", "gamma", width, 1))
-                          : IN(x.value);
-    Tensor y = new_result(k, layer, x.shape);
-    double epsilon = number_option(k, layer->config, "epsilon", 1e-3);
-    json_add_double(add_node(k, y.value, "layer_norm", operands), "eps", epsilon);
-    if (flag_option(k, layer->config, "center", true))
-        add_node(k, y.value, "add", IN(y.value, add_weight(k, layer, "beta", "beta", width, 1)));
     return y;
 }
 
@@ -135,37 +140,65 @@ static Tensor reshape(Keras *k, const Layer *layer, Tensor x) {
     return reshaped(k, layer, x, shape, open);
 }
 
-static Tensor pool(Keras *k, const Layer *layer, Tensor x, const char *op) {
-    if (x.shape.rank != 3)
-        refuse(k, layer->entry, "the layer '%s' takes [batch, positions, width]", layer->path);
-    if (k->error->status) return x;
-    bool keeps = flag_option(k, layer->config, "keepdims", false);
-    Tensor y = new_result(k, layer, keeps ? shape_with(x.shape, 1, 1) : shape_remove(x.shape, 1));
-    json_add_bool(add_along(k, y.value, op, IN(x.value), 1), "keepdim", keeps);
+static Tensor permute(Keras *k, const Layer *layer, Tensor x) {
+    const Json *given = option(k, layer->config, "dims", JSON_ARRAY);
+    Tensor y = new_result(k, layer, x.shape);
+    JsonTree *dims = json_add_list(add_node(k, y.value, "permute", IN(x.value)), "dims");
+    json_add_integer(dims, NULL, 0);
+    for (int axis = 1; axis < x.shape.rank; axis++) {
+        int64_t from;
+        if (!given || given->count != x.shape.rank - 1 || !json_count(&given->items[axis - 1], &from) ||
+            from >= x.shape.rank) {
+            refuse(k, layer->entry, "the 'dims' of '%s' must list its input's axes", layer->path);
+            break;
+        }
+        json_add_integer(dims, NULL, from);
+        y.shape.dims[axis] = x.shape.dims[from];
+    }
     return y;
 }
 
-static Tensor max_pool(Keras *k, const Layer *layer, Tensor x) { return pool(k, layer, x, "amax"); }
+static Tensor repeat_vector(Keras *k, const Layer *layer, Tensor x) {
+    Tensor y = new_result(k, layer, shape_insert(x.shape, 1, size_option(k, layer, "n", 0)));
+    add_along(k, y.value, "unsqueeze", IN(x.value), 1);
+    add_shape(k, add_node(k, y.value, "expand", IN(y.value)), y.shape);
+    return y;
+}
 
-static Tensor average_pool(Keras *k, const Layer *layer, Tensor x) {
-    const Tensor *mask = layer_operand(layer, "mask");
-    if (!mask) return pool(k, layer, x, "mean");
-    if (mask->shape.rank != 2)
-        refuse(k, layer->entry, "the mask of '%s' must be [batch, positions]", layer->path);
-    Value kept = add_cast(k, layer, ".mask", mask->value, "bool");
-    add_along(k, kept, "unsqueeze", IN(kept), 2);
-    Tensor masked = {new_value(k, layer, ".masked"), x.shape};
-    add_node(k, masked.value, "where", IN(kept, x.value, literal(0)));
-    Tensor y = pool(k, layer, masked, "sum");
-    Tensor ones = {add_cast(k, layer, ".ones", kept, "f32"), shape_with(x.shape, 2, 1)};
-    add_node(k, y.value, "div", IN(y.value, pool(k, layer, ones, "sum").value));
+static Tensor rescaling(Keras *k, const Layer *layer, Tensor x) {
+    Tensor y = new_result(k, layer, x.shape);
+    add_conversion(k, y.value, x.value, "f32");
+    add_node(k, y.value, "mul", IN(y.value, literal(number_option(k, layer->config, "scale", 1))));
+    add_node(k, y.value, "add", IN(y.value, literal(number_option(k, layer->config, "offset", 0))));
     return y;
 }
 
 #define INPUTS WORDS("inputs", "training")
 #define NONE ((const char *const[]){NULL})
-#define PENALTIES(weight) weight "_regularizer", weight "_constraint"
+#define WEIGHT(kind) kind "_initializer", kind "_regularizer"
 #define ADAPTATIONS "lora_rank", "lora_alpha", "quantization_config"
+
+#define BIASED "activation", "use_bias", WEIGHT("bias")
+#define WINDOWS "kernel_size", "strides", "padding", "data_format", "dilation_rate", BIASED
+#define KERNEL_CONSTRAINTS "kernel_constraint", "bias_constraint"
+#define NORM "axis", "epsilon", "center", "scale", WEIGHT("beta"), WEIGHT("gamma")
+#define NORM_CONSTRAINTS "beta_constraint", "gamma_constraint"
+#define POOLING apply_pooling, WORDS("pool_size", "strides", "padding", "data_format"), INPUTS, NONE
+#define GLOBAL_POOLING(arguments) apply_global_pooling, WORDS("data_format", "keepdims"), arguments, NONE
+#define SEQUENCES WORDS("sequences", "initial_state", "mask", "training")
+// Unrolling changes no result, and without a mask nor does zero_output_for_mask.
+#define RECURRENT(...)                                                                                       \
+    NULL,                                                                                                    \
+        WORDS("units", "return_sequences", "return_state", "go_backwards", "unroll", "zero_output_for_mask", \
+              "dropout", "seed", BIASED, WEIGHT("kernel"), __VA_ARGS__),                                     \
+        SEQUENCES,                                                                                           \
+        WORDS("mask", "stateful", "recurrent_dropout", "recurrent_constraint", KERNEL_CONSTRAINTS),          \
+        .apply_several = apply_recurrent
+// clang-format off
+#define IN_1D_AND_2D(name, ...) {name "1D", __VA_ARGS__}, {name "2D", __VA_ARGS__}
+#define UP_TO_3D(name, ending, ...) \
+    {name "1D" ending, __VA_ARGS__}, {name "2D" ending, __VA_ARGS__}, {name "3D" ending, __VA_ARGS__}
+// clang-format on
 
 // A seed is accepted and not used: tpcc draws from --seed.
 const LayerKind layer_kinds[] = {
@@ -174,19 +207,40 @@ const LayerKind layer_kinds[] = {
     {"Functional", NULL, WORDS("layers", "input_layers", "output_layers"),
      WORDS("inputs", "training", "mask"), WORDS("mask")},
     {"InputLayer", NULL, WORDS("batch_shape", "sparse", "optional"), INPUTS, WORDS("ragged")},
-    {"Dense", dense, WORDS("units", "activation", "use_bias", "kernel_initializer", "bias_initializer"),
-     INPUTS, WORDS(PENALTIES("kernel"), PENALTIES("bias"), ADAPTATIONS)},
-    {"Embedding", embedding, WORDS("input_dim", "output_dim", "embeddings_initializer"), INPUTS,
-     WORDS("mask_zero", PENALTIES("embeddings"), ADAPTATIONS)},
-    {"LayerNormalization", layer_normalization,
-     WORDS("axis", "epsilon", "center", "scale", "beta_initializer", "gamma_initializer"), INPUTS,
-     WORDS("rms_scaling", PENALTIES("beta"), PENALTIES("gamma"))},
+    {"Dense", dense, WORDS("units", WEIGHT("kernel"), BIASED), INPUTS,
+     WORDS(KERNEL_CONSTRAINTS, ADAPTATIONS)},
+    {"Embedding", embedding, WORDS("input_dim", "output_dim", WEIGHT("embeddings")), INPUTS,
+     WORDS("mask_zero", "embeddings_constraint", ADAPTATIONS)},
+    UP_TO_3D("Conv", "", apply_convolution, WORDS("filters", "groups", WEIGHT("kernel"), WINDOWS), INPUTS,
+             WORDS(KERNEL_CONSTRAINTS, ADAPTATIONS)),
+    UP_TO_3D("Conv", "Transpose", apply_transposed,
+             WORDS("filters", "output_padding", WEIGHT("kernel"), WINDOWS), INPUTS,
+             WORDS(KERNEL_CONSTRAINTS)),
+    IN_1D_AND_2D("DepthwiseConv", apply_depthwise, WORDS("depth_multiplier", WEIGHT("depthwise"), WINDOWS),
+                 INPUTS, WORDS("depthwise_constraint", "bias_constraint")),
+    IN_1D_AND_2D("SeparableConv", apply_separable,
+                 WORDS("filters", "depth_multiplier", WEIGHT("depthwise"), WEIGHT("pointwise"), WINDOWS),
+                 INPUTS, WORDS("depthwise_constraint", "pointwise_constraint", "bias_constraint")),
+    {"SimpleRNN", RECURRENT(WEIGHT("recurrent"))},
+    {"GRU", RECURRENT(WEIGHT("recurrent"), "recurrent_activation", "reset_after")},
+    {"LSTM", RECURRENT(WEIGHT("recurrent"), "recurrent_activation", "unit_forget_bias")},
+    {"Bidirectional", NULL, WORDS("merge_mode", "layer", "backward_layer"), SEQUENCES, WORDS("mask"),
+     .apply_several = apply_bidirectional},
+    {"LayerNormalization", apply_layer_norm, WORDS(NORM), INPUTS, WORDS("rms_scaling", NORM_CONSTRAINTS)},
+    {"GroupNormalization", apply_group_norm, WORDS("groups", NORM), WORDS("inputs", "mask"),
+     WORDS("mask", NORM_CONSTRAINTS)},
+    // The statistics are always the whole batch's, as they are in Keras with `synchronized`.
+    {"BatchNormalization", apply_batch_norm,
+     WORDS("momentum", "moving_mean_initializer", "moving_variance_initializer", "synchronized",
+           "renorm_momentum", NORM),
+     WORDS("inputs", "training", "mask"), WORDS("mask", "renorm", "renorm_clipping", NORM_CONSTRAINTS)},
     {"MultiHeadAttention", apply_attention,
      WORDS("num_heads", "key_dim", "value_dim", "dropout", "use_bias", "output_shape", "attention_axes",
-           "kernel_initializer", "bias_initializer", "seed"),
+           WEIGHT("kernel"), WEIGHT("bias"), "seed"),
      WORDS("query", "value", "key", "query_mask", "value_mask", "key_mask", "attention_mask",
            "return_attention_scores", "training", "use_causal_mask"),
-     WORDS("use_gate", "sliding_window", "return_attention_scores", PENALTIES("kernel"), PENALTIES("bias"))},
+     WORDS("use_gate", "sliding_window", "return_attention_scores", "activity_regularizer",
+           KERNEL_CONSTRAINTS)},
     {"Add", add, NONE, INPUTS, NONE},
     {"Subtract", subtract, NONE, INPUTS, NONE},
     {"Multiply", multiply, NONE, INPUTS, NONE},
@@ -201,8 +255,19 @@ const LayerKind layer_kinds[] = {
     {"ELU", apply_elu, WORDS("alpha"), INPUTS, NONE, .is_activation = true},
     // Keras would hand this mask on to later layers and to the loss.
     {"Softmax", apply_softmax, WORDS("axis"), WORDS("inputs", "mask"), WORDS("mask"), .is_activation = true},
-    {"GlobalAveragePooling1D", average_pool, WORDS("data_format", "keepdims"), WORDS("inputs", "mask"), NONE},
-    {"GlobalMaxPooling1D", max_pool, WORDS("data_format", "keepdims"), INPUTS, NONE},
+    UP_TO_3D("MaxPooling", "", POOLING),
+    UP_TO_3D("AveragePooling", "", POOLING),
+    UP_TO_3D("GlobalMaxPooling", "", GLOBAL_POOLING(INPUTS)),
+    {"GlobalAveragePooling1D", GLOBAL_POOLING(WORDS("inputs", "mask"))},
+    {"GlobalAveragePooling2D", GLOBAL_POOLING(INPUTS)},
+    {"GlobalAveragePooling3D", GLOBAL_POOLING(INPUTS)},
+    UP_TO_3D("ZeroPadding", "", apply_zero_padding, WORDS("padding", "data_format"), INPUTS, NONE),
+    UP_TO_3D("Cropping", "", apply_cropping, WORDS("cropping", "data_format"), INPUTS, NONE),
+    UP_TO_3D("UpSampling", "", apply_upsampling, WORDS("size", "interpolation", "data_format"), INPUTS, NONE),
+    UP_TO_3D("SpatialDropout", "", apply_spatial_dropout, WORDS("rate", "seed", "data_format"), INPUTS, NONE),
+    {"Rescaling", rescaling, WORDS("scale", "offset"), INPUTS, NONE},
+    {"Permute", permute, WORDS("dims"), INPUTS, NONE},
+    {"RepeatVector", repeat_vector, WORDS("n"), INPUTS, NONE},
     {0},
 };
 
@@ -225,11 +290,15 @@ const LayerKind *find_kind(const Json *entry) {
     return op ? op : find_among(layer_kinds, entry);
 }
 
-Tensor apply_layer(Keras *k, const Layer *layer) {
+Tensors apply_layer(Keras *k, const Layer *layer) {
     Tensor x = layer->in.items[0];
     bool is_binary_op = word_index(layer->kind->arguments, "x2") >= 0;
     bool may_be_number = is_binary_op && layer->in.count > 1 && layer->in.items[1].shape.rank;
     if (x.shape.rank >= MAX_USER_RANK || (!x.shape.rank && !may_be_number))
         refuse(k, layer->entry, "the input of '%s' has too many axes, or none", layer->path);
-    return k->error->status ? x : layer->kind->apply(k, layer, x);
+    Tensors out = {0};
+    if (k->error->status) return out;
+    if (layer->kind->apply_several) return layer->kind->apply_several(k, layer, x);
+    VEC_PUSH(&k->arena, out, layer->kind->apply(k, layer, x));
+    return out;
 }

@@ -5,7 +5,7 @@
 
 #define FORMAT(...) arena_format(&k->arena, __VA_ARGS__)
 
-enum { ROOM_FOR_NAMES = 2500 }; // of an Error's message
+enum { ROOM_FOR_NAMES = 2000 }; // of an Error's message
 
 // The layers that are refused for one cause.
 typedef struct {
@@ -35,12 +35,23 @@ static void object(Survey *s, const Layer *layer, const char *cause) {
     if (!repeats) VEC_PUSH(&s->k->arena, *layers, layer->path);
 }
 
+// Any layer may penalise its own results.
+static bool takes_setting(const LayerKind *kind, const char *key) {
+    bool computes = kind->apply || kind->apply_several;
+    return word_index(kind->settings, key) >= 0 ||
+           (computes && !strcmp(key, "activity_regularizer") && word_index(kind->lacking, key) < 0);
+}
+
 static void survey_keys(Survey *s, const Layer *layer) {
     Keras *k = s->k;
     for (int i = 0; layer->config && layer->config->kind == JSON_OBJECT && i < layer->config->count; i++) {
         const Json *value = &layer->config->items[i];
         if (word_index(WORDS("name", "trainable", "dtype"), value->key) >= 0) continue;
-        if (word_index(layer->kind->settings, value->key) >= 0) continue;
+        if (takes_setting(layer->kind, value->key)) {
+            if (ends_with(value->key, "_regularizer") && is_set(value) && !has_regularizer(value))
+                object(s, layer, FORMAT("has a '%s' that is not Keras's own L1, L2 or L1L2", value->key));
+            continue;
+        }
         if (is_set(value))
             object(s, layer, FORMAT("sets '%s'", value->key));
         else if (word_index(layer->kind->lacking, value->key) < 0 &&
@@ -138,11 +149,23 @@ static void survey_activation(Survey *s, const Layer *layer) {
         survey_layer(s, given, layer->path, "");
 }
 
+static void survey_cell(Survey *s, const Layer *layer) {
+    Keras *k = s->k;
+    const Json *gating = json_get(layer->config, "recurrent_activation");
+    const char *activation = plain_name(k, json_get(layer->config, "activation"));
+    if (word_index(WORDS("tanh", "relu"), activation) < 0)
+        object(s, layer,
+               FORMAT("has the activation '%s', where a recurrent layer needs tanh or relu", activation));
+    if (gating && (!is_keras_own(gating) || strcmp(plain_name(k, gating), "sigmoid") != 0))
+        object(s, layer, "has another 'recurrent_activation' than sigmoid");
+    if (!flag_option(k, layer->config, "reset_after", true)) object(s, layer, "turns 'reset_after' off");
+}
+
 // The JSON holds a copy of a layer for each model that has it, and does not say that they are one.
 static void warn_if_shared(Survey *s, const Layer *layer, const char *name) {
-    bool has_weights = json_get(layer->config, "kernel_initializer") ||
-                       json_get(layer->config, "gamma_initializer") ||
-                       json_get(layer->config, "embeddings_initializer");
+    bool has_weights =
+        json_get(layer->config, "kernel_initializer") || json_get(layer->config, "gamma_initializer") ||
+        json_get(layer->config, "depthwise_initializer") || json_get(layer->config, "embeddings_initializer");
     if (!has_weights || s->k->live_weights) return;
     const char *other = map_get(&s->paths_by_name, name);
     if (other)
@@ -168,6 +191,7 @@ static void survey_layer(Survey *s, const Json *entry, const char *path, const c
         survey_dtype(s, &layer);
         survey_axes(s, &layer);
         survey_activation(s, &layer);
+        if (layer.kind->apply_several == apply_recurrent) survey_cell(s, &layer);
         warn_if_shared(s, &layer, name_or_blank(entry));
         const Json *calls = option(k, entry, "inbound_nodes", JSON_ARRAY);
         for (int i = 0; calls && i < calls->count; i++) survey_call(s, &layer, &calls->items[i]);
@@ -181,6 +205,11 @@ static void survey_layer(Survey *s, const Json *entry, const char *path, const c
     s->is_of_early_keras |= json_get(layer.config, "build_input_shape") ||
                             (is_of_class(entry, "InputLayer") && !json_get(layer.config, "optional"));
 
+    for (const char *const *key = WORDS("layer", "backward_layer"); layer.kind && *key; key++) {
+        const Json *wrapped = json_get(layer.config, *key);
+        if (is_set(wrapped))
+            survey_layer(s, wrapped, FORMAT("%.200s%.200s", prefix, name_or_blank(wrapped)), "");
+    }
     const Json *layers = json_get(layer.config, "layers");
     for (int i = 0; layers && i < layers->count; i++) {
         const char *inner = FORMAT("%.200s%.200s", prefix, name_or_blank(&layers->items[i]));

@@ -8,10 +8,6 @@
 #define TRUTH named("loss.truth")
 #define TERM named("loss.term")
 
-#define LACKING_SETTINGS                                                                                     \
-    "amsgrad", "nesterov", "use_ema", "clipnorm", "clipvalue", "gradient_accumulation_steps",                \
-        "loss_scale_factor"
-
 typedef enum {
     SPARSE,
     CATEGORICAL,
@@ -64,11 +60,19 @@ static int find_measure(Keras *k, const Json *json) {
     return index < 0 ? SQUARED : index / 2;
 }
 
-static void binary_cross_entropy(Keras *k, Value out, Value logits) {
+// A loss is a mean over the last axis, and then perhaps over the rest. A position counts as an example.
+typedef enum { OF_THE_BATCH, FOR_EACH_EXAMPLE } Extent;
+
+static void add_mean(Keras *k, Value out, Value x, Extent extent) {
+    JsonTree *node = add_node(k, out, "mean", IN(x));
+    if (extent == FOR_EACH_EXAMPLE) json_add_integer(node, "dim", -1);
+}
+
+static void binary_cross_entropy(Keras *k, Value out, Value logits, Extent extent) {
     add_node(k, TERM, "softplus", IN(logits));
     add_node(k, out, "mul", IN(logits, TRUTH));
     add_node(k, out, "sub", IN(TERM, out));
-    add_node(k, out, "mean", IN(out));
+    add_mean(k, out, out, extent);
 }
 
 // Taken from before the softmax or sigmoid, as Keras does under TensorFlow. It has no name if there is none.
@@ -88,7 +92,8 @@ static Value log_odds(Keras *k, Tensor y) {
 
 // Of scores that are no softmax. Keras scales them to a sum of 1 and then clips them, so they may no longer
 // have the sum that tpcc's cross_entropy would give them.
-static void cross_entropy_of_scores(Keras *k, Value out, Tensor y, bool sparse, double smoothing) {
+static void cross_entropy_of_scores(Keras *k, Value out, Tensor y, bool sparse, double smoothing,
+                                    Extent extent) {
     Value logs = named("log probabilities");
     json_add_bool(add_along(k, logs, "sum", IN(y.value), -1), "keepdim", true);
     add_node(k, logs, "div", IN(y.value, logs));
@@ -99,14 +104,33 @@ static void cross_entropy_of_scores(Keras *k, Value out, Tensor y, bool sparse, 
         add_along(k, out, "gather", IN(logs, TERM), -1);
     } else {
         add_node(k, out, "mul", IN(logs, TRUTH));
-        add_along(k, out, "sum", IN(out), -1);
+        json_add_bool(add_along(k, out, "sum", IN(out), -1), "keepdim", true);
     }
-    add_node(k, out, "mean", IN(out));
+    add_mean(k, out, out, extent);
     add_node(k, out, "mul", IN(out, literal(smoothing - 1)));
     if (smoothing == 0) return;
-    add_node(k, TERM, "mean", IN(logs));
+    add_mean(k, TERM, logs, extent);
     add_node(k, TERM, "mul", IN(TERM, literal(smoothing)));
     add_node(k, out, "sub", IN(out, TERM));
+}
+
+static void add_losses(Keras *k, Value out, Measure kind, Tensor y, const Json *config, Extent extent) {
+    Value logits = logits_of(k, y, config, kind == BINARY);
+    double smoothing = number_option(k, config, "label_smoothing", 0);
+    if (kind == BINARY) {
+        binary_cross_entropy(k, out, logits.name ? logits : log_odds(k, y), extent);
+    } else if (kind >= SQUARED) {
+        JsonTree *node = add_node(k, out, kind == SQUARED ? "mse_loss" : "l1_loss", IN(y.value, TRUTH));
+        if (extent == OF_THE_BATCH) return;
+        json_add_string(node, "reduction", "none");
+        add_mean(k, out, out, extent);
+    } else if (logits.name) {
+        JsonTree *node = add_node(k, out, "cross_entropy", IN(logits, TRUTH));
+        json_add_double(node, "label_smoothing", smoothing);
+        if (extent == FOR_EACH_EXAMPLE) json_add_string(node, "reduction", "none");
+    } else {
+        cross_entropy_of_scores(k, out, y, kind == SPARSE, smoothing, extent);
+    }
 }
 
 static void add_accuracy(Keras *k, Value out, Measure kind, Tensor y, const Json *config) {
@@ -144,70 +168,23 @@ static void add_measure(Keras *k, Value out, const Json *json, Tensor y, bool sp
     check_measure_options(k, json, kind);
     if (sparse != (kind == SPARSE || kind == SPARSE_ACCURACY))
         refuse(k, json, "this metric takes other targets than the loss does");
-    Value logits = logits_of(k, y, config, kind == BINARY);
-    double smoothing = number_option(k, config, "label_smoothing", 0);
     if (kind >= ACCURACY)
         add_accuracy(k, out, kind, y, config);
-    else if (kind >= SQUARED)
-        add_node(k, out, kind == SQUARED ? "mse_loss" : "l1_loss", IN(y.value, TRUTH));
-    else if (kind == BINARY)
-        binary_cross_entropy(k, out, logits.name ? logits : log_odds(k, y));
-    else if (logits.name)
-        json_add_double(add_node(k, out, "cross_entropy", IN(logits, TRUTH)), "label_smoothing", smoothing);
     else
-        cross_entropy_of_scores(k, out, y, sparse, smoothing);
+        add_losses(k, out, kind, y, config, OF_THE_BATCH);
 }
 
-static void check_optimizer(Keras *k, const Json *optimizer) {
-    const char *name = plain_name(k, optimizer);
-    const Json *config = json_get(optimizer, "config"), *rate = json_get(config, "learning_rate");
-    if (word_index(WORDS("sgd", "adam", "adamw"), name) < 0)
-        refuse(k, optimizer, "tpcc has SGD, Adam and AdamW, not '%s'; compile the model with one of them",
-               name);
-    if (!is_keras_own(optimizer)) refuse(k, optimizer, "the optimizer '%s' is not Keras's own", name);
-    if (rate && rate->kind == JSON_OBJECT)
-        refuse(k, rate,
-               "tpcc does not import a schedule, and the learning_rate is a %s; compile with a number, and "
-               "use --schedule",
-               json_get_string(rate, "class_name") ? json_get_string(rate, "class_name") : "dict");
-    refuse_options(k, config, WORDS(LACKING_SETTINGS));
-    expect_options(k, config,
-                   WORDS("name", "learning_rate", "weight_decay", "global_clipnorm", "momentum", "beta_1",
-                         "beta_2", "epsilon", "ema_momentum", "ema_overwrite_frequency", LACKING_SETTINGS),
-                   "the optimizer");
-}
-
-// Keras's Adam and SGD decouple any weight decay, and its Adam adds epsilon before correcting the bias.
-static void add_optimizer_settings(Keras *k, const Json *optimizer) {
-    const Json *inner = json_get(json_get(optimizer, "config"), "inner_optimizer");
-    if (inner && is_of_class(optimizer, "LossScaleOptimizer") && is_keras_own(optimizer)) {
-        sink_printf(k->warnings, "the LossScaleOptimizer's own settings are not used: tpcc scales the loss "
-                                 "itself, under --autocast f16");
-        optimizer = inner;
-    }
-    check_optimizer(k, optimizer);
-    const char *name = plain_name(k, optimizer);
-    const Json *config = json_get(optimizer, "config");
-    bool sgd = !strcmp(name, "sgd");
-    double decay = number_option(k, config, "weight_decay", strcmp(name, "adamw") ? 0 : 0.004),
-           momentum = number_option(k, config, "momentum", 0),
-           clip = number_option(k, config, "global_clipnorm", 0);
-    if (decay != 0 && momentum != 0)
-        refuse(k, optimizer, "tpcc does not implement Keras's weight decay with momentum");
-    JsonTree *train = json_add_object(k->model, "train");
-    json_add_string(train, "optimizer", sgd ? "sgd" : decay != 0 ? "adamw" : "adam");
-    json_add_double(train, "lr", number_option(k, config, "learning_rate", sgd ? 0.01 : 0.001));
-    json_add_double(train, "weight_decay", decay);
-    if (sgd) {
-        json_add_double(train, "momentum", momentum);
-    } else {
-        JsonTree *betas = json_add_list(train, "betas");
-        json_add_double(betas, NULL, number_option(k, config, "beta_1", 0.9));
-        json_add_double(betas, NULL, number_option(k, config, "beta_2", 0.999));
-        json_add_double(train, "eps", number_option(k, config, "epsilon", 1e-7));
-        json_add_bool(train, "eps_first", true);
-    }
-    if (clip > 0) json_add_double(train, "clip_norm", clip);
+// Data that has weights sets the dim, and the loss is then made again from each example's own.
+static void add_weighted_loss(Keras *k, const Json *loss, Tensor y) {
+    if (y.shape.rank < 2 || strings_find(&k->input_names, "sample_weight") >= 0) return;
+    json_add_integer(k->dims, "weighted", 0);
+    json_add_string(add_input(k, "sample_weight", shape_remove(y.shape, y.shape.rank - 1), "f32"), "sets",
+                    "weighted");
+    k->condition = "weighted";
+    add_losses(k, LOSS, (Measure)find_measure(k, loss), y, json_get(loss, "config"), FOR_EACH_EXAMPLE);
+    add_node(k, LOSS, "mul", IN(LOSS, named("sample_weight")));
+    add_node(k, LOSS, "mean", IN(LOSS));
+    k->condition = NULL;
 }
 
 static void weigh_loss(Keras *k, const Json *weight) {
@@ -245,7 +222,9 @@ void add_training(Keras *k, const Json *compiled, Tensors outputs) {
               sparse ? "i32" : "f32");
     add_reshape(k, TRUTH, named("targets"), sparse ? shape_remove(y.shape, y.shape.rank - 1) : y.shape);
     add_measure(k, LOSS, loss, y, sparse);
+    add_weighted_loss(k, loss, y);
     weigh_loss(k, only_item(json_get(compiled, "loss_weights")));
+    add_penalties(k, LOSS);
     json_add_string(k->model, "loss", LOSS.name);
     JsonTree *names = json_add_list(k->model, "metrics");
     for (int i = 0; metrics && i < metrics->count; i++) {

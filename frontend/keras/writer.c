@@ -3,13 +3,28 @@
 
 #define FORMAT(...) arena_format(&k->arena, __VA_ARGS__)
 
+int64_t new_length(Keras *k, const char *formula) {
+    VEC_PUSH(&k->arena, k->lengths, formula);
+    return BATCH_AXIS - k->lengths.count;
+}
+
+const char *size_text(Keras *k, int64_t size) {
+    return size == BATCH_AXIS ? "B" : size == BATCH_AXIS - 1 ? "T" : FORMAT("T%" PRId64, BATCH_AXIS - size);
+}
+
+// A size that is out of range becomes 0, which the layers that follow, or else the compiler, refuse.
+int64_t derived_size(Keras *k, int64_t size, Linear rule) {
+    if (size >= 0) return size > INT32_MAX ? 0 : max64(size * rule.times + rule.plus, 0) / rule.over;
+    if (rule.times == rule.over && !rule.plus) return size;
+    return new_length(k, FORMAT("floor((%s*%" PRId64 "%+" PRId64 ")/%" PRId64 ")", size_text(k, size),
+                                rule.times, rule.plus, rule.over));
+}
+
 void add_size(Keras *k, JsonTree *parent, const char *key, int64_t size) {
     if (size >= 0)
         json_add_integer(parent, key, size);
-    else if (size == BATCH_AXIS)
-        json_add_string(parent, key, "B");
     else
-        json_add_string(parent, key, size == BATCH_AXIS - 1 ? "T" : FORMAT("T%" PRId64, BATCH_AXIS - size));
+        json_add_string(parent, key, size_text(k, size));
 }
 
 void add_shape(Keras *k, JsonTree *parent, Shape shape) {
@@ -17,10 +32,11 @@ void add_shape(Keras *k, JsonTree *parent, Shape shape) {
     for (int i = 0; i < shape.rank; i++) add_size(k, sizes, NULL, shape.dims[i]);
 }
 
-void add_input(Keras *k, const char *name, Shape shape, const char *dtype) {
+JsonTree *add_input(Keras *k, const char *name, Shape shape, const char *dtype) {
     JsonTree *input = json_add_object(k->inputs, name);
     add_shape(k, input, shape);
     json_add_string(input, "dtype", dtype);
+    return input;
 }
 
 // A layer that is called again gives a value of another name.
@@ -31,18 +47,29 @@ Value new_value(Keras *k, const Layer *layer, const char *part) {
     return named(name);
 }
 
-JsonTree *add_node(Keras *k, Value out, const char *op, Values operands) {
-    JsonTree *node = json_add_object(k->nodes, NULL);
-    json_add_string(node, "out", out.name);
-    json_add_string(node, "op", op);
-    JsonTree *list = json_add_list(node, "in");
-    for (const Value *operand = operands.items; operand < END_OF(operands); operand++) {
-        if (operand->name)
-            json_add_string(list, NULL, operand->name);
+static void add_values(JsonTree *list, Values values) {
+    for (const Value *value = values.items; value < END_OF(values); value++) {
+        if (value->name)
+            json_add_string(list, NULL, value->name);
         else
-            json_add_double(list, NULL, operand->number);
+            json_add_double(list, NULL, value->number);
     }
+}
+
+JsonTree *add_node_with_results(Keras *k, Values out, const char *op, Values operands) {
+    JsonTree *node = json_add_object(k->nodes, NULL);
+    if (out.count == 1)
+        json_add_string(node, "out", out.items[0].name);
+    else
+        add_values(json_add_list(node, "out"), out);
+    json_add_string(node, "op", op);
+    add_values(json_add_list(node, "in"), operands);
+    if (k->condition) json_add_string(node, "if", k->condition);
     return node;
+}
+
+JsonTree *add_node(Keras *k, Value out, const char *op, Values operands) {
+    return add_node_with_results(k, IN(out), op, operands);
 }
 
 JsonTree *add_along(Keras *k, Value out, const char *op, Values operands, int dim) {

@@ -230,9 +230,9 @@ static void keras_models_import_with_their_defaults(void **state) {
     expect_contains(model, "[64, 128], \"init\": {\"uniform\": 0.17677669}"); // the root of 6 / (64 + 128)
     expect_contains(model, "\"eps\": 1e-07,\n    \"eps_first\": true");
     assert_true(json_figure(shell(0, "tpcc inspect m.json --json"), "parameters") == 18986);
-    expect_contains(shell(2, "sed s/Dense/GRU/ \"$SOURCE/tests/files/keras/classifier.json\" >k.json; tpcc "
+    expect_contains(shell(2, "sed s/Dense/PReLU/ \"$SOURCE/tests/files/keras/classifier.json\" >k.json; tpcc "
                              "import k.json -o m.json"),
-                    "is a GRU");
+                    "is a PReLU");
 }
 
 int main(void) {

@@ -103,11 +103,11 @@ class FromKeras(unittest.TestCase):
             return model
 
         refused = {
-            "LSTM": keras.Sequential([keras.Input((3, 2)), layers.LSTM(2)]),
+            "UnitNormalization": keras.Sequential([keras.Input((3, 2)), layers.UnitNormalization()]),
             "mask_zero": keras.Sequential([keras.Input((3,)), layers.Embedding(5, 2, mask_zero=True)]),
             "needs a shape": keras.Sequential([layers.Dense(2)]),
-            "kernel_regularizer": dense(kernel_regularizer="l2"),
-            "rmsprop": dense("rmsprop"),
+            "kernel_regularizer": dense(kernel_regularizer="orthogonal_regularizer"),
+            "nadam": dense("nadam"),
         }
         for cause, model in refused.items():
             with tempfile.TemporaryDirectory() as folder, self.assertRaisesRegex(tpcc.BadInputError, cause):

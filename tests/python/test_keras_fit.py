@@ -1,5 +1,7 @@
 """Keras's habits in training: callbacks, weights of rows, regularisers, optimizers and schedules."""
 
+import json
+
 import numpy as np
 import tpcc
 from test_keras_meaning import KerasCase, dense, keras, layers
@@ -82,3 +84,53 @@ class Callbacks(TrainingCase):
         for cause, stack in others.items():
             with self.assertRaisesRegex(tpcc.BadInputError, cause):
                 tpcc.to_keras(exported, keras.Sequential([keras.Input((3,)), *stack]))
+
+
+class Losses(TrainingCase):
+    def test_regularisers_of_weights_and_activities(self):
+        penalty = keras.regularizers.L1L2(0.1, 0.2)
+        model = dense(kernel_regularizer=penalty, activity_regularizer="l2", bias_initializer="ones")
+        model.layers[0].bias.regularizer = keras.regularizers.L1(0.05)
+        self.assert_follows(model, X, Y, check=True, validation_data=(Y, X))
+
+    def test_weights_of_rows_and_of_classes(self):
+        weights, classes = RANDOM.random(12), RANDOM.integers(3, size=12)
+        smoothed = keras.losses.CategoricalCrossentropy(label_smoothing=0.1)
+        self.assert_follows(dense(), X, Y, sample_weight=weights, validation_data=(Y, X, weights))
+        model = dense(loss=smoothed, activation="exponential")
+        self.assert_follows(model, X, np.eye(3)[classes], class_weight={0: 3, 2: 0.5})
+        model = keras.Sequential([keras.Input((3, 1)), layers.Dense(3, "softmax")])
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        x, y, each = X[..., None], np.tile(classes, (3, 1)).T, np.tile(weights, (3, 1)).T
+        self.assert_follows(model, x, y, sample_weight=each * [1, 2, 3])
+        exported = self.compiled(model)
+        self.assertEqual(
+            exported.evaluate(x, y, sample_weight=weights), exported.evaluate(x, y, sample_weight=each)
+        )
+
+
+class Optimizers(TrainingCase):
+    def test_each_follows_keras_on_a_schedule(self):
+        optimizers, schedules = keras.optimizers, keras.optimizers.schedules
+        for optimizer in (
+            optimizers.SGD(
+                schedules.CosineDecay(0.0, 5, 0.1, warmup_target=0.1, warmup_steps=2), 0.9, True, 0.1
+            ),
+            optimizers.Adam(schedules.PiecewiseConstantDecay([1, 4], [0.01, 0.1, 0.03]), amsgrad=True),
+            optimizers.RMSprop(schedules.ExponentialDecay(0.1, 2, 0.5, True), 0.8, 0.5, 0.01, True, 0.1),
+            optimizers.RMSprop(schedules.CosineDecayRestarts(0.1, 2, m_mul=0.5)),
+            optimizers.Adagrad(schedules.PolynomialDecay(0.1, 4, 0.01, 2, cycle=True), weight_decay=0.1),
+            optimizers.Lion(schedules.InverseTimeDecay(0.1, 2, 0.5), weight_decay=0.1),
+        ):
+            with self.subTest(keras.saving.serialize_keras_object(optimizer)):
+                self.assert_follows(dense(optimizer), X, Y, epochs=3)
+
+    def test_a_formula_that_goes_wrong_stops_the_run_with_its_step(self):
+        self.export(dense(), check=False)
+        graph = self.graph()
+        graph["train"]["lr_factor"] = "2.5 - step"
+        (self.folder / "model.json").write_text(json.dumps(graph))
+        with tpcc.compile(self.folder, threads=1) as exported:
+            self.assertAlmostEqual(exported.step(X, Y)["lr"], 0.015)
+            with self.assertRaisesRegex(tpcc.BadInputError, "'lr_factor' is -0.5 at step 3"):
+                exported.fit(X, Y, epochs=3)

@@ -161,10 +161,12 @@ class Calls(KerasCase):
 
         x, kept = keras.Input((3, 2)), keras.Input((3, 2), dtype="bool")
         refused = {
-            "'first' is a GRU; likewise 'second'": layers.GRU(2, name="second")(
-                layers.GRU(2, return_sequences=True, name="first")(x)
+            "'first' is a PReLU; likewise 'second'": layers.PReLU(name="second")(
+                layers.PReLU(name="first")(x)
             ),
-            "'inner.conv' is a Conv1D": keras.Sequential([layers.Conv1D(1, 1, name="conv")], name="inner")(x),
+            "'inner.noise' is a GaussianNoise": keras.Sequential(
+                [layers.GaussianNoise(1, name="noise")], name="inner"
+            )(x),
             "'mine' is a Dense, which is not Keras's own": Dense(2, name="mine")(x),
             "'soft' is called with 'mask'": layers.Softmax(name="soft")(x, kept),
             "'always' is called with training=True": layers.Dropout(0.1, name="always")(x, training=True),
@@ -187,8 +189,8 @@ class Calls(KerasCase):
             def call(self, x):
                 return x
 
-        stack = [keras.Input((3, 2)), Holder(object(), name="mine"), layers.GRU(2, name="gru")]
-        self.assert_refused(keras.Sequential(stack), "'mine' is a Holder", "'gru' is a GRU")
+        stack = [keras.Input((3, 2)), Holder(object(), name="mine"), layers.PReLU(name="slope")]
+        self.assert_refused(keras.Sequential(stack), "'mine' is a Holder", "'slope' is a PReLU")
 
     def test_an_unknown_key_is_named(self):
         for place in ("layer", "loss", "optimizer", "compile"):
@@ -237,6 +239,13 @@ class LiveModel(KerasCase):
         self.assertIn("LossScaleOptimizer", said)
 
     def test_what_was_changed_later_is_refused_by_name(self):
+        class Steady(keras.optimizers.schedules.LearningRateSchedule):
+            def __call__(self, step):
+                return 0.1
+
+            def get_config(self):
+                return {}
+
         changes = {
             "'lora_rank'": lambda model: model.layers[0].enable_lora(1),
             "int8": lambda model: model.layers[0].quantize("int8"),
@@ -249,13 +258,11 @@ class LiveModel(KerasCase):
                 model.layers[0].kernel, "constraint", keras.constraints.NonNeg()
             ),
             "'fc.bias' has a 'regularizer'": lambda model: setattr(
-                model.layers[0].bias, "regularizer", keras.regularizers.L2()
+                model.layers[0].bias, "regularizer", keras.regularizers.OrthogonalRegularizer()
             ),
-            "CosineDecay": lambda model: setattr(
-                model.optimizer, "learning_rate", keras.optimizers.schedules.CosineDecay(0.1, 9)
-            ),
+            "is a Steady": lambda model: setattr(model.optimizer, "learning_rate", Steady()),
             "'clipvalue'": lambda model: setattr(model.optimizer, "clipvalue", 1.0),
-            "rmsprop": lambda model: setattr(model, "optimizer", keras.optimizers.RMSprop()),
+            "nadam": lambda model: setattr(model, "optimizer", keras.optimizers.Nadam()),
         }
         for cause, change in changes.items():
             with self.subTest(cause):

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from tpcc.errors import BadInputError, MismatchError
 from tpcc.export_check import HALF_TOLERANCE, TOLERANCE, Reference, check_export
-from tpcc.keras_export.examples import given_inputs, made_up_inputs, made_up_targets, one_longer
+from tpcc.keras_export.examples import given_inputs, made_up_inputs, made_up_targets, one_longer, results_of
 from tpcc.keras_export.original import Original
 from tpcc.loading import compile
 from tpcc.session import Arrays
@@ -23,10 +23,11 @@ from tpcc.session import Arrays
 LEAST_PROBABILITY, MOST_PROBABILITY = 2e-7, 0.999
 MOST_HALVINGS = 16
 ROUNDINGS = 4
+LENGTH_FOR_WINDOWS = 37  # which leaves something after a few convolutions and poolings
 
 
 def _is_saturated(graph: dict[str, Any], outputs: Arrays) -> bool:
-    makers = {node["out"]: node for node in graph["nodes"]}
+    makers = {name: node for node in graph["nodes"] for name in results_of(node)}
     for name, output in outputs.items():
         maker = makers.get(makers[name]["in"][0], {})  # an output is a cast
         is_probability = maker.get("op") in ("softmax", "sigmoid")
@@ -37,7 +38,8 @@ def _is_saturated(graph: dict[str, Any], outputs: Arrays) -> bool:
 
 def _keras_gradients_are_off(folder: Path, graph: dict[str, Any], inputs: Arrays) -> bool:
     """Where a query sees no key, the torch back end's gradient is not that of its own output."""
-    flags = sorted({node["out"] for node in graph["nodes"] if re.search(r"\.sees(#\d+)?$", node["out"])})
+    names = {name for node in graph["nodes"] for name in results_of(node)}
+    flags = sorted(name for name in names if re.search(r"\.sees(#\d+)?$", name))
     if not flags or keras.backend.backend() != "torch":
         return False
     with warnings.catch_warnings():
@@ -120,9 +122,11 @@ def _warn_unchecked(occasion: str, cause: BaseException) -> None:
 def check_against_keras(folder: Path, original: Original, weights: Arrays, example_inputs: Any) -> None:
     graph, random = original.graph, np.random.default_rng(0)
     if example_inputs is None:
+        has_windows = any(re.match(r"conv\dd|..._pool|pad", node["op"]) for node in graph["nodes"])
+        length = LENGTH_FOR_WINDOWS if has_windows else 5
         examples = {
-            "on a made-up example": made_up_inputs(graph, random, batch=3, length=5),
-            "at another size": made_up_inputs(graph, random, batch=2, length=7),
+            "on a made-up example": made_up_inputs(graph, random, batch=3, length=length),
+            "at another size": made_up_inputs(graph, random, batch=2, length=length + 2),
         }
     else:
         example = given_inputs(graph, original.input_names, example_inputs)

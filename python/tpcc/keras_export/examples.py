@@ -22,6 +22,10 @@ class _Use:
     is_mask: bool = False
 
 
+def results_of(node: dict[str, Any]) -> list[str]:
+    return node["out"] if isinstance(node["out"], list) else [node["out"]]
+
+
 def _find_uses(graph: Graph) -> dict[str, _Use]:
     uses = {name: _Use(is_mask=spec["dtype"] == "bool") for name, spec in graph["inputs"].items()}
     # For each value: the inputs that it comes from, and whether it has their values unchanged.
@@ -40,7 +44,7 @@ def _find_uses(graph: Graph) -> dict[str, _Use]:
                 use.rows = min(use.rows or rows, rows)
                 use.is_computed_on |= not unchanged
             use.is_mask |= node["op"] == "cast" and node["dtype"] == "bool"
-        sources[node["out"]] = {} if node["op"] == "embedding" else reaching
+        sources |= dict.fromkeys(results_of(node), {} if node["op"] == "embedding" else reaching)
     return uses
 
 
@@ -65,7 +69,7 @@ def made_up_inputs(graph: Graph, random: np.random.Generator, batch: int, length
     uses = _find_uses(graph)
     inputs: Arrays = {}
     for name, spec in graph["inputs"].items():
-        if name != "targets" or "loss" not in graph:
+        if "sets" not in spec and (name != "targets" or "loss" not in graph):
             shape = [batch, *(length if isinstance(size, str) else size for size in spec["shape"][1:])]
             inputs[name] = _draw(random, shape, spec["dtype"], uses[name])
     return inputs

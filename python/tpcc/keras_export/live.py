@@ -12,11 +12,24 @@ import keras
 Variables = dict[str, Any]
 
 _ATTENTION_PARTS = {"query": "query", "key": "key", "value": "value", "attention_output": "output"}
+_RECURRENT = ("SimpleRNN", "GRU", "LSTM")
+
+
+def _held_as(*names: str, within: str = "") -> dict[str, str]:
+    return {name: within + name for name in names}
+
+
 # For each class: its parameters' names, and the attributes that hold them.
 _WEIGHTS = {
-    "Dense": {"kernel": "kernel", "bias": "bias"},
-    "Embedding": {"embeddings": "embeddings"},
-    "LayerNormalization": {"gamma": "gamma", "beta": "beta"},
+    "Dense": _held_as("kernel", "bias"),
+    "Embedding": _held_as("embeddings"),
+    "LayerNormalization": _held_as("gamma", "beta"),
+    "GroupNormalization": _held_as("gamma", "beta"),
+    "BatchNormalization": _held_as("gamma", "beta", "moving_mean", "moving_variance"),
+    **{f"Conv{n}D{ending}": _held_as("kernel", "bias") for n in (1, 2, 3) for ending in ("", "Transpose")},
+    **{f"DepthwiseConv{n}D": _held_as("kernel", "bias") for n in (1, 2)},
+    **{f"SeparableConv{n}D": _held_as("depthwise_kernel", "pointwise_kernel", "bias") for n in (1, 2)},
+    **dict.fromkeys(_RECURRENT, _held_as("kernel", "recurrent_kernel", "bias", within="cell.")),
     "MultiHeadAttention": {
         f"{name}.{weight}": f"{part}_dense.{weight}"
         for name, part in _ATTENTION_PARTS.items()
@@ -27,10 +40,11 @@ KERAS_EPSILON = 1e-7  # within which the importer's losses keep a probability
 
 
 def list_layers(model: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Those within nested models too, each under the path that the importer gives it."""
-    for layer in getattr(model, "layers", ()):
+    """Those within nested models and wrappers too, each under the path that the importer gives it."""
+    is_wrapper = isinstance(model, keras.layers.Bidirectional)
+    for layer in (model.forward_layer, model.backward_layer) if is_wrapper else getattr(model, "layers", ()):
         yield prefix + layer.name, layer
-        if isinstance(layer, keras.Model):
+        if isinstance(layer, keras.Model | keras.layers.Bidirectional):
             yield from list_layers(layer, f"{prefix}{layer.name}.")
 
 
@@ -59,9 +73,10 @@ def describe_optimizer(model: Any) -> Any:
 
 
 def steps_remembered(model: Any) -> int:
-    """How many steps have left their mark on the optimizer's moments."""
+    """How many steps have left their mark on the optimizer's moments, or on its schedule."""
     optimizer = _optimizer(model)
-    is_plain_sgd = getattr(optimizer, "momentum", None) == 0
+    is_plain_sgd = isinstance(optimizer, keras.optimizers.SGD) and not optimizer.momentum
+    is_plain_sgd &= not callable(optimizer._learning_rate)
     return 0 if is_plain_sgd else int(optimizer.iterations.numpy())
 
 
@@ -74,6 +89,12 @@ def _decays(optimizer: Any, variable: Any) -> bool:
     return bool(optimizer._use_weight_decay(variable))
 
 
+def _describe_regularizer(regularizer: Any) -> Any:
+    """One of the user's own is objected to."""
+    is_known = regularizer is not None and _is_keras_own(regularizer)
+    return keras.saving.serialize_keras_object(regularizer) if is_known else None
+
+
 def describe_weights(model: Any, variables: Variables) -> dict[str, dict[str, Any]]:
     # They differ in a frozen model with a layer that was thawed afterwards.
     trained = model.trainable_variables if keras.backend.backend() == "jax" else model.trainable_weights
@@ -84,6 +105,7 @@ def describe_weights(model: Any, variables: Variables) -> dict[str, dict[str, An
             "tied_to": first_names.setdefault(id(variable), name),
             "trainable": id(variable) in trained_ids,
             "decay": _decays(_optimizer(model), variable),
+            "regularizer": _describe_regularizer(variable.regularizer),
         }
         for name, variable in variables.items()
     }
@@ -121,8 +143,10 @@ def _code_objections(owner: str, thing: Any) -> Iterator[str]:
 
 def _layer_objections(path: str, layer: Any) -> Iterator[str]:
     yield from _code_objections(f"'{path}'", layer)
-    if type(layer).__name__ in ("Dense", "Activation"):
-        yield from _code_objections(f"the activation of '{path}'", getattr(layer, "activation", None))
+    if type(layer).__name__ in (*_WEIGHTS, "Activation"):
+        for part in ("activation", "recurrent_activation", "cell"):
+            yield from _code_objections(f"the {part} of '{path}'", getattr(layer, part, None))
+    yield from _code_objections(f"the activity_regularizer of '{path}'", layer.activity_regularizer)
     if type(layer) is not keras.layers.MultiHeadAttention or not layer.built:
         return
     for name, attribute in _ATTENTION_PARTS.items():
@@ -135,7 +159,8 @@ def _layer_objections(path: str, layer: Any) -> Iterator[str]:
 
 def _variable_objections(model: Any, variables: Variables) -> Iterator[str]:
     for name, variable in variables.items():
-        for feature in ("regularizer", "constraint", "overwrite_with_gradient"):
+        yield from _code_objections(f"the regularizer of '{name}'", variable.regularizer)
+        for feature in ("constraint", "overwrite_with_gradient"):
             if getattr(variable, feature, None):
                 yield f"'{name}' has a '{feature}'"
     # The weights of a layer that is refused anyway need no word.
@@ -147,11 +172,15 @@ def _variable_objections(model: Any, variables: Variables) -> Iterator[str]:
 
 
 def _training_objections(model: Any) -> Iterator[str]:
-    if model.losses:
-        yield "the model has losses from 'add_loss' or a regularizer"
+    # An activity's penalty from the last call is kept in the same place.
+    owners = [model, *(layer for _, layer in list_layers(model) if not layer.activity_regularizer)]
+    if any(owner._losses for owner in owners):
+        yield "the model has losses from 'add_loss'"
     if not getattr(model, "compiled", False):
         return
     yield from _code_objections("the optimizer", _optimizer(model))
+    if callable(schedule := getattr(_optimizer(model), "_learning_rate", None)):
+        yield from _code_objections("the learning rate", schedule)
     for loss in keras.tree.flatten(model.loss):
         yield from _code_objections("the loss", loss)
     clips = "crossentropy" in str(model.loss).lower()

@@ -2,13 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import keras
 import numpy as np
 
-from tpcc.keras_export.live import Variables
+from tpcc.keras_export.live import Variables, list_layers
 from tpcc.session import Array, Arrays
 
 Tensors = dict[str, Any]  # the back end's own
@@ -65,6 +68,10 @@ def _in_file_order(listed: Any, result: Any) -> Iterator[Any]:
         yield from _in_file_order(listed[key], result[key])
 
 
+def _in_training(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return call(*args, **kwargs | {"training": True})
+
+
 def _only(given: Any) -> Any:
     """compile() takes one loss, or one weight, also as a list of one."""
     return given[0] if isinstance(given, list | tuple) else given
@@ -96,14 +103,32 @@ class Original:
     def is_mixed_precision(self) -> bool:
         return "'mixed_" in str(self.description)
 
-    def _call(self, weights: Tensors, inputs: Arrays) -> Tensors:
+    @contextmanager
+    def _with_batch_statistics(self) -> Iterator[None]:
+        """Wherever it takes gradients, tpcc's batch norm is as in training."""
+        moving = {id(self.variables[name]) for name in self.graph.get("updates", ())}
+        norms = {
+            id(layer): layer
+            for _, layer in list_layers(self.model)
+            if id(getattr(layer, "moving_mean", None)) in moving
+        }
+        with ExitStack() as stack:
+            for layer in norms.values():
+                stack.enter_context(patch.object(layer, "call", partial(_in_training, layer.call)))
+            yield
+
+    def _call(self, weights: Tensors, inputs: Arrays) -> tuple[Tensors, Any]:
+        """The outputs, and the sum of the regularisers' penalties."""
         given = keras.tree.map_structure(
             lambda name: keras.ops.convert_to_tensor(inputs[name]), self.input_names
         )
-        with keras.StatelessScope([(self.variables[name], weight) for name, weight in weights.items()]):
+        mapping = [(self.variables[name], weight) for name, weight in weights.items()]
+        with keras.StatelessScope(mapping, collect_losses=True) as scope:
             result = self.model(given, training=False)
+        regularizers = {name: self.variables[name].regularizer for name in self.trainable}
+        penalties = [regularizer(weights[name]) for name, regularizer in regularizers.items() if regularizer]
         outputs = _in_file_order(self.description["config"].get("output_layers"), result)
-        return dict(zip(self.graph["outputs"], outputs, strict=True))
+        return dict(zip(self.graph["outputs"], outputs, strict=True)), sum([*scope.losses, *penalties])
 
     def _loss(self, output: Any, targets: Array) -> Any:
         """Not by compute_loss, which would settle the structure of the targets that the model takes."""
@@ -117,7 +142,7 @@ class Original:
         # An accelerator may multiply in less than float32.
         with keras.device("cpu:0"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return {name: as_numpy(x) for name, x in self._call(_as_tensors(weights), inputs).items()}
+            return {name: as_numpy(x) for name, x in self._call(_as_tensors(weights), inputs)[0].items()}
 
     def differentiate(self, weights: Arrays, inputs: Arrays, cotangents: Arrays) -> Arrays:
         """The outputs, any loss, and the gradients of that or else of the weighted outputs."""
@@ -125,9 +150,9 @@ class Original:
         fixed = {name: weight for name, weight in weights.items() if name not in trainable}
 
         def objective(leaves: Tensors) -> tuple[Any, Tensors]:
-            values = self._call(_as_tensors(fixed) | leaves, inputs)
+            values, penalty = self._call(_as_tensors(fixed) | leaves, inputs)
             if "loss" in self.graph:
-                loss = self._loss(values["output"], inputs["targets"])
+                loss = self._loss(values["output"], inputs["targets"]) + penalty
                 return loss, values | {"loss": loss}
             terms = [keras.ops.sum(keras.ops.multiply(values[name], x)) for name, x in cotangents.items()]
             return sum(terms), values
@@ -135,7 +160,8 @@ class Original:
         with keras.device("cpu:0"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if trainable:
-                values, gradients = _DIFFERENTIATORS[keras.backend.backend()](objective, trainable)
+                with self._with_batch_statistics():
+                    values, gradients = _DIFFERENTIATORS[keras.backend.backend()](objective, trainable)
             else:
                 values, gradients = objective({})[1], {}
             results = {
