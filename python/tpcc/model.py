@@ -4,7 +4,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,14 +16,16 @@ from tpcc.errors import BadInputError
 from tpcc.flags import Trait, as_flags, keywords_with, step_keywords
 from tpcc.history import History
 from tpcc.keras_style import is_list_of_inputs, name_targets, split_rows, take_keywords, with_sample_weights
+from tpcc.loaders import is_loader, rows_of
 from tpcc.saving import CONFIG, MODEL, TOKENIZER, Settings, name_that_spares, split_flags, standalone_model
-from tpcc.session import Array, Arrays, Decoding, Session, Training, as_array
+from tpcc.session import Array, Arrays, Decoding, Rows, Session, Training, as_array
 from tpcc.text import Codec, TokenizerSource
 
 PathLike = str | os.PathLike[str]
 LENGTHS = "tpcc.lengths"  # of each row, after which the loss ignores it
 DATA_SUFFIXES = (".safetensors", ".npz", ".npy", ".bin")
 RUN_FILE = re.compile(r"(model|checkpoint(-\d+)?)\.safetensors")
+Data = Arrays | Path | Rows
 KERAS_KEYWORDS = ("x", "y", "validation_data", "validation_split", "class_weight", "callbacks")
 
 
@@ -127,9 +129,7 @@ class Model:
 
     def _fitted(self, name: str, array: Array) -> Array:
         """A column of labels may have a last axis of one."""
-        is_column = (
-            name in self.inputs and array.shape[-1:] == (1,) and array.ndim == len(self._shape(name)) + 1
-        )
+        is_column = name in self.inputs and array.shape[-1:] == (1,) and array.ndim == self._ranks[name] + 1
         return array[..., 0] if is_column else array
 
     def run(
@@ -176,10 +176,31 @@ class Model:
                 for name, array in _without_lengths(data).items()
             }
 
+    def _batch_namer(self, named: Mapping[str, Any], y: Any) -> Callable[[Any], Arrays]:
+        """For a DataLoader's batches. It asks nothing of the session, which may be busy training."""
+        if y is not None:
+            raise BadInputError("a DataLoader gives the targets itself, so it takes no y")
+        _ = self._ranks
+        return lambda batch: self._named(batch if isinstance(batch, list | tuple) else [batch], named)
+
+    def _given_batches(
+        self,
+        inputs: Sequence[Any],
+        named: Mapping[str, Any],
+        keras: Mapping[str, Any],
+        batch_size: int | None,
+    ) -> Iterator[Arrays]:
+        ordered = _positional(inputs, keras)
+        if not _is_one_loader(ordered):
+            return self._batches(self._data(inputs, named, keras), batch_size)
+        if batch_size is not None:
+            raise BadInputError("a DataLoader has its own batch size")
+        return map(self._batch_namer(named, keras.get("y")), ordered[0])
+
     def predict(self, /, *inputs: Any, batch_size: int | None = None, **named: Any) -> Arrays:
         """The outputs for any number of rows."""
         keras = take_keywords("predict", named, self._all_inputs, ("x", "verbose"))
-        batches = self._batches(self._data(inputs, named, keras), batch_size)
+        batches = self._given_batches(inputs, named, keras, batch_size)
         parts = [self.run(batch, outputs=self.outputs) for batch in batches]
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in self.outputs}
 
@@ -194,12 +215,16 @@ class Model:
         if not keras.get("return_dict", True):
             raise BadInputError("evaluate always returns a dict, so return_dict cannot be False")
         self.session.take_scores(self._plan)  # of an evaluation that was interrupted
-        for batch in self._batches(self._data(inputs, named, keras), batch_size):
+        for batch in self._given_batches(inputs, named, keras, batch_size):
             self.session.evaluate(self._plan, batch)
         return self.session.take_scores(self._plan)
 
-    def _fit_data(self, ordered: Sequence[Any], named: Mapping[str, Any], y: Any = None) -> Arrays | Path:
+    def _fit_data(
+        self, ordered: Sequence[Any], named: Mapping[str, Any], y: Any = None, steps: int | None = None
+    ) -> Data:
         """A file of tensors or a folder of shards is the library's to read."""
+        if _is_one_loader(ordered):
+            return rows_of(ordered[0], steps, self._batch_namer(named, y))
         is_path = len(ordered) == 1 and isinstance(ordered[0], str | os.PathLike) and not named and y is None
         if is_path and self.source.tokenizer and _has_only_text_shards(Path(ordered[0])):
             raise BadInputError(
@@ -218,15 +243,13 @@ class Model:
             if file and file.exists() and target.exists() and file.samefile(target):
                 raise BadInputError(f"{what} would replace {file}, which is an input; choose another path")
 
-    def _hold_out(
-        self, data: Arrays | Path, validation: Any, keras: Mapping[str, Any]
-    ) -> tuple[Arrays | Path, Arrays | Path]:
+    def _hold_out(self, data: Data, validation: Any, keras: Mapping[str, Any]) -> tuple[Data, Data]:
         """The rows to train on, and those to validate on, if any."""
         if validation is not None and "validation_data" in keras:
             raise BadInputError("give either validation or validation_data")
         validation, share = keras.get("validation_data", validation), keras.get("validation_split")
         if validation is None and share:
-            if isinstance(data, Path):
+            if isinstance(data, Path | Rows):
                 raise BadInputError("validation_split needs arrays or text; give a second file as validation")
             return split_rows(data, [*self._batched, LENGTHS], self._measure(data, None)[0], share)
         if validation is None:
@@ -239,15 +262,15 @@ class Model:
             return data, self._named([x], {"sample_weight": weights[0]} if weights else {}, y)
         return data, self._fit_data(validation if isinstance(validation, tuple) else [validation], {})
 
-    def _keras_callbacks(
-        self, callbacks: Any, data: Arrays | Path, batch_size: int | None, epochs: int | None
-    ) -> Any:
+    def _keras_callbacks(self, callbacks: Any, data: Data, batch_size: int | None, epochs: int | None) -> Any:
         if not callbacks:
             return None
         from tpcc.keras_export.callbacks import KerasCallbacks  # it imports Keras
 
         params = {"epochs": epochs, "steps": None, "verbose": 0}
-        if not isinstance(data, Path):
+        if isinstance(data, Rows):
+            params["steps"] = math.ceil(data.count / data.batch_size)
+        elif not isinstance(data, Path):
             rows, size = self._measure(data, batch_size)
             params["steps"] = math.ceil(rows / size)
         return KerasCallbacks(callbacks, self, self.session.sources(self._plan), params)
@@ -264,7 +287,7 @@ class Model:
         verbose: bool = False,
         **named: Any,
     ) -> History:
-        """Trains on arrays or a file, for one epoch unless told otherwise, in the loop of `tpcc train`.
+        """Trains on arrays, a file or a DataLoader, by default for one epoch, in the loop of `tpcc train`.
 
         The history has a mean for each epoch of `loss` and each metric, and of `val_loss` and so on if
         there is `validation` data. `step_loss` has each step's.
@@ -294,12 +317,16 @@ class Model:
             self._spare_inputs(
                 given["log"], "the log", _paths_in(ordered, validation, keras.get("validation_data"))
             )
-        data = self._fit_data(ordered, named, keras.get("y"))
+        data = self._fit_data(ordered, named, keras.get("y"), steps)
+        if isinstance(data, Rows):
+            if batch_size is not None:
+                raise BadInputError("a DataLoader has its own batch size")
+            given["no_shuffle"] = True  # the order is its own too
         data, held_out = self._hold_out(data, validation, keras)
         if batch_size is not None and batch_size < 1:
             raise BadInputError("a batch needs at least one row")
         if "class_weight" in keras:
-            if isinstance(data, Path):
+            if isinstance(data, Path | Rows):
                 raise BadInputError("class_weight needs arrays")
             data = self._weighted(data, keras["class_weight"])
 
@@ -385,6 +412,9 @@ class Model:
             raise BadInputError("generate takes one text; sample takes several, or token ids")
         return self.sample([prompt], max_tokens, **sampling)[0].text or ""
 
+    def parameter_shape(self, name: str) -> tuple[int, ...]:
+        return self._shape(f"grad.{name}")
+
     def read(self, name: str) -> Array:
         """A copy of a whole parameter, in f32."""
         if name not in self.parameters:
@@ -440,6 +470,10 @@ def _positional(ordered: Sequence[Any], keras: Mapping[str, Any]) -> Sequence[An
     if "x" in keras and ordered:
         raise BadInputError("x is given twice: by position, and by name")
     return [keras["x"]] if "x" in keras else ordered
+
+
+def _is_one_loader(ordered: Sequence[Any]) -> bool:
+    return len(ordered) == 1 and is_loader(ordered[0])
 
 
 def _paths_in(*sources: Any) -> list[Path]:

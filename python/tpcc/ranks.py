@@ -19,15 +19,16 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 from tpcc.errors import Error, MachineError
-from tpcc.session import Session
+from tpcc.session import Arrays, Rows, Session, Training
 
 MPIRUN = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
 QUIET = {"OMPI_MCA_orte_execute_quiet": "1"}  # Open MPI 5 refuses the flag --quiet
@@ -77,6 +78,43 @@ def _stop(launcher: subprocess.Popen[bytes], connections: list[Connection]) -> N
     launcher.wait()
 
 
+@dataclass(frozen=True)
+class BatchWanted:
+    """From a rank to the script, which alone can make the batches of Rows."""
+
+    field: str  # of the Training
+    rows: list[int]
+
+
+class Link:
+    """A rank's end of its connection. During a call, the script sends only batches and CALL_OFF."""
+
+    own: "Link"
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.was_called_off = connection, False
+
+    def is_called_off(self) -> bool:
+        return self.was_called_off or self.connection.poll()
+
+
+def _fetch_batch(field: str, rows: list[int]) -> Arrays:
+    link = Link.own
+    link.connection.send(BatchWanted(field, rows))
+    while (batch := link.connection.recv()) is None:
+        link.was_called_off = True
+    if isinstance(batch, Exception):
+        raise batch
+    return dict(batch)
+
+
+def _make_batch(sources: Mapping[str, Rows], wanted: BatchWanted) -> bytes:
+    try:
+        return pickle.dumps(sources[wanted.field].batch_of(wanted.rows))
+    except Exception as error:  # the ranks stop, and hand it back
+        return pickle.dumps(error)
+
+
 class Ranks:
     """Has Session's methods."""
 
@@ -98,7 +136,8 @@ class Ranks:
                         f"the ranks did not start: mpirun exited with status {launcher.returncode}"
                     )
 
-    def _ask(self, message: bytes, abandoned: threading.Event) -> list[Any]:
+    def _ask(self, message: bytes, abandoned: threading.Event, sources: Mapping[str, Rows]) -> list[Any]:
+        wanting: list[Connection] = []
         answers: list[Any] = []
         waiting = list(self._connections)
         try:
@@ -112,8 +151,17 @@ class Ranks:
                         connection.send_bytes(CALL_OFF)
                 if ready := wait(waiting, 0.1):
                     answered_at = time.monotonic()
-                answers += [connection.recv() for connection in waiting if connection in ready]
-                waiting = [connection for connection in waiting if connection not in ready]
+                for connection in [connection for connection in waiting if connection in ready]:
+                    said = connection.recv()
+                    if not isinstance(said, BatchWanted):
+                        answers.append(said)
+                        waiting.remove(connection)
+                        continue
+                    wanting.append(connection)
+                    if len(wanting) == len(self._connections):
+                        batch = _make_batch(sources, said)
+                        while wanting:
+                            wanting.pop().send_bytes(batch)
                 # A failure that strikes one rank alone leaves the others waiting for it.
                 has_failed = any(isinstance(result, Error) for result, _ in answers)
                 if has_failed and time.monotonic() - answered_at > PATIENCE:
@@ -124,22 +172,29 @@ class Ranks:
             raise MachineError("a rank was lost, or the model has been closed") from None
         return answers
 
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        def call(*arguments: object) -> Any:
-            message, abandoned = pickle.dumps((os.getcwd(), method, arguments)), threading.Event()
-            try:
-                answers = self._courier.submit(self._ask, message, abandoned).result()
-            finally:
-                abandoned.set()
-            for text in dict.fromkeys(text for _, said in answers for text in said):
-                warnings.warn(text, stacklevel=3)
-            results = [result for result, _ in answers if result is not None]
-            for result in results:
-                if isinstance(result, BaseException):
-                    raise result
-            return results[0] if results else None
+    def _call(self, method: str, arguments: tuple[object, ...], sources: Mapping[str, Rows]) -> Any:
+        message, abandoned = pickle.dumps((os.getcwd(), method, arguments)), threading.Event()
+        try:
+            answers = self._courier.submit(self._ask, message, abandoned, sources).result()
+        finally:
+            abandoned.set()
+        for text in dict.fromkeys(text for _, said in answers for text in said):
+            warnings.warn(text, stacklevel=4)
+        results = [result for result, _ in answers if result is not None]
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return results[0] if results else None
 
-        return call
+    def train(self, plan: int, training: Training) -> Any:
+        sources = {field: data for field, data in vars(training).items() if isinstance(data, Rows)}
+        fetched: dict[str, Any] = {
+            field: replace(rows, batch_of=partial(_fetch_batch, field)) for field, rows in sources.items()
+        }
+        return self._call("train", (plan, replace(training, **fetched)), sources)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *arguments: self._call(method, arguments, {})
 
 
 def _answer(session: Session, folder: str, method: str, arguments: tuple[Any, ...]) -> tuple[Any, list[str]]:
@@ -158,10 +213,11 @@ def serve() -> None:
     with socket.socket(socket.AF_UNIX) as link:
         link.connect(sys.argv[1])
         connection = Connection(link.detach())
-    # During a call, there is only something to read if it is called off, or the script has ended.
-    session = Session(is_called_off=connection.poll)
+    Link.own = Link(connection)
+    session = Session(is_called_off=Link.own.is_called_off)
     with contextlib.suppress(EOFError, OSError):
         while True:
             if call := connection.recv():
+                Link.own.was_called_off = False
                 connection.send(_answer(session, *call))
     session.close()

@@ -29,6 +29,7 @@ class Rows:
 
     count: int
     batch_of: Callable[[list[int]], Arrays]
+    batch_size: int = 0  # if it is not the run's to choose
 
 
 @dataclass(frozen=True)
@@ -281,7 +282,7 @@ class Session:
         binder = native.RowBinder(
             lambda _, rows, length, epoch: not self._interrupts.call(bind, rows[:length])
         )
-        return native.Data(bind_rows=binder, rows=data.count, batch_size=batch_size)
+        return native.Data(bind_rows=binder, rows=data.count, batch_size=data.batch_size or batch_size)
 
     def train(self, plan: int, training: Training) -> History:
         recorder = Recorder(training.verbose and not self.rank())
