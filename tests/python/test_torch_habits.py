@@ -101,7 +101,8 @@ class Habits(ExportCase):
         for loss, targets, shape, dtype in cases:
             model = self.exported(module, x, loss=loss, targets=targets, check=False)
             got = model["inputs"]["targets"]
-            self.assertEqual([model["dims"].get(size, size) for size in got["shape"]], shape)
+            sizes = {name: model["dims"].get(size, size) for name, size in model["dims"].items()}
+            self.assertEqual([sizes.get(size, size) for size in got["shape"]], shape)
             self.assertEqual(got["dtype"], dtype)
 
     def test_static_sizes(self):
