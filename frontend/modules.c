@@ -12,9 +12,6 @@ static bool define_module(Lowering *l, const Json *module) {
     if (earlier)
         return FAIL_AT(l->error, module->key_pos, "the module '%s' is already defined at %s:%d", module->key,
                        earlier->pos.file, earlier->pos.line);
-    if (op_find(module->key))
-        return FAIL_AT(l->error, module->key_pos, "a module cannot be named '%s': that is an op",
-                       module->key);
     if (!json_expect_keys(module, keys, "a module", l->error)) return false;
     const Json *dims = json_get(module, "dims"), *inputs = json_get(module, "inputs"),
                *outputs = json_require(module, "outputs", "a module", l->error);

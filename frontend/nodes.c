@@ -93,7 +93,8 @@ static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
         !read_result_names(l, out, &names))
         return false;
     const Json *module = map_get(&l->modules, op_name->string), *in = json_get(node, "in");
-    const Op *op = op_find(op_name->string);
+    // A new op must not break a model that has a module of its name, nor that module break the library.
+    const Op *op = module && !starts_with(node->pos.file, LIBRARY_PREFIX) ? NULL : op_find(op_name->string);
     if (!op && !module) return reject_unknown_op(l, op_name);
 
     const char *assigns = arena_format(l->arena, "%s%s", scope->prefix ? scope->prefix : "", names.items[0]);

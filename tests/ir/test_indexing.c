@@ -56,6 +56,18 @@ static void division_rounds_as_in_python(void **state) {
     expect_contains(run_on(VALUES(0, 0, 0, 0), VALUES(0, 0, 0, 0), 2), "an integer is divided by zero");
 }
 
+static void a_module_keeps_a_name_that_an_op_has_too(void **state) {
+    write_json(
+        "m.json",
+        "{'tpcc': 1, 'params': {'x': {'shape': [4]}}, 'inputs': {'i': {'shape': [4], 'dtype': 'i32'}}, "
+        "'modules': {'flip': {'inputs': ['v'], 'outputs': ['v'], 'nodes': [{'out': 'v', 'op': 'neg', 'in': "
+        "['v']}]}}, "
+        "'nodes': [{'out': 'y', 'op': 'flip', 'in': ['x']}, {'out': 'loss', 'op': 'sum', 'in': ['y']}], "
+        "'outputs': ['y'], 'loss': 'loss'}");
+    run_on(VALUES(1, 2, 3, 4), VALUES(0, 0, 0, 0), 0);
+    expect_four("y", F32, VALUES(-1, -2, -3, -4));
+}
+
 static const double *draws_with(const char *flags) {
     shell(0, "tpcc run m.json --inputs in --grads -o out %s", flags);
     return read_tensor("out", "y").values;
@@ -83,6 +95,7 @@ int main(void) {
         cmocka_unit_test(the_later_of_two_values_stays),
         cmocka_unit_test(a_product_passes_gradients_around_zeros),
         cmocka_unit_test(division_rounds_as_in_python),
+        cmocka_unit_test(a_module_keeps_a_name_that_an_op_has_too),
         cmocka_unit_test(draws_follow_the_seed_and_not_the_mesh),
     };
     return RUN_TESTS(tests);
