@@ -21,6 +21,7 @@ UNARY = {
         torch, "abs neg exp expm1 log log1p sqrt rsqrt sin cos tanh sigmoid erf sign sgn square reciprocal"
     ),
     **named(torch, "floor ceil round trunc frac deg2rad sinc nan_to_num logit"),
+    **named(torch, "tan atan asin acos sinh cosh asinh acosh atanh erfc log2 exp2"),
     **named(torch.special, "entr ndtr"),
     **named(F, "relu relu6 hardtanh hardswish hardsigmoid hardshrink softshrink tanhshrink leaky_relu"),
     **named(F, "elu selu celu gelu silu mish softplus softsign logsigmoid"),
@@ -40,7 +41,7 @@ UNARY = {
     "in_place": lambda x: F.hardtanh(F.leaky_relu(x * 1, 0.5, True) * 1, inplace=True),
 }
 BINARY = {
-    **named(torch, "maximum minimum logaddexp xlogy pow div"),
+    **named(torch, "maximum minimum logaddexp xlogy pow div atan2 hypot copysign fmax remainder fmod"),
     **named(torch, "logical_xor logical_and logical_or isclose"),
     **named(torch.special, "xlog1py"),
     "clamp_below": lambda a, b: a.clamp(min=b),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tpcc.torch_export.activations import log_add_exp_of, with_slopes
@@ -12,16 +13,18 @@ ARCTANGENT_TERMS = 9  # of its series, which leave 3e-9 at tan(pi / 8)
 ERFC_TAIL, ERFC_TERMS = 1.5, 24  # from where its continued fraction converges in so many terms
 
 
-def unary(names: str) -> Callable[[Rule], Rule]:
-    """For a function of the graph and one operand, which is already a float."""
-    return lambda function: whole_rule(names)(lambda g, y, x: function(g, typed(g, x, y)))
+def on_operands(names: str, prepare: Rule) -> Callable[[Rule], Rule]:
+    """For a function of the graph and the prepared operands."""
+
+    def register(function: Rule) -> Rule:
+        whole_rule(names)(lambda g, y, *operands: function(g, *(prepare(g, y, x) for x in operands)))
+        return function
+
+    return register
 
 
-def binary(names: str) -> Callable[[Rule], Rule]:
-    """The same for two operands, which have the result's shape."""
-    return lambda function: whole_rule(names)(
-        lambda g, y, a, b: function(g, filled(g, y, a), filled(g, y, b))
-    )
+unary = partial(on_operands, prepare=lambda g, y, x: typed(g, x, y))  # it has the result's type
+binary = partial(on_operands, prepare=filled)  # they have its shape too
 
 
 def square(g: Graph, x: Value) -> Value:
@@ -48,13 +51,21 @@ unary("log2")(lambda g, x: g.add("div", g.add("log", x), math.log(2)))
 unary("log10")(lambda g, x: g.add("div", g.add("log", x), math.log(10)))
 unary("exp2")(lambda g, x: g.add("pow", 2, x))
 unary("tan")(lambda g, x: g.add("div", g.add("sin", x), g.add("cos", x)))
-unary("sinh")(
-    lambda g, x: g.add("mul", g.add("sub", g.add("expm1", x), g.add("expm1", g.add("neg", x))), 0.5)
-)
-unary("cosh")(lambda g, x: g.add("mul", g.add("add", g.add("exp", x), g.add("exp", g.add("neg", x))), 0.5))
 unary("atanh")(
     lambda g, x: g.add("mul", g.add("sub", g.add("log1p", x), g.add("log1p", g.add("neg", x))), 0.5)
 )
+
+
+@unary("sinh")
+def sinh(g: Graph, x: Value) -> Value:
+    return g.add("mul", g.add("sub", g.add("expm1", x), g.add("expm1", g.add("neg", x))), 0.5)
+
+
+@unary("cosh")
+def cosh(g: Graph, x: Value) -> Value:
+    """Its own slope would cancel near 0."""
+    value = g.add("mul", g.add("add", g.add("exp", x), g.add("exp", g.add("neg", x))), 0.5)
+    return with_slopes(g, value, (x, sinh(g, x)))
 
 
 @binary("logaddexp2")
@@ -150,7 +161,8 @@ def asinh(g: Graph, x: Value) -> Value:
 def acosh(g: Graph, x: Value) -> Value:
     excess = g.add("sub", x, 1)
     root = g.add("mul", g.add("sqrt", excess), g.add("sqrt", g.add("add", x, 1)))
-    return with_slopes(g, g.add("log1p", g.add("add", excess, root)), (x, g.add("div", 1, root)))
+    slope = g.add("rsqrt", g.add("sub", square(g, x), 1))
+    return with_slopes(g, g.add("log1p", g.add("add", excess, root)), (x, slope))
 
 
 @unary("erfc")
