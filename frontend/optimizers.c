@@ -73,6 +73,7 @@ static bool check_keys(Chooser *c, const Optimizer *optimizer, const char *const
                        const char *what) {
     Arena *arena = c->l->arena;
     const Json *given = optimizer->given, *dims = json_get(optimizer->module, "dims");
+    if (!given) return true;
     Strings keys = {0};
     VEC_PUSH(arena, keys, "optimizer");
     VEC_PUSH(arena, keys, "lr");
@@ -224,7 +225,6 @@ static bool give_rules(Chooser *c) {
 bool declare_optimizers(Lowering *l, const Json *train, const char *const *other_keys) {
     Chooser c = {l};
     return open_library(&c) && read_optimizer(&c, train, NULL, &c.own) &&
-           (!train || check_keys(&c, &c.own, other_keys, "'train'")) &&
-           read_groups(&c, json_get(train, "groups")) && fill_spec(&c, &l->model->signature.train) &&
-           give_rules(&c);
+           check_keys(&c, &c.own, other_keys, "'train'") && read_groups(&c, json_get(train, "groups")) &&
+           fill_spec(&c, &l->model->signature.train) && give_rules(&c);
 }
