@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 from functools import partial
+from typing import Any
 
 import torch
 import tpcc
@@ -42,7 +43,7 @@ def measure(cell: str, name: str, folder: str, rounds: int) -> None:
     module, batch = Tagger(cell, width), sequences(size, length, width)
     tpcc.from_torch(module, sequences(3, 5, width), folder, train={"optimizer": "adamw", "lr": LR})
     # torch.compile leaves the recurrent layers to eager's kernels, and compiles what is around them.
-    peers = copy.deepcopy(module), torch.compile(copy.deepcopy(module))
+    peers: tuple[Any, Any] = copy.deepcopy(module), torch.compile(copy.deepcopy(module))
     with tpcc.compile(folder, target="cpu") as model:
         _, gradients = compare_results(model, module, batch)
         steps = [lambda: model.step(batch)["loss"]]

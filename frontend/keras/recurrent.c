@@ -148,12 +148,12 @@ Tensors apply_bidirectional(Keras *k, const Layer *layer, Tensor x) {
         refuse(k, layer->entry, "in '%s', only the backward layer may go backwards", layer->path);
     int forward_states = count_states(&inner[0]);
     const Tensor *first = initial_states(k, layer, forward_states + count_states(&inner[1]));
-    Tensors ways[2], out = {0};
+    Tensors ways[2] = {0}, out = {0};
     for (int i = 0; i < 2 && !k->error->status; i++) {
         ways[i] = run_direction(k, &inner[i], x, first && i ? first + forward_states : first);
         penalise_activity(k, &inner[i], ways[i]);
     }
-    if (k->error->status) return out;
+    if (!ways[0].items || !ways[1].items) return out;
     const char *mode = plain_name(k, json_get(layer->config, "merge_mode"));
     VEC_PUSH(&k->arena, out,
              *mode ? merged(k, layer, ways[0].items[0], ways[1].items[0], mode) : ways[0].items[0]);

@@ -43,6 +43,7 @@ Node *resume_recurrence(Decoder *d, const Node *old, Node **in) {
     }
     Node *y = emit_like(b, old, in);
     for (int i = 0; i < state_count; i++)
-        update_cache(d, caches[i], after_last_token(d, in[first_states[i]], recurrence_field(b, y, y, i)));
+        update_cache(d, caches[i],
+                     after_last_token(d, in[first_states[i]], recurrence_field(b, y, y, (Field)i)));
     return y;
 }

@@ -353,7 +353,8 @@ class Model:
             if not listeners:
                 return self.session.train(self._plan, training)
             listeners.begin()
-            return listeners.end(self.session.train(self._plan, training))
+            history: History = listeners.end(self.session.train(self._plan, training))
+            return history
         except BadInputError:
             step_flags.clear()
             step_flags.update(before)

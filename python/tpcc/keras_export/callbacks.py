@@ -39,7 +39,7 @@ class _Optimizer:
 
     @property
     def learning_rate(self) -> Array:
-        rate = self._model.source.step_flags.get("lr", self._train.get("lr"))
+        rate: Any = self._model.source.step_flags.get("lr", self._train.get("lr"))
         try:
             return np.array(float(rate))
         except (TypeError, ValueError):

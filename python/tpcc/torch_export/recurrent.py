@@ -30,11 +30,13 @@ _library.define(
 )
 
 
-@torch.library.register_fake("tpcc::recurrence", lib=_library)
 def _results(op: str, inputs: Tensor, weight: Tensor, *_: Any) -> list[Tensor]:
     steps, batch, size = *inputs.shape[:2], weight.shape[1]
     finals = [inputs.new_empty(batch, size) for _ in range(2 if op == "lstm" else 1)]
     return [inputs.new_empty(steps, batch, size), *finals]
+
+
+torch.library.register_fake("tpcc::recurrence", _results, lib=_library)
 
 
 @rule("tpcc::recurrence")
@@ -107,8 +109,9 @@ def keeping_recurrences(mode: GradientStops) -> Iterator[None]:
             return all_layers(name, *args)
         return getattr(torch, name)(*args, **kwargs)
 
+    calls: dict[str, Any] = {name: partial(call, name) for name in CELLS}
     with (
-        patch.multiple(torch._VF, create=True, **{name: partial(call, name) for name in CELLS}),
+        patch.multiple(torch._VF, create=True, **calls),
         warnings.catch_warnings(),
     ):
         # The layers list their parameters afresh, which torch.export takes for a change.
