@@ -79,6 +79,8 @@ static const char *layers_on(const char *shape, const char *nodes) {
                              shape, nodes));
 }
 
+// They would be 49 times the input. The result, its gradient, the weights' and copies of the operands are up
+// to 5.5.
 static void no_windows_are_stored(void **state) {
     enum { INPUT_BYTES = 2 * 64 * 56 * 56 * 4 };
     for (int groups = 1; groups <= 64; groups *= 8) {
@@ -86,7 +88,7 @@ static void no_windows_are_stored(void **state) {
             "[2, 64, 56, 56]", FORMAT("{'out': 'y', 'op': 'Conv2d', 'name': 'a', 'in': ['x'], 'Out': 64, "
                                       "'Kernel': 7, 'padding': 3, 'groups': %d}",
                                       groups));
-        assert_true(json_figure(shell(0, "tpcc inspect %s --json", model), "arena_bytes") < 5 * INPUT_BYTES);
+        assert_true(json_figure(shell(0, "tpcc inspect %s --json", model), "arena_bytes") < 6 * INPUT_BYTES);
     }
 }
 

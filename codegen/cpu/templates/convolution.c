@@ -70,15 +70,17 @@ INLINE void copy_words(char *to, const char *from, i64 bytes) {
         __builtin_memcpy(to, from, bytes);
         return;
     }
-    for (; bytes >= vector; bytes -= vector, to += vector, from += vector) __builtin_memcpy(to, from, sizeof(vf32));
+    for (; bytes >= vector; bytes -= vector, to += vector, from += vector)
+        __builtin_memcpy(to, from, sizeof(vf32));
     if (bytes) store_vector((float *)to, read_words(from, bytes / word));
 }
 
-// One part of each of `windows` along a line: `count` taps that are neighbours, the first window's from `left`.
-static void gather_from_line(const ConvolutionShape *s, const char *line, i64 left, i64 count, i64 windows, char *to,
-                             i64 to_row) {
+// One part of each of `windows` along a line: `count` taps that are neighbours, the first window's from
+// `left`.
+static void gather_from_line(const ConvolutionShape *s, const char *line, i64 width, i64 left, i64 count,
+                             i64 windows, char *to, i64 to_row) {
     const i64 bytes = bytes_of(s->formats[CONV_IMAGE], s->inputs), step = s->groups * bytes;
-    const i64 width = line ? s->axes[INNER].positions : 0, stride = s->axes[INNER].stride;
+    const i64 stride = s->axes[INNER].stride;
     for (; windows; windows--, left += stride, to += to_row) {
         if (left >= 0 && left + count <= width) {
             copy_words(to, line + left * step, count * bytes);
@@ -86,7 +88,8 @@ static void gather_from_line(const ConvolutionShape *s, const char *line, i64 le
         }
         const i64 skipped = larger(-left, 0), inside = smaller(count, width - left) - skipped;
         __builtin_memset(to, 0, count * bytes);
-        if (inside > 0) __builtin_memcpy(to + skipped * bytes, line + (left + skipped) * step, inside * bytes);
+        if (inside > 0)
+            __builtin_memcpy(to + skipped * bytes, line + (left + skipped) * step, inside * bytes);
     }
 }
 
@@ -101,7 +104,9 @@ static void gather_taps(const Task *t, Range windows, i64 tap, i64 count, char *
         corner.at[INNER] = -offset.at[INNER];
         const i64 start = position_of(s, &corner, &offset);
         run = smaller(length - window % length, windows.end - window);
-        gather_from_line(s, start < 0 ? 0 : image + start * s->groups * bytes, left, count, run, to, to_row);
+        const i64 width = start < 0 ? 0 : s->axes[INNER].positions; // a line of padding has no elements
+        gather_from_line(s, image + larger(start, 0) * s->groups * bytes, width, left, count, run, to,
+                         to_row);
     }
 }
 
@@ -181,10 +186,16 @@ static void operands_are_in_place(void *const *args, u64 batch, Factors *main, F
 
 static void multiply(const Task *t, i64 rows, i64 columns, Factors factors, Body *epilogue, Destination d) {
     const Stream results = {1, {d.row_stride * (i64)sizeof(float), sizeof(float)}};
-    const MatmulShape shape = {.batch = 1, .rows = rows, .columns = columns, .block = 1,
-                               .multiplier = t->call->multiplier, .main = factors,
-                               .operands = operands_are_in_place, .epilogue = epilogue,
-                               .stream_count = epilogue == store_strip, .streams = &results};
+    const MatmulShape shape = {.batch = 1,
+                               .rows = rows,
+                               .columns = columns,
+                               .block = 1,
+                               .multiplier = t->call->multiplier,
+                               .main = factors,
+                               .operands = operands_are_in_place,
+                               .epilogue = epilogue,
+                               .stream_count = epilogue == store_strip,
+                               .streams = &results};
     run_matmul(&shape, (void *[]){&d, d.to}, 0, 1, t->for_matmul);
 }
 
@@ -217,20 +228,29 @@ static int lies_in_windows(const ConvolutionShape *s) {
 static Matrix windows_from(const Task *t, Range windows, Range taps) {
     const ConvolutionShape *s = &t->call->shape;
     if (!lies_in_windows(s)) return gather_windows(t, windows, taps);
-    return (Matrix){t->args[CONV_IMAGE], s->formats[CONV_IMAGE], {s->groups * s->inputs, 1},
+    return (Matrix){t->args[CONV_IMAGE],
+                    s->formats[CONV_IMAGE],
+                    {s->groups * s->inputs, 1},
                     (windows.first * s->groups + t->group) * s->inputs};
 }
 
 // A block of windows is so short that its tiles read f32 where it lies. They fetch the next block meanwhile.
 static void add_unpacked(const Task *t, Factors f, i64 columns, Destination d) {
     const ConvolutionShape *s = d.shape;
-    const i64 width = padded(columns, LANES), tiles = units_in(s->outputs, TILE_ROWS) * units_in(width, TILE_COLUMNS);
+    const i64 width = padded(columns, LANES),
+              tiles = units_in(s->outputs, TILE_ROWS) * units_in(width, TILE_COLUMNS);
     Lines next_a = matrix_lines(matrix_from(f.a, 0, f.depth), s->outputs, f.depth);
-    Lines next_b = f.b.data == t->gathered ? (Lines){0} : matrix_lines(matrix_from(f.b, f.depth, 0), f.depth, columns);
+    Lines next_b =
+        f.b.data == t->gathered ? (Lines){0} : matrix_lines(matrix_from(f.b, f.depth, 0), f.depth, columns);
     const i64 a_each = units_in(next_a.left, tiles), b_each = units_in(next_b.left, tiles);
     const char *wanted[BLOCK_DEPTH / STEPS_PER_FETCH];
-    Product p = {.a_row = 1, .a_step = f.a.strides.column, .b_step = f.b.strides.row, .c_row = d.row_stride,
-                 .depth = f.depth, .accumulate = 1, .wanted = wanted};
+    Product p = {.a_row = 1,
+                 .a_step = f.a.strides.column,
+                 .b_step = f.b.strides.row,
+                 .c_row = d.row_stride,
+                 .depth = f.depth,
+                 .accumulate = 1,
+                 .wanted = wanted};
     for (i64 j = 0; j < width; j += TILE_COLUMNS)
         for (i64 i = 0; i < s->outputs; i += TILE_ROWS) {
             p.a = (const float *)first_byte(f.a) + i;
@@ -261,13 +281,16 @@ static void sum_for_taps(const Task *t, i64 piece, Range taps) {
     __builtin_memset(sums.to, 0, s->outputs * sums.row_stride * sizeof(float));
     for (i64 first = own.first; first < own.end; first += t->call->windows) {
         const Range windows = {first, smaller(first + t->call->windows, own.end)};
-        const Factors f = {windows.end - first, transposed(response_from(t, first)), windows_from(t, windows, taps)};
+        const Factors f = {windows.end - first, transposed(response_from(t, first)),
+                           windows_from(t, windows, taps)};
         if (f.a.format == FORMAT_f32 && f.b.format == FORMAT_f32)
             add_unpacked(t, f, columns, sums);
         else
             multiply(t, s->outputs, columns, f, add_strip, sums);
     }
-    store_sums(sums, taps, (float *)t->args[CONV_WEIGHTS] + (piece * s->groups + t->group) * s->outputs * s->inputs * s->taps);
+    store_sums(sums, taps,
+               (float *)t->args[CONV_WEIGHTS] +
+                   (piece * s->groups + t->group) * s->outputs * s->inputs * s->taps);
 }
 
 static void make_weights(Task t, int part, int parts) {
@@ -324,6 +347,7 @@ void run_convolution(const ConvolutionCall *call, void *const *args, int part, i
         [CONV_IMAGE] = make_image, [CONV_WEIGHTS] = make_weights, [CONV_RESPONSE] = make_response};
     const ConvolutionShape *s = &call->shape;
     const i64 stride = gathered_stride(call->taps * s->inputs);
-    float *sums = scratch + call->windows * stride, *for_matmul = sums + (s->result == CONV_WEIGHTS ? s->outputs * stride : 0);
+    float *sums = scratch + call->windows * stride,
+          *for_matmul = sums + (s->result == CONV_WEIGHTS ? s->outputs * stride : 0);
     makers[s->result]((Task){call, args, scratch, sums, for_matmul}, part, parts);
 }
