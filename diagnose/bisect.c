@@ -8,6 +8,8 @@
 #include "codegen/emit.h"
 #include "engine/feeder.h"
 #include "ir/interpret.h"
+#include "ir/sections.h"
+#include "passes/loop_memory.h"
 
 typedef struct {
     Arena arena;
@@ -151,6 +153,14 @@ static Executable *run(Bisector *b, const Program *program) {
                : NULL;
 }
 
+// In elements. A value that lies in a loop's rows is compared as the last turn left it.
+static int64_t start_of_last_turn(const Fusion *f, const Node *node) {
+    const Node *rows = rows_around(f, node);
+    if (!rows) return 0;
+    int64_t row = row_in_turn(rows, section_turns(f->graph, rows->section) - 1);
+    return row * node_size(rows->op == &op_part ? rows : rows->in[0]);
+}
+
 static Elements read_stored(Bisector *b, Fusion *f, const Node *node) {
     const Placement *own = &f->of[node->id];
     const Node *owner = own->buffer->owner;
@@ -159,8 +169,9 @@ static Elements read_stored(Bisector *b, Fusion *f, const Node *node) {
     int64_t offset = variable ? variable->offset : own->buffer->offset;
     const char *data = device_read(b->engine->device, space, offset, own->buffer->bytes, b->error);
     Scalar *values = NEW_ARRAY(&b->arena, Scalar, node_size(node));
+    int64_t start = start_of_last_turn(f, node);
     for (int64_t i = 0; data && i < node_size(node); i++)
-        values[i] = scalar_load(node->dtype, data, layout_offset(&own->home, i));
+        values[i] = scalar_load(node->dtype, data, start + layout_offset(&own->home, i));
     return (Elements){NULL, values, node->dtype};
 }
 

@@ -46,6 +46,21 @@ static void a_planted_miscompile_is_bisected(void **state) {
                         cases[i][1]);
 }
 
+// The loop's values lie in rows, and are right.
+static void a_miscompile_after_a_recurrent_layer_is_bisected(void **state) {
+    shell(0, "mkdir looped");
+    write_json(
+        "looped/model.json",
+        "{'tpcc': 1, 'inputs': {'x': {'shape': [3, 2, 8]}}, 'params': {'w': {'shape': [8, 2]}}, 'nodes': ["
+        "{'out': 'h', 'op': 'lstm', 'in': ['x', 'w']}, {'out': 'y', 'op': 'exp', 'in': ['h']}], "
+        "'outputs': ['y']}");
+    WRITE_TENSORS("looped/inputs.safetensors", {"x", F32, SHAPE(3, 2, 8), random_values(48, 0, 1)});
+    WRITE_TENSORS("looped/weights.safetensors", {"w", F32, SHAPE(8, 2), random_values(16, 0, 2)});
+    shell(0, "tpcc test looped --record");
+    expect_contains(shell(1, "PLANTED=kernel '%s-planted' test looped --bisect", TPCC_COMMAND),
+                    "is the first to leave the interpreter, in node 'y' (exp)");
+}
+
 static void a_recorded_case_pins_its_model(void **state) {
     copy_case("model-mlp");
     shell(0, "rm case/expected*");
@@ -81,6 +96,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_changed_value_is_pointed_at),
         cmocka_unit_test(a_planted_miscompile_is_bisected),
+        cmocka_unit_test(a_miscompile_after_a_recurrent_layer_is_bisected),
         cmocka_unit_test(a_recorded_case_pins_its_model),
         cmocka_unit_test(diff_shows_what_differs),
     };
