@@ -88,8 +88,8 @@ def resize(name: str, takes_lists: bool) -> Rule:
 
     def apply(g: Graph, y: Any, x: Value, size: Any, *rest: Any) -> Value:
         require(x.example.is_floating_point() or "nearest" in mode, "of integers")
-        aligns, *factors = (False, *rest) if "nearest" in mode else rest
-        factors = factors[0] if takes_lists else factors if all(factors) else None
+        aligns, *scales = (False, *rest) if "nearest" in mode else rest
+        factors: Any = scales[0] if takes_lists else scales if all(scales) else None
         if factors and size:
             sizes = [int(length * factor) for length, factor in zip(x.shape[2:], factors, strict=True)]
             require(sizes == list(size), "with a scale that does not give its size")
