@@ -76,7 +76,7 @@ static void includes_are_relative_and_travel_in_the_plan(void **state) {
         "tpcc compile m.json && rm -r lib m.json && tpcc run m.plan --inputs x.safetensors -o y.safetensors");
     expect_tensor("y.safetensors", (TestTensor){"y", F32, SHAPE(2), VALUES(2, 4)}, 0);
     expect_refusal("'include': ['std/nope']",
-                   "m.json:2:13: the standard library has no 'std/nope'; it has 'std/distill' 'std/dpo'");
+                   "m.json:2:13: the standard library has no 'std/nope'; it has 'std/conv' 'std/distill'");
 }
 
 static void runaway_expansion_is_refused(void **state) {
