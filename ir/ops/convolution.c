@@ -120,9 +120,15 @@ static Node *multiply_patches(Builder *b, const Convolution *c, Node *x, Node *w
         x = ir_permute(b, ir_reshape(b, x, cut), order);
         weight = ir_channels_last(b, weight);
     }
-    const Convolution plain = {.result = CONV_RESPONSE, .batch = c->batch * convolution_extent(c, CONV_RESPONSE), .groups = 1,
-       .inputs = taps * c->inputs, .outputs = c->outputs, .pieces = 1, .axis_count = 1,
-       .axes = {{.positions = 1, .taps = 1, .windows = 1, .stride = 1, .dilation = 1}}};
+    const Convolution plain = {
+        .result = CONV_RESPONSE,
+        .batch = c->batch * convolution_extent(c, CONV_RESPONSE),
+        .groups = 1,
+        .inputs = taps * c->inputs,
+        .outputs = c->outputs,
+        .pieces = 1,
+        .axis_count = 1,
+        .axes = {{.positions = 1, .taps = 1, .windows = 1, .stride = 1, .dilation = 1}}};
     return ir_convolve(b, &plain, ir_reshape(b, x, SHAPE(plain.batch, 1, 1, plain.inputs)),
                        ir_reshape(b, weight, SHAPE(1, plain.outputs, 1, plain.inputs)));
 }

@@ -47,7 +47,8 @@ INLINE void points_to_weights(const vf32 *x, vf32 *y) {
 }
 
 INLINE void response_to_points(const vf32 *x, vf32 *y) {
-    const vf32 near_even = plus_times(x[0], NEAR * NEAR, x[2]), near_odd = plus_times(x[1], NEAR * NEAR, x[3]);
+    const vf32 near_even = plus_times(x[0], NEAR * NEAR, x[2]),
+               near_odd = plus_times(x[1], NEAR * NEAR, x[3]);
     const vf32 far_even = plus_times(x[0], FAR * FAR, x[2]), far_odd = plus_times(x[1], FAR * FAR, x[3]);
     y[0] = x[0];
     y[1] = plus_times(near_even, NEAR, near_odd);
