@@ -180,9 +180,10 @@ static const char *first_fault(Simulation *s, Coverage *coverage) {
 // Whether the op can be in the pass's input, and is divided by a decision of its own.
 static bool must_be_split(const Op *op) {
     static const char *const exempt[] = {
-        "expand",      "random",    // are made as each reader wants them, like the sources
-        "check_index",              // is whole on every rank, so that all stop together
-        "result",      "retention", // divide as their op, or their decomposition, does
+        "expand",      "random",     // are made as each reader wants them, like the sources
+        "check_index",               // is whole on every rank, so that all stop together
+        "to_owner",    "from_owner", // never divide
+        "result",      "retention",  // divide as their op, or their decomposition, does
         "copy",        "convert",      "round_randomly", "cached_attention",
         "binade",      "sample",       "thin_product",   "fp8_matmul",
         "pack_fp8",    "write_cache",                                   // only passes make these
