@@ -7,7 +7,8 @@
 static const char *sample_value(const Flag *flag) {
     if (flag->kind == FLAG_SWITCH) return NULL;
     if (!flag->words) return "3";
-    return strcmp(flag->words[0], "none") ? flag->words[0] : flag->words[1];
+    // A default, which plans leave out, comes first or is "none".
+    return flag->words[1] && strcmp(flag->words[1], "none") != 0 ? flag->words[1] : flag->words[0];
 }
 
 // The key of a program compiled with that flag, once a plan has kept it. Some flags need --lora.
