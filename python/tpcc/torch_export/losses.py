@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcc.errors import BadInputError
@@ -67,8 +68,34 @@ def takes(loss: Loss, output: Any, targets: Tensor) -> bool:
     return True
 
 
+class Broadcasts(TorchDispatchMode):
+    """Notes whether a pointwise op gave more elements than any of its operands had."""
+
+    has_spread = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        sizes = [x.numel() for x in tree_leaves(args) if isinstance(x, Tensor)]
+        if (
+            sizes
+            and isinstance(result, Tensor)
+            and (torch.Tag.pointwise in func.tags or func is torch.ops.aten.expand.default)
+        ):
+            self.has_spread |= result.numel() > max(sizes) > 1
+        return result
+
+
+def suits(loss: Loss, output: Any, targets: Tensor) -> bool:
+    """A column against a row would pair every result with every target."""
+    with Broadcasts() as mode:
+        return takes(loss, output, targets) and not mode.has_spread
+
+
 def example_targets(module: torch.nn.Module, example: Any, loss: Loss) -> Tensor:
-    """Class ids, if the loss takes those and no floats in their place; else floats like the first result."""
+    """Class ids, if the loss takes those and no floats in their place; else floats like the first result.
+
+    They lack its last axis if the loss squeezes that away.
+    """
     args, kwargs = tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True), split_example(example))
     with preserved(module), plainly(module), on_copies(module, lambda x: x), torch.no_grad():
         output = module(*args, **kwargs)
@@ -81,6 +108,12 @@ def example_targets(module: torch.nn.Module, example: Any, loss: Loss) -> Tensor
             if takes(loss, output, ids) and not takes(loss, output, ids.float()):
                 return ids
         floats = torch.rand(first.shape, generator=generator, dtype=first.dtype)
+        if (
+            first.shape[1:][-1:] == (1,)
+            and not suits(loss, output, floats)
+            and suits(loss, output, floats[..., 0])
+        ):
+            return floats[..., 0]
         if takes(loss, output, floats):
             return floats
     raise BadInputError("the loss takes neither class ids nor floats like the result; give example `targets`")
