@@ -46,6 +46,7 @@ def from_torch(
     from tpcc.torch_export.check import check as check_against
     from tpcc.torch_export.export import export
     from tpcc.torch_export.losses import add_callable_loss
+    from tpcc.torch_export.modes import warn_of_training_draws
     from tpcc.torch_export.optimizers import use_optimizers
 
     if train is not None and not isinstance(train, Mapping):
@@ -57,6 +58,7 @@ def from_torch(
         raise BadInputError("example targets are only for a loss that is a callable")
     with with_static_sizes(module, example_inputs, static):
         exported = export(module, example_inputs, loss, train)
+    warn_of_training_draws(exported.graph, module, example_inputs)
     if optimizer is not None:
         use_optimizers(exported.graph, module, optimizer)
     with staged(Path(folder)) as scratch:
