@@ -112,5 +112,16 @@ class RunningStatistics(ExportCase):
         np.testing.assert_allclose(model.read("mean"), x.mean(0) / 4, atol=1e-6)
         self.assertFalse(module.mean.any())
 
+    def test_a_module_in_eval_that_asks_for_batch_statistics_gets_them(self):
+        module = Function(
+            lambda self, x: F.batch_norm(x, self.mean, self.var, self.w, training=True), w=torch.ones(4)
+        )
+        module.register_buffer("mean", torch.zeros(4))
+        module.register_buffer("var", torch.ones(4))
+        x = 3 * torch.randn(5, 4)
+        np.testing.assert_allclose(
+            self.compiled(module.eval(), x).run(x)["output"], module(x).detach(), atol=1e-5
+        )
+
     def test_a_norm_with_nothing_to_train_is_checked(self):
         tpcc.from_torch(nn.BatchNorm1d(4, affine=False), torch.randn(5, 4), self.folder)

@@ -61,6 +61,7 @@ class Exporter:
         self.specs = {spec.arg.name: spec for spec in self.program.graph_signature.input_specs}
         changes = self.program.graph_signature.output_specs
         self.updated = {spec.target for spec in changes if spec.kind == OutputKind.BUFFER_MUTATION}
+        self.modes = {name: part.training for name, part in module.named_modules(remove_duplicate=False)}
         # A tied parameter goes by its first name, as in named_parameters().
         self.params = {id(p): (name, p) for name, p in module.named_parameters()}
 
@@ -227,6 +228,7 @@ class Exporter:
 
     def visit(self, node: Node) -> None:
         self.graph.module = next(reversed((node.meta.get("nn_module_stack") or {}).values()), [""])[0]
+        self.graph.in_training = self.modes.get(self.graph.module, self.module.training)
         try:
             value = (
                 self.declare(node, self.specs[node.name]) if node.op == "placeholder" else self.convert(node)

@@ -88,6 +88,7 @@ class Graph:
     results: dict[str, Value] = field(default_factory=dict)
     updates: dict[str, Value] = field(default_factory=dict)  # by parameter
     module: str = ""  # of the nodes to come
+    in_training: bool = False  # that module's mode
 
     def add(self, op: str, *operands: Any, **attributes: Any) -> Value:
         """Operands and attributes that are None are left out."""

@@ -154,6 +154,10 @@ def tracked_batch_norm(
     eps: float,
 ) -> list[Value | None]:
     """From a module in training mode, it follows tpcc's: evaluation uses the running statistics."""
-    settings = {"eps": eps, "momentum": momentum, "training": None if training else False}
+    settings = {
+        "eps": eps,
+        "momentum": momentum,
+        "training": None if training and g.in_training else training,
+    }
     normal = g.add("batch_norm", x, mean, variance, *affine(weight, bias), **settings)
     return [normal, None, None, g.result(normal, 1), g.result(normal, 2)]
