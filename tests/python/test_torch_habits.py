@@ -22,6 +22,19 @@ class Endless(IterableDataset):
             yield from zip(self.x, self.y, strict=True)
 
 
+class Shared(IterableDataset):
+    """Each worker has every other row."""
+
+    def __init__(self, x, y):
+        self.rows = list(zip(x, y, strict=True))
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __iter__(self):
+        return iter(self.rows[torch.utils.data.get_worker_info().id :: 2])
+
+
 def optimizers_of(module):
     groups = [{"params": [module[0].bias], "lr": 0.1}, {"params": module[1].parameters(), "nesterov": True}]
     return [
@@ -72,6 +85,20 @@ class Habits(ExportCase):
             torch.testing.assert_close(back.state_dict(), wanted.state_dict(), rtol=1e-3, atol=1e-5)
             with self.assertRaises(ZeroDivisionError):
                 trained.fit(DataLoader(data, collate_fn=lambda _: 1 / 0))
+
+    def test_a_loss_that_squeezes_takes_flat_targets_and_no_batch_is_dropped(self):
+        module, x, y = nn.Linear(3, 1), torch.randn(12, 3), torch.randn(12)
+        self.exported(module, x, loss=lambda a, b: ((a[:, 0] - b) ** 2).mean(), check=False)
+        model = self.opened()
+        self.assertAlmostEqual(
+            model.evaluate(x, y)["loss"], functional.mse_loss(module(x)[:, 0], y).item(), 5
+        )
+        loader = DataLoader(Shared(x, y), batch_size=4, num_workers=2)
+        self.assertEqual((len(loader), len(model.fit(loader)["step_loss"])), (3, 4))
+
+    def test_a_draw_that_eval_would_stop_is_warned_of(self):
+        with self.assertWarnsRegex(UserWarning, "draws of 1 stop in PyTorch's eval"):
+            self.exported(nn.Sequential(nn.Linear(3, 3), nn.AlphaDropout()), torch.randn(4, 3), check=False)
 
     def test_loaders_resume_and_may_have_no_length(self):
         module, x, y = nn.Linear(3, 2), torch.randn(6, 3), torch.randn(6, 2)
