@@ -352,7 +352,7 @@ class Model:
         try:
             if not listeners:
                 return self.session.train(self._plan, training)
-            listeners.begin()
+            listeners.begin(Path(folder) if folder and given.get("resume") else None)
             history: History = listeners.end(self.session.train(self._plan, training))
             return history
         except BadInputError:

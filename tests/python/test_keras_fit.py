@@ -66,6 +66,26 @@ class Callbacks(TrainingCase):
         self.assertEqual(listeners[1].calls, listeners[0].calls)
         np.testing.assert_allclose(listeners[1].losses, listeners[0].losses, rtol=1e-4)
 
+    def test_they_go_on_from_the_epoch_that_a_run_resumes_at(self):
+        exported, run = self.compiled(dense()), self.folder.parent / "run"
+        rates = keras.callbacks.LearningRateScheduler(lambda epoch, lr: 0.1**epoch)
+        exported.fit(X, Y, epochs=2, folder=run, callbacks=[rates], **FIT)
+        history = exported.fit(X, Y, epochs=4, folder=run, resume=True, callbacks=[rates], **FIT)
+        np.testing.assert_allclose(history["learning_rate"], [1e-2, 1e-3], rtol=1e-6)
+
+    def test_they_can_watch_accuracy_and_cannot_lose_a_write(self):
+        model = keras.Sequential([keras.Input((3,)), layers.Dense(2, "softmax", name="fc")])
+        model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy", metrics=["accuracy"])
+        exported, labels = self.compiled(model), np.arange(12) % 2
+        stop = keras.callbacks.EarlyStopping("val_accuracy", patience=1)
+        history = exported.fit(X, labels, epochs=9, validation_data=(X, labels), callbacks=[stop])
+        self.assertEqual(len(history["loss"]), 2)
+        writer = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: writer.model.get_layer("fc").bias.assign([1, 1])
+        )
+        with self.assertRaisesRegex(tpcc.UnsupportedError, "which are a copy"):
+            exported.fit(X, labels, callbacks=[writer])
+
     def test_a_checkpoint_is_a_keras_file(self):
         exported, path = self.compiled(dense()), self.folder / "at_{epoch}.keras"
         exported.fit(X, Y, epochs=2, callbacks=[keras.callbacks.ModelCheckpoint(path)])

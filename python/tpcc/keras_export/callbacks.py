@@ -52,6 +52,13 @@ class _Optimizer:
         self._model.set_lr(float(rate))
 
 
+class _Metric:
+    """As much of one as tells a callback whether more is better."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._direction = name, "up" if "acc" in name else "down"
+
+
 class _StandIn:
     """What a callback has as its `model`."""
 
@@ -60,6 +67,8 @@ class _StandIn:
         self.optimizer = _Optimizer(model, graph.get("train", {}))
         self.stop_training = False
         self.built = True
+        self.metrics = [_Metric(name) for name in model.metrics]
+        self._lent: list[Array] | None = None  # the rebuilt model's weights, as a callback got them
 
     def get_weights(self) -> list[Array]:
         return [self._model.read(name) for name in self._model.parameters]
@@ -83,8 +92,20 @@ class _StandIn:
     def __getattr__(self, name: str) -> Any:
         if name not in _BY_A_REBUILT_MODEL:
             raise AttributeError(f"under tpcc's fit, a callback's model has no '{name}'")
+        self.refuse_lost_writes()
         copy_weights(self._model, self._rebuilt)
+        self._lent = self._rebuilt.get_weights()
         return getattr(self._rebuilt, name)
+
+    def refuse_lost_writes(self) -> None:
+        lent, self._lent = self._lent, None
+        if lent and not all(
+            np.array_equal(a, b, equal_nan=True)
+            for a, b in zip(lent, self._rebuilt.get_weights(), strict=True)
+        ):
+            raise UnsupportedError(
+                "a callback changed a layer's weights, which are a copy; use the model's set_weights"
+            )
 
 
 class KerasCallbacks:
@@ -111,16 +132,22 @@ class KerasCallbacks:
     def _tell(self, method: str, *arguments: Any) -> None:
         for callback in self._listed:
             getattr(callback, method)(*arguments)
+        self._stand_in.refuse_lost_writes()
 
-    def _begin_epoch(self) -> None:
-        self._batch = self._examples = 0
+    def _begin_epoch(self, batch: int = 0) -> None:
+        self._batch, self._examples = batch, 0
         self._logs, self._validation = {}, {}
         self._tell("on_epoch_begin", self._epoch, {})
-        self._tell("on_train_batch_begin", 0, {})
+        self._tell("on_train_batch_begin", batch, {})
 
-    def begin(self) -> None:
+    def begin(self, resumed: Path | None) -> None:
+        """They go on from the epoch of a run that resumes, as from Keras's initial_epoch."""
+        step = 0
+        if resumed and (checkpoint := resumed / "checkpoint.safetensors").exists():
+            with safe_open(checkpoint, "numpy") as file:
+                self._epoch, step = (int(file.metadata()[key]) for key in ("epoch", "step"))
         self._tell("on_train_begin", {})
-        self._begin_epoch()
+        self._begin_epoch(step % self._steps if self._steps else 0)
 
     def _end_batch(self, event: Event) -> None:
         """Keras's logs are the epoch's means so far."""
