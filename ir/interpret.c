@@ -99,6 +99,7 @@ void interpreter_receive(Interpreter *it, const Scalar *received) {
 }
 
 Scalar **interpreter_finish(Interpreter *it, Arena *arena) {
+    if (!it->graph) return NULL;
     Scalar **results = it->error->status ? NULL : NEW_ARRAY(arena, Scalar *, it->graph->roots.count);
     for (int i = 0; results && i < it->graph->roots.count; i++) {
         const Node *value = it->graph->roots.items[i].value;

@@ -73,7 +73,7 @@ enum { LONGEST_WALK = 128 };
 // the kernels would do, its next value waits in the arena, and is copied.
 Fusion *fuse(Graph *legal);
 // The same, with no regard to that.
-Fusion *group_nodes(Graph *legal);
+Fusion *group_nodes(Graph *graph);
 // Has one run before the other, unless it may need the other.
 bool order_groups_if_possible(Fusion *fusion, Group *first, Group *then);
 void fusion_free(Fusion *fusion);

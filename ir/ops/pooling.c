@@ -156,7 +156,7 @@ static Node *lower_adaptive_max_pool(Builder *b, const Call *call) {
 
 // Pooling to one element, as a classifier does, is a plain mean.
 static Node *lower_adaptive_avg_pool(Builder *b, const Call *call) {
-    Pooling pooling;
+    Pooling pooling = {0};
     if (!read_adaptive(b, call, &pooling)) return &b->placeholder;
     Axes whole = 0;
     for (int i = 0; i < pooling.axes; i++)

@@ -202,10 +202,11 @@ static Node *place_if_largest(Builder *b, const Taps *taps, Node *const *in) {
     return unless_missing(b, taps, place, INFINITY);
 }
 
-Node *ir_window_argmax(Builder *b, const Node *y) {
+Node *ir_window_argmax(Builder *b, const Node *window_max) {
     if (builder_failed(b)) return &b->placeholder;
-    Windows w = windows_of(y);
-    return ir_cast(b, join_taps(b, &op_amin, &w, place_if_largest, (Node *[]){y->in[0], (Node *)y}), I32);
+    Windows w = windows_of(window_max);
+    Node *in[] = {window_max->in[0], (Node *)window_max};
+    return ir_cast(b, join_taps(b, &op_amin, &w, place_if_largest, in), I32);
 }
 
 // `in` is the maxima's gradient, their places, and each element's own.

@@ -159,9 +159,10 @@ static Siblings find_siblings(const Joiner *j, const Node *first) {
 
 // Gathered weights must be copied together in every step, which only many rows pay for.
 static bool is_worth_joining(const Siblings *s) {
+    if (s->count < 2) return false;
     const Layer *last = &s->layers[s->count - 1];
     bool is_gathered = beneath_views(last->product->in[1])->op != &op_convert;
-    return s->count > 1 && (!is_gathered || last->product->shape.dims[0] >= last->start + last->width);
+    return !is_gathered || last->product->shape.dims[0] >= last->start + last->width;
 }
 
 static void join_forward(Joiner *j, const Node *first) {
