@@ -83,8 +83,10 @@ class Data(unittest.TestCase):
         self.assertRaisesRegex(tpcc.BadInputError, "empty", summing().fit, A, B, TARGETS, validation_split=1)
 
     def test_every_unknown_keyword_is_named(self):
-        with self.assertRaisesRegex(tpcc.BadInputError, "fit has no keyword 'callbacks', 'class_weight'"):
-            summing().fit(A, B, TARGETS, callbacks=[print], class_weight={0: 1})
+        with self.assertRaisesRegex(tpcc.BadInputError, "fit has no keyword 'queue', 'workers'"):
+            summing().fit(A, B, TARGETS, queue=10, workers=2)
+        with self.assertRaisesRegex(tpcc.BadInputError, "class_weight is for a model from Keras"):
+            summing().fit(A, B, TARGETS, class_weight={0: 1})
 
     def test_evaluation_is_over_all_targets(self):
         model = bigram(5)
