@@ -52,11 +52,11 @@ class _Optimizer:
         self._model.set_lr(float(rate))
 
 
-class _Metric:
-    """As much of one as tells a callback whether more is better."""
-
-    def __init__(self, name: str) -> None:
-        self.name, self._direction = name, "up" if "acc" in name else "down"
+def _settle_mode(callback: Any, metrics: list[str]) -> None:
+    """Keras would ask its own metric objects whether more is better."""
+    name = getattr(callback, "monitor", "").removeprefix("val_")
+    if name in metrics and getattr(callback, "mode", None) == "auto":
+        callback.mode = "max" if "acc" in name else "min"
 
 
 class _StandIn:
@@ -67,7 +67,6 @@ class _StandIn:
         self.optimizer = _Optimizer(model, graph.get("train", {}))
         self.stop_training = False
         self.built = True
-        self.metrics = [_Metric(name) for name in model.metrics]
         self._lent: list[Array] | None = None  # the rebuilt model's weights, as a callback got them
 
     def get_weights(self) -> list[Array]:
@@ -122,6 +121,7 @@ class KerasCallbacks:
         self._listed, self._steps = listed, params["steps"]
         self._stand_in = _StandIn(model, sources[0][0], json.loads(sources[0][1]))
         for callback in listed:
+            _settle_mode(callback, model.metrics)
             callback.set_model(self._stand_in)
             callback.set_params(params)
         self._epoch = self._batch = self._examples = 0
