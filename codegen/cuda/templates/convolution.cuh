@@ -1,8 +1,7 @@
-// Convolutions. Each is a matrix product whose operands are gathered a tile at a time, straight into shared
-// memory. Half-precision operands use tensor cores.
+// Convolutions. Each is a matrix product whose operands are gathered a tile at a time.
 #pragma once
 
-#include "tiles.cuh"
+#include "staged.cuh"
 #include "windows.h"
 
 template <typename P> struct Convolution {
@@ -22,8 +21,6 @@ template <typename P> struct Convolution {
     static constexpr Format FIRST = P::shape().formats[RESULT == CONV_IMAGE ? CONV_WEIGHTS : CONV_IMAGE],
                             SECOND =
                                 P::shape().formats[RESULT == CONV_RESPONSE ? CONV_WEIGHTS : CONV_RESPONSE];
-    static constexpr int TILE = CONVOLUTION_TILE, DEPTH = 32, PITCH = DEPTH + 8, WIDE = TILE / 8;
-    typedef float Staged[TILE][PITCH];
 
     void *tensors[CONV_ROLES];
 
@@ -84,78 +81,30 @@ template <typename P> struct Convolution {
         ((float *)tensors[RESULT])[line * COLUMNS + column] = x;
     }
 
-    // Neighbouring threads read neighbours in memory, which are terms or else lines of the tile.
-    template <bool ALONG_TERMS, typename Element> MEMBER void stage(Staged &to, Element element) const {
-#pragma unroll 4
-        for (int i = threadIdx.x; i < TILE * DEPTH; i += CONVOLUTION_THREADS) {
-            const int line = ALONG_TERMS ? i / DEPTH : i % TILE, term = ALONG_TERMS ? i % DEPTH : i / TILE;
-            to[line][term] = element(line, term);
-        }
-    }
-
-    MEMBER u32 pair_at(const Staged &tile, int line, int term) const {
-        const float2 pair = *(const float2 *)&tile[line][term + fragment_column(0)];
-        return pack_halves<FIRST>(pair.x, pair.y);
-    }
-
-    MEMBER void multiply(Fragments<1, WIDE> &sums, const Staged &lefts, const Staged &rights) const {
-        const int top = warp_top<1>();
-        if constexpr (FIRST == SECOND && FIRST != FORMAT_f32 && __CUDA_ARCH__ >= 800) {
-            UNROLLED for (int k = 0; k < DEPTH; k += 16) {
-                u32 a[4];
-                UNROLLED for (int r = 0; r < 4; r++) a[r] =
-                    pair_at(lefts, top + fragment_row(r % 2 * 2), k + r / 2 * 8);
-                UNROLLED for (int j = 0; j < WIDE; j++) {
-                    const int line = j * 8 + fragment_row(0);
-                    const u32 b[] = {pair_at(rights, line, k), pair_at(rights, line, k + 8)};
-                    if (j * 8 < COLUMNS) mma<FIRST>(sums[0][j], a, b);
-                }
-            }
-        } else {
-#pragma unroll 1
-            for (int k = 0; k < DEPTH; k += 4) EACH_ELEMENT(1, WIDE) {
-                    if (j * 8 >= COLUMNS) continue;
-                    const float4 x = *(const float4 *)&lefts[top + fragment_row(e)][k],
-                                 y = *(const float4 *)&rights[j * 8 + fragment_column(e)][k];
-                    sums[i][j][e] =
-                        fmaf(x.w, y.w, fmaf(x.z, y.z, fmaf(x.y, y.y, fmaf(x.x, y.x, sums[i][j][e]))));
-                }
-        }
-    }
-
     MEMBER void by_tiles() const {
-        constexpr u32 ACROSS = (COLUMNS + TILE - 1) / TILE, DOWN = (ROWS + TILE - 1) / TILE;
-        __shared__ __align__(16) Staged lefts, rights;
+        constexpr u32 TILE = STAGED_TILE, ACROSS = (COLUMNS + TILE - 1) / TILE,
+                      DOWN = (ROWS + TILE - 1) / TILE;
         const i64 first_column = (i64)(blockIdx.x % ACROSS) * TILE,
                   first_row = (i64)(blockIdx.x / ACROSS % DOWN) * TILE;
         const i64 group = blockIdx.x / ACROSS / DOWN % GROUPS, piece = blockIdx.x / ACROSS / DOWN / GROUPS;
-        const i64 end = first_term(piece + 1);
-        Fragments<1, WIDE> sums = {};
-#pragma unroll 1
-        for (i64 first = first_term(piece); first < end; first += DEPTH) {
-            stage<RESULT != CONV_WEIGHTS>(lefts, [&](int row, int term) {
-                return first_row + row < ROWS && first + term < end
-                           ? left(group, first_row + row, first + term)
-                           : 0;
+        StagedTile<FIRST == SECOND ? FIRST : FORMAT_f32, COLUMNS> tile;
+        tile.template add<RESULT != CONV_WEIGHTS, RESULT == CONV_RESPONSE>(
+            first_term(piece), first_term(piece + 1),
+            [&](int row, i64 term) {
+                return first_row + row < ROWS ? left(group, first_row + row, term) : 0;
+            },
+            [&](int column, i64 term) {
+                return first_column + column < COLUMNS ? right(group, first_column + column, term) : 0;
             });
-            stage<RESULT == CONV_RESPONSE>(rights, [&](int column, int term) {
-                const bool inside = first_column + column < COLUMNS && first + term < end;
-                return inside ? right(group, first_column + column, first + term) : 0;
-            });
-            __syncthreads();
-            multiply(sums, lefts, rights);
-            __syncthreads();
-        }
-        EACH_ELEMENT(1, WIDE) {
-            const i64 row = first_row + warp_top<1>() + fragment_row(e),
-                      column = first_column + j * 8 + fragment_column(e);
-            if (row < ROWS && column < COLUMNS) write(piece, group, row, column, sums[i][j][e]);
-        }
+        tile.put([&](int row, int column, float sum) {
+            if (first_row + row < ROWS && first_column + column < COLUMNS)
+                write(piece, group, first_row + row, first_column + column, sum);
+        });
     }
 
     // Neighbouring threads have neighbouring channels.
     MEMBER void depthwise() const {
-        const u64 thread = (u64)blockIdx.x * CONVOLUTION_THREADS + threadIdx.x, rest = thread / GROUPS;
+        const u64 thread = (u64)blockIdx.x * STAGED_THREADS + threadIdx.x, rest = thread / GROUPS;
         const i64 group = thread % GROUPS, column = rest % COLUMNS, row = rest / COLUMNS % ROWS,
                   piece = rest / COLUMNS / ROWS;
         if (piece >= PIECES) return;

@@ -27,6 +27,6 @@ enum {
 };
 
 enum {
-    CONVOLUTION_THREADS = 4 * WARP,
-    CONVOLUTION_TILE = CONVOLUTION_THREADS / WARP * MMA_ROWS, // rows and columns of a block's results
+    STAGED_THREADS = 4 * WARP,
+    STAGED_TILE = STAGED_THREADS / WARP * MMA_ROWS, // rows and columns of a block's results
 };
