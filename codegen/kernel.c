@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "ir/ops/convolve.h"
+#include "ir/ops/experts.h"
 
 typedef struct {
     Fusion *f;
@@ -273,6 +274,7 @@ static void add_library_arg(Lowerer *l, const Node *tensor, bool result) {
         bool strided = layout_strides(&view.layout, tensor->shape, arg.strides);
         INVARIANT(strided); // legalize saw to it
         memory_arg(l, view.base, &view.layout);
+        arg.first = view.layout.offset;
     }
     VEC_PUSH(l->arena, l->kernel->library_args, arg);
 }
@@ -349,6 +351,16 @@ static void lower_convolution(Lowerer *l, const Node *node) {
     if (c.has_epilogue) lower_body(l);
 }
 
+// It reads no more experts' weights than there are choices.
+static void lower_grouped(Lowerer *l, const Node *node) {
+    add_library_args(l, node, node->count, 1);
+    if (node->op != &op_grouped_matmul) return;
+    const Node *weights = node->in[ROUTED_WEIGHTS];
+    int64_t experts = weights->shape.dims[0], unread = max64(experts - node_size(node->in[GROUPED_ORDER]), 0);
+    l->kernel->bytes -=
+        layout_bytes(&view_of(&l->f->views, weights)->layout, weights->dtype) / experts * unread;
+}
+
 static void lower_library_op(Lowerer *l, const Node *node) {
     static const struct {
         KernelKind kind;
@@ -357,6 +369,7 @@ static void lower_library_op(Lowerer *l, const Node *node) {
                     [LAUNCH_AS_ATTENTION] = {KERNEL_ATTENTION, lower_attention},
                     [LAUNCH_OVER_MASK] = {KERNEL_MASK_BLOCKS, lower_mask_blocks},
                     [LAUNCH_AS_CONVOLUTION] = {KERNEL_CONVOLUTION, lower_convolution},
+                    [LAUNCH_AS_GROUPED] = {KERNEL_GROUPED, lower_grouped},
                     [LAUNCH_AS_GEMM] = {KERNEL_GEMM, lower_gemm}};
     const LibraryOp *library = &node->op->library;
     l->kernel->kind = launches[library->launch].kind;

@@ -79,6 +79,7 @@ typedef struct {
 typedef struct {
     Shape shape;
     int64_t strides[MAX_RANK];
+    int64_t first; // how far inside a block it starts
 } LibraryArg;
 
 typedef enum {
@@ -88,6 +89,7 @@ typedef enum {
     KERNEL_ATTENTION,
     KERNEL_MASK_BLOCKS,
     KERNEL_CONVOLUTION,
+    KERNEL_GROUPED,
     KERNEL_BY_ROWS
 } KernelKind;
 

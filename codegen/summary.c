@@ -1,5 +1,6 @@
 // A few words on what a kernel does, for reports and comments.
 #include "codegen/convolution.h"
+#include "codegen/grouped.h"
 
 static void describe_product(Text *text, Shape sizes, bool a_transposed, bool b_transposed) {
     text_printf(text, "matmul %s %c%c", phrase_shape(sizes.dims[0] > 1 ? sizes : shape_remove(sizes, 0)).text,
@@ -36,6 +37,12 @@ static void describe_convolution(Text *text, const Kernel *k) {
         text_printf(text, " to %" PRId64, c.groups * c.outputs);
 }
 
+static void describe_grouped(Text *text, const Kernel *k) {
+    const Grouped g = kernel_grouped(k);
+    text_printf(text, "%s %s among %" PRId64 " experts", group_anchor(k->group)->op->name,
+                phrase_shape(SHAPE(g.rows * g.choices, g.outputs, g.inputs)).text, g.experts);
+}
+
 static void describe_work(Text *text, const Kernel *k) {
     const Product *p = &k->product;
     const Attention *a = &k->attention;
@@ -59,6 +66,7 @@ static void describe_work(Text *text, const Kernel *k) {
         if (p->addend.depth) text_printf(text, " + rank %" PRId64, p->addend.depth);
         break;
     case KERNEL_CONVOLUTION: describe_convolution(text, k); break;
+    case KERNEL_GROUPED: describe_grouped(text, k); break;
     case KERNEL_GEMM: describe_gemm(text, k); break;
     case KERNEL_LOOP:
         text_printf(text, "%s %s",

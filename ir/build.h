@@ -120,9 +120,6 @@ Node *ir_gather(Builder *b, Node *x, Node *index, int axis);
 Node *ir_scatter_add(Builder *b, Node *base, Node *index, Node *values, int axis);
 // The cache with those elements replaced. Of two values for one place, the later stays.
 Node *ir_write_cache(Builder *b, Node *cache, Node *index, Node *values, int axis);
-// That retention node on further positions `in`, of which each example has `counts`. Replaces the state,
-// which is [batch, heads, size, value size].
-Node *ir_resume_retention(Builder *b, const Node *node, Node *const *in, Node *counts, Node **state);
 // A library op's result; the first is the node itself.
 Node *ir_result(Builder *b, Node *x, int index);
 // A flat result, for the peer in that place.

@@ -15,7 +15,7 @@ struct Builder {
     bool in_chunk, recomputed;
     bool training;          // dropout is active
     bool differentiating;   // so batch norm uses the batch's statistics
-    bool generating;        // retention stays whole, for the decode pass
+    bool generating;        // so ops take the forms that the decode pass knows
     bool simplifies;        // apply each op's simplify rule
     struct NodeSlot *table; // every node, by content
     int table_capacity;

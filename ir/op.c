@@ -6,13 +6,13 @@
 #include "ir/ops/rules.h"
 
 static const Op *const *const families[] = {
-    source_ops,        unary_ops,    binary_ops,      logic_ops,     activation_ops,      view_ops,
-    cat_ops,           reduce_ops,   scan_ops,        index_ops,     select_ops,          precision_ops,
-    matmul_ops,        norm_ops,     dropout_ops,     attention_ops, sequence_ops,        loss_ops,
-    convolution_ops,   gemm_ops,     collective_ops,  loop_ops,      custom_gradient_ops, fp8_ops,
-    window_ops,        pooling_ops,  interpolate_ops, pad_ops,       channel_norm_ops,    recurrence_ops,
-    generation_ops,    rounding_ops, scatter_ops,     slices_ops,    rearrange_ops,       running_ops,
-    embedding_bag_ops, draws_ops,
+    source_ops,        unary_ops,    binary_ops,      logic_ops,     activation_ops,       view_ops,
+    cat_ops,           reduce_ops,   scan_ops,        index_ops,     select_ops,           precision_ops,
+    matmul_ops,        norm_ops,     dropout_ops,     attention_ops, sequence_ops,         loss_ops,
+    convolution_ops,   gemm_ops,     collective_ops,  loop_ops,      custom_gradient_ops,  fp8_ops,
+    window_ops,        pooling_ops,  interpolate_ops, pad_ops,       channel_norm_ops,     recurrence_ops,
+    generation_ops,    rounding_ops, scatter_ops,     slices_ops,    rearrange_ops,        running_ops,
+    embedding_bag_ops, draws_ops,    experts_ops,     grouped_ops,   gated_recurrence_ops, causal_conv_ops,
 };
 
 const Op *op_at(int i) {

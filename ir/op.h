@@ -99,6 +99,7 @@ typedef enum {
     LAUNCH_AS_ATTENTION,   // with tiles that depend on the target and the sizes
     LAUNCH_OVER_MASK,      // as attention is, but with only its mask
     LAUNCH_AS_CONVOLUTION, // by a method that depends on the target and the sizes
+    LAUNCH_AS_GROUPED,     // as a matmul for each expert
     LAUNCH_AS_GEMM,        // by the target's own library
 } LaunchKind;
 
@@ -108,9 +109,11 @@ typedef struct {
     // Launched by rows: NAME, where NAME.c has run_NAME for the CPU and NAME.cuh has NAME for CUDA.
     const char *kernel;
     int64_t (*flops)(const Node *node);
+    bool multiplies; // launched by rows: its FLOPs are f32 matrix products, and a CUDA block has scratch
+                     // memory
     // Optional: what one CPU thread needs, when it is launched by rows.
     int64_t (*scratch_bytes)(const Node *node);
-    // Optional, for CUDA: how many blocks of threads it takes, if not one for each row.
+    // Optional: how many pieces threads or blocks of them may share, if not one for each row.
     int64_t (*pieces)(const Node *node);
     int further_results;
     TensorSpec (*result_type)(const Node *node, int result); // of those, from 1
@@ -231,7 +234,7 @@ extern const Op op_check_index, op_gather, op_scatter_add, op_write_cache, op_ma
     op_gemm;
 extern const Op op_relu, op_gelu, op_gelu_backward, op_pin;
 extern const Op op_flash_attention, op_flash_attention_grad, op_cached_attention, op_mask_blocks;
-extern const Op op_retention, op_result;
+extern const Op op_order, op_select, op_result;
 extern const Op op_carry, op_next, op_part, op_stack;
 
 // Places of attributes that are read outside the op's own file.

@@ -3,6 +3,7 @@
 //
 // A product is rounded too, so that whatever the backward pass keeps of it is narrow. Since this runs before
 // autodiff, the backward products follow suit, while a parameter's gradient is never rounded.
+#include "ir/ops/experts.h"
 #include "ir/ops/fp8.h"
 #include "ir/ops/recurrence.h"
 #include "passes/pipeline.h"
@@ -55,6 +56,7 @@ static Node *autocast_node(Rewriter *r, const Node *old, Node **in) {
     if (!old->op->narrow_operands || !dtype_is_half(dtype)) return emit_like(b, old, in);
     for (int i = 0; i < old->op->narrow_operands; i++) in[i] = ir_convert(b, in[i], dtype);
     if (is_recurrence(old)) return emit_like(b, old, in); // whose states stay f32 from step to step
+    if (sums_choices(old)) return emit_like(b, old, in);  // which no backward pass keeps
     Node *product = takes_fp8(a, old) ? ir_fp8_matmul(b, in[0], in[1]) : emit_like(b, old, in);
     return ir_convert(b, ir_convert(b, product, dtype), F32);
 }

@@ -70,12 +70,20 @@ static bool is_template(Build *build, const char *file, const char *name) {
     return name && !strcmp(file, arena_format(&build->arena, "%s.c", name));
 }
 
-// Whatever multiplies also packs, and a convolution is made of matmuls.
+static bool is_called_by(Build *build, const char *file, const char *template) {
+    static const char *const calls[][2] = {
+        {"convolution", "matmul"}, {"grouped", "matmul"}, {"grouped", "thin_matmul"}};
+    for (int i = 0; template && i < COUNT_OF(calls); i++)
+        if (!strcmp(template, calls[i][0]) && is_template(build, file, calls[i][1])) return true;
+    return false;
+}
+
+// Whatever multiplies also packs.
 static bool is_needed(Build *build, const char *file, const Program *program) {
     for (const KernelInfo *kernel = program->kernels.items; kernel < END_OF(program->kernels); kernel++)
         if (is_template(build, file, kernel->template) || is_template(build, file, kernel->multiplier) ||
             (kernel->multiplies && is_template(build, file, "pack")) ||
-            (is_template(build, file, "matmul") && is_template(build, "convolution.c", kernel->template)))
+            is_called_by(build, file, kernel->template))
             return true;
     return false;
 }

@@ -34,6 +34,7 @@ int print_streams(Printer *p);
 void print_template_call(Printer *p, KernelInfo *info, const char *name, const char *variant);
 void print_matmul_kernel(Printer *p, KernelInfo *info);
 void print_convolution_kernel(Printer *p, KernelInfo *info);
+void print_grouped_kernel(Printer *p, KernelInfo *info);
 void print_attention_kernel(Printer *p, KernelInfo *info);
 void print_mask_blocks_kernel(Printer *p, KernelInfo *info);
 // `sweep` prints the loop along the row around print_sweep_body. The rest of a row is printed here.

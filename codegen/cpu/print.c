@@ -116,8 +116,11 @@ static void print_loop(Printer *p, KernelInfo *info) {
 static void print_by_rows(Printer *p, KernelInfo *info) {
     const Node *node = group_anchor(p->kernel->group);
     const LibraryOp *library = &node->op->library;
-    info->pieces = p->kernel->rows;
-    info->nanoseconds = p->kernel->bytes / FROM_CACHE + p->kernel->flops;
+    info->pieces = library->pieces ? library->pieces(node) : p->kernel->rows;
+    info->nanoseconds =
+        p->kernel->bytes / FROM_CACHE + p->kernel->flops / (library->multiplies ? ATTENTION_FLOPS : 1);
+    info->multiplies = library->multiplies;
+    if (library->multiplies) info->multiplier = choose_multiplier(p->kernel, false).name;
     info->scratch_bytes = library->scratch_bytes ? library->scratch_bytes(node) : 0;
     print_line(p, "LibraryKernel run_%s;", library->kernel);
     print_line(p, "static const LibraryCall " SYMBOL_MARK "_shape = {");
@@ -133,6 +136,7 @@ void cpu_print(const Kernel *kernel, KernelInfo *info, Text *out) {
                                                      [KERNEL_ATTENTION] = print_attention_kernel,
                                                      [KERNEL_MASK_BLOCKS] = print_mask_blocks_kernel,
                                                      [KERNEL_CONVOLUTION] = print_convolution_kernel,
+                                                     [KERNEL_GROUPED] = print_grouped_kernel,
                                                      [KERNEL_BY_ROWS] = print_by_rows};
     info->parts_each = 8;
     printers[kernel->kind](&(Printer){kernel, out}, info);

@@ -16,7 +16,21 @@ static Sorting sorting_of(const Kernel *k) {
     return (Sorting){k->rows, shape_last(x->shape), shape_last(positions->shape), 2 * dtype_bytes(x->dtype)};
 }
 
+// Blocks that each have scratch memory are only enough to fill the card, and take the pieces in turn.
+static int64_t count_blocks(const Kernel *k) {
+    enum { MOST_WITH_SCRATCH = 512 };
+    const Node *node = group_anchor(k->group);
+    int64_t pieces = node->op->library.pieces ? node->op->library.pieces(node) : k->rows;
+    return node->op->library.multiplies ? min64(pieces, MOST_WITH_SCRATCH) : pieces;
+}
+
+static int64_t scratch_of_block(const Kernel *k) {
+    const Node *node = group_anchor(k->group);
+    return node->op->library.multiplies ? node->op->library.scratch_bytes(node) : 0;
+}
+
 int adapt_by_rows(Kernel *k, Arena *arena) {
+    if (scratch_of_block(k)) add_scratch_arg(k, count_blocks(k) * scratch_of_block(k), arena);
     if (!sorts(k)) return 1;
     add_scratch_arg(k, sorting_scratch_bytes(sorting_of(k), false), arena);
     return sorting_launches(sorting_of(k));
@@ -24,8 +38,9 @@ int adapt_by_rows(Kernel *k, Arena *arena) {
 
 void print_by_rows(Printer *p, KernelInfo *info) {
     const Kernel *k = p->kernel;
-    const Node *node = group_anchor(k->group);
-    info->pieces = node->op->library.pieces ? node->op->library.pieces(node) : k->rows;
+    info->pieces = count_blocks(k);
+    info->scratch_bytes = info->pieces * scratch_of_block(k);
+    info->multiplies = group_anchor(k->group)->op->library.multiplies;
     info->cuda = (CudaKernel){BLOCK_THREADS, 2 * (int64_t)EXCHANGE_BYTES};
     print_line(p, "#include \"%s.cuh\"", template_of(k));
     print_entry(p, info);
@@ -38,6 +53,11 @@ void print_by_rows(Printer *p, KernelInfo *info) {
     print_library_call(p);
     print_line(p, "};");
     print_line(p, "%s%s(call,", template_of(k), sorts(k) ? "<S>" : "");
-    for (int i = 0; i < k->args.count; i++) print_line(p, "    a%d%s", i, i + 1 < k->args.count ? "," : ");");
+    int last = k->args.count - 1;
+    for (int i = 0; i < last; i++) print_line(p, "    a%d,", i);
+    if (scratch_of_block(k))
+        print_line(p, "    (char *)a%d + blockIdx.x * %" PRId64 "LL);", last, scratch_of_block(k));
+    else
+        print_line(p, "    a%d);", last);
     print_line(p, "}");
 }

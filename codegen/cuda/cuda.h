@@ -11,6 +11,7 @@ int adapt_attention(Kernel *k, Arena *arena);
 void print_gemm(Printer *p, KernelInfo *info);
 int adapt_gemm(Kernel *k, Arena *arena);
 void print_convolution(Printer *p, KernelInfo *info);
+void print_grouped(Printer *p, KernelInfo *info);
 void print_by_rows(Printer *p, KernelInfo *info);
 int adapt_by_rows(Kernel *k, Arena *arena);
 // One more argument, which lasts from one of the kernel's launches to the next. With no bytes it is null.

@@ -40,6 +40,7 @@ void cuda_print(const Kernel *kernel, KernelInfo *info, Text *out) {
                                                                 [KERNEL_ATTENTION] = print_attention,
                                                                 [KERNEL_MASK_BLOCKS] = print_mask_blocks,
                                                                 [KERNEL_CONVOLUTION] = print_convolution,
+                                                                [KERNEL_GROUPED] = print_grouped,
                                                                 [KERNEL_BY_ROWS] = print_by_rows};
     printers[kernel->kind](&(Printer){kernel, out}, info);
 }

@@ -81,7 +81,7 @@ typedef struct {
     struct {
         i64 sizes[4], strides[4];
         int is_float;
-    } tensors[8]; // the operands, and then the results
+    } tensors[12]; // the operands, and then the results
     i64 attributes[8];
 } LibraryCall;
 

@@ -7,8 +7,16 @@ Node *ir_check_index(Builder *b, Node *ids, int64_t bound) {
                           ATTRS(int_attr(bound))});
 }
 
+// Checking what topk or sort gave would cost every rank a gather of all of it.
+static bool are_places_within(const Node *ids, int64_t bound) {
+    ids = beneath_views(ids);
+    while (ids->op == &op_cast && dtype_is_integer(ids->dtype)) ids = beneath_views(ids->in[0]);
+    return (ids->op == &op_select || ids->op == &op_order) && shape_last(ids->in[0]->shape) <= bound;
+}
+
 Node *ir_checked_places(Builder *b, Node *ids, int64_t bound) {
-    return node_size(ids) ? ir_check_index(b, ids, bound) : ir_full(b, ids->shape, I32, 0);
+    if (!node_size(ids)) return ir_full(b, ids->shape, I32, 0);
+    return are_places_within(ids, bound) ? ir_cast(b, ids, I32) : ir_check_index(b, ids, bound);
 }
 
 static bool infer_check_index(Builder *b, Node *y) {

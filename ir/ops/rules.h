@@ -16,6 +16,8 @@ extern const Op *const window_ops[], *const pooling_ops[], *const interpolate_op
 extern const Op *const channel_norm_ops[],
     *const recurrence_ops[], *const rounding_ops[], *const scatter_ops[], *const slices_ops[];
 extern const Op *const rearrange_ops[], *const running_ops[], *const embedding_bag_ops[], *const draws_ops[];
+extern const Op *const experts_ops[], *const grouped_ops[], *const gated_recurrence_ops[],
+                                                                *const causal_conv_ops[];
 
 // Turns a possibly negative axis of a tensor of rank `rank` into one in [0, rank).
 MUST_USE bool resolve_axis(Builder *b, int64_t given, int rank, int *axis);

@@ -37,16 +37,15 @@ static int64_t select_flops(const Node *y) { return node_size(y->in[0]); }
 static int64_t heap_bytes(const Node *y) { return y->attrs[SELECT_COUNT].i * (int64_t)sizeof(int64_t); }
 
 // The positions in each row of a matrix.
-static const Op op_select = {
-    "select",
-    KIND_LIBRARY,
-    TAKES({"count"}, {"largest", ATTR_BOOL}),
-    .operands = "rows",
-    .infer = infer_select,
-    .gradient = no_gradient,
-    .library = {.kernel = "selection", .flops = select_flops, .scratch_bytes = heap_bytes},
-    .evaluate = evaluate_select,
-    .factor = select_factor};
+const Op op_select = {"select",
+                      KIND_LIBRARY,
+                      TAKES({"count"}, {"largest", ATTR_BOOL}),
+                      .operands = "rows",
+                      .infer = infer_select,
+                      .gradient = no_gradient,
+                      .library = {.kernel = "selection", .flops = select_flops, .scratch_bytes = heap_bytes},
+                      .evaluate = evaluate_select,
+                      .factor = select_factor};
 
 enum { TOPK_K, TOPK_DIM, TOPK_LARGEST };
 
@@ -109,16 +108,15 @@ static int64_t order_flops(const Node *y) {
 static int64_t merging_bytes(const Node *y) { return 4 * y->shape.dims[1] * (int64_t)sizeof(int64_t); }
 
 // The positions that would sort each row of a matrix.
-static const Op op_order = {
-    "order",
-    KIND_LIBRARY,
-    TAKES({"descending", ATTR_BOOL}),
-    .operands = "rows",
-    .infer = infer_order,
-    .gradient = no_gradient,
-    .library = {.kernel = "order", .flops = order_flops, .scratch_bytes = merging_bytes},
-    .evaluate = evaluate_order,
-    .factor = select_factor};
+const Op op_order = {"order",
+                     KIND_LIBRARY,
+                     TAKES({"descending", ATTR_BOOL}),
+                     .operands = "rows",
+                     .infer = infer_order,
+                     .gradient = no_gradient,
+                     .library = {.kernel = "order", .flops = order_flops, .scratch_bytes = merging_bytes},
+                     .evaluate = evaluate_order,
+                     .factor = select_factor};
 
 enum { SORT_DIM, SORT_DESCENDING };
 

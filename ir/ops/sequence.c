@@ -1,6 +1,7 @@
 // Rotary position embedding and retention, both built from primitives.
 #include <math.h>
 
+#include "ir/ops/gated.h"
 #include "ir/ops/rules.h"
 
 enum { ROPE_THETA, ROPE_FREQUENCIES, ROPE_OFFSET, ROPE_INTERLEAVED, ROPE_WIDTH, ROPE_SCALE };
@@ -79,7 +80,8 @@ static const Op op_rope = {"rope",
                            .operands = "x, positions?", .lower = lower_rope};
 
 // Retention runs in chunks: directly within one, and through a decayed state from one to the next.
-// Time and memory are then linear in the length.
+// Time and memory are then linear in the length. Its decay is constant, so unlike a gated recurrence's, all
+// its chunks are a few batched matmuls.
 
 enum { RETENTION_DECAY, RETENTION_SCALE };
 enum { LONGEST_CHUNK = 64, CHUNK_AXIS = 2 };
@@ -123,38 +125,24 @@ static double retention_scale(const Attr *scale, const Node *q) {
     return scale->given ? scale->f : 1 / sqrt((double)shape_last(q->shape));
 }
 
-Node *ir_resume_retention(Builder *b, const Node *node, Node *const *in, Node *counts, Node **state) {
-    Shape leading = shape_remove(in[0]->shape, 3), kept = (*state)->shape;
-    int64_t length = leading.dims[2];
-    double scale = retention_scale(&node->attrs[RETENTION_SCALE], in[0]);
-    Node *q = in_chunks(b, in[0], leading, length), *k = in_chunks(b, in[1], leading, length),
-         *v = in_chunks(b, in[2], leading, length),
-         *decay = retention_decay(b, &node->attrs[RETENTION_DECAY], leading.dims[1]),
-         *earlier = ir_reshape(b, *state, shape_insert(kept, CHUNK_AXIS, 1)),
-         *age = ir_shift(b, ir_cast(b, ir_positions(b, SHAPE(length, 1)), F32), 1);
-    counts = ir_reshape(b, counts, SHAPE(leading.dims[0], 1, 1, 1, 1));
-    Node *y =
-        ir_add(b, retain(b, q, k, v, decay, scale),
-               ir_mul(b, ir_matmul(b, q, earlier), ir_scale(b, ir_binary(b, &op_pow, decay, age), scale)));
-    Node *to_end = ir_keep_if(b, ir_binary(b, &op_le, age, counts),
-                              ir_binary(b, &op_pow, decay, ir_sub(b, counts, age)));
-    Node *added = ir_reshape(b, ir_matmul(b, ir_mt(b, ir_mul(b, k, to_end)), v), kept),
-         *fading =
-             ir_reshape(b, ir_binary(b, &op_pow, decay, counts), SHAPE(kept.dims[0], kept.dims[1], 1, 1));
-    b->phase = PHASE_UPDATE;
-    *state = ir_add(b, ir_mul(b, *state, fading), added);
-    b->phase = PHASE_FORWARD;
-    return ir_reshape(b, y, in[2]->shape);
-}
-
-static bool infer_retention(Builder *b, Node *y) { return set_type(y, F32, y->in[2]->shape); }
-
-static Node *whole_retention(Builder *b, const Call *call, Shape leading) {
-    Node *in[3];
+// The same as a gated recurrence, which keeps its state from one step of generation to the next. A negative
+// decay's signs go into q and k.
+static Node *as_gated_recurrence(Builder *b, const Call *call, Shape leading) {
+    const Attr *listed = &call->attrs[RETENTION_DECAY];
+    Node *decay = ir_reshape(b, retention_decay(b, listed, leading.dims[1]), SHAPE(leading.dims[1], 1)),
+         *in[3];
     for (int i = 0; i < 3; i++)
         in[i] = ir_broadcast(b, call->in[i], shape_insert(leading, 3, shape_last(call->in[i]->shape)));
-    return emit(b, (Call){call->op, COUNT_OF(in), in,
-                          ATTRS(call->attrs[RETENTION_DECAY], call->attrs[RETENTION_SCALE])});
+    bool alternates = false;
+    for (int h = 0; h < listed->count; h++) alternates |= listed->numbers[h] < 0;
+    if (alternates) {
+        Node *sign = ir_where(b, ir_with(b, &op_lt, decay, 0), ir_like(b, decay, -1), ir_like(b, decay, 1));
+        sign = ir_binary(b, &op_pow, sign, ir_cast(b, ir_positions(b, SHAPE(leading.dims[2])), F32));
+        sign = ir_reshape(b, sign, shape_insert(sign->shape, 2, 1));
+        for (int i = 0; i < 2; i++) in[i] = ir_mul(b, in[i], sign);
+    }
+    Node *q = ir_scale(b, in[0], retention_scale(&call->attrs[RETENTION_SCALE], in[0]));
+    return ir_gated_recurrence(b, q, in[1], in[2], ir_log(b, ir_unary(b, &op_abs, decay)), NULL);
 }
 
 static Node *lower_retention(Builder *b, const Call *call) {
@@ -172,7 +160,7 @@ static Node *lower_retention(Builder *b, const Call *call) {
     if (size != shape_last(call->in[1]->shape)) return reject(b, "q and k must have the same last size");
     Shape result = shape_insert(leading, 3, shape_last(call->in[2]->shape));
     if (!size || !shape_size(result)) return ir_full(b, result, call->in[0]->dtype, 0);
-    if (b->generating) return whole_retention(b, call, leading);
+    if (b->generating) return as_gated_recurrence(b, call, leading);
     int64_t chunk = ceil_div(length, ceil_div(length, LONGEST_CHUNK));
     Node *in[3];
     for (int i = 0; i < 3; i++) in[i] = in_chunks(b, call->in[i], leading, chunk);
@@ -181,17 +169,8 @@ static Node *lower_retention(Builder *b, const Call *call) {
     return ir_slice(b, ir_reshape(b, y, shape_with(result, 2, round_up(length, chunk))), 2, 0, length);
 }
 
-// Examples and heads.
-static int retention_factor(const Node *y, int slot, int axis) { return axis < 2 ? axis : WHOLE; }
-
-const Op op_retention = {
-    "retention",
-    TAKES({"decay", ATTR_NUMBERS, .computed = true}, {"scale", ATTR_NUMBER, .computed = true}),
-    .operands = "q, k, v",
-    .promotion = PROMOTE_TO_FLOAT,
-    .lower = lower_retention,
-    .infer = infer_retention,
-    .gradient = not_differentiable,
-    .factor = retention_factor};
+static const Op op_retention = {
+    "retention", TAKES({"decay", ATTR_NUMBERS, .computed = true}, {"scale", ATTR_NUMBER, .computed = true}),
+    .operands = "q, k, v", .promotion = PROMOTE_TO_FLOAT, .lower = lower_retention};
 
 const Op *const sequence_ops[] = {&op_rope, &op_retention, NULL};

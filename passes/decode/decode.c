@@ -4,21 +4,10 @@
 // rules that sharding uses, and everything that has them shrinks to a window. Where such a value meets one
 // that does not depend on the tokens, such as rope's angles or a table of positions, the window is picked
 // from it.
+#include "ir/ops/gated.h"
 #include "ir/ops/generation.h"
 #include "ir/ops/recurrence.h"
 #include "passes/decode/decoder.h"
-
-static Node *retain_in_cache(Decoder *d, const Node *old, Node **in) {
-    Builder *b = &d->r.b;
-    if (old->shape.dims[0] != d->examples || old->shape.dims[2] != d->capacity) return refuse_mixing(d, TIME);
-    d->factors[old->id] = on_axes(d, 0, 2);
-    for (int i = 0; i < old->count; i++) in[i] = operand_with(d, old->in[i], on_axes(d, 0, 2));
-    if (builder_failed(b)) return &b->placeholder;
-    Node *cache = new_cache(d, shape_with(old->shape, 2, shape_last(in[0]->shape)), F32), *state = cache;
-    Node *y = ir_resume_retention(b, old, in, ir_sum(b, ir_cast(b, d->is_token, F32), axis_bit(1)), &state);
-    update_cache(d, cache, state);
-    return y;
-}
 
 static Node *emit_in_window(Decoder *d, const Node *old, Node **in) {
     Builder *b = &d->r.b;
@@ -56,7 +45,8 @@ static Node *decode_node(Rewriter *r, const Node *old, Node **in) {
         return ir_stored(&r->b, &op_input, d->window.tokens,
                          (TensorSpec){old->name, old->dtype, d->positions->shape});
     }
-    if (old->op == &op_retention) return retain_in_cache(d, old, in);
+    if (old->op == &op_gated_chunks) return resume_gated_chunks(d, old, in);
+    if (old->op == &op_causal_taps) return resume_causal_taps(d, old, in);
     if (old->op == &op_recurrence) return resume_recurrence(d, old, in);
     int slot = 0;
     while (slot < old->count && !has_time(d, old->in[slot])) slot++;

@@ -44,6 +44,8 @@ Node *attend_to_cache(Decoder *d, const Node *old);
 
 // recurrence.c
 Node *resume_recurrence(Decoder *d, const Node *old, Node **in);
+Node *resume_gated_chunks(Decoder *d, const Node *old, Node **in);
+Node *resume_causal_taps(Decoder *d, const Node *old, Node **in);
 
 // masks.c
 // The mask's bias for the window's queries, and keys at those positions, which are [examples, 1, 1, keys].

@@ -55,8 +55,9 @@ static Node *window_of_constant(Decoder *d, Node *x, Factors f) {
 
 Node *refuse_mixing(Decoder *d, int factor) {
     return reject(&d->r.b, "cannot generate from this model, because this node mixes %s",
-                  factor == TIME ? "positions; only causal attention, retention and recurrent layers may"
-                                 : "examples");
+                  factor == TIME
+                      ? "positions; only causal attention, causal_conv1d, retention and recurrent layers may"
+                      : "examples");
 }
 
 Node *operand_with(Decoder *d, const Node *old, Factors wanted) {

@@ -261,6 +261,38 @@ class Graph:
         weight = self.fresh([gates * size, size], 0.5 * size**-0.5)
         self.add(op, inputs, weight, *optional, reverse=rng.random() < 0.4)
 
+    def hybrid(self, x):
+        rng = self.rng
+        if len(self.shape(x)) != 3:
+            x = self.add("reshape", x, shape=self.factors(math.prod(self.shape(x)), 3))
+        batch, length, width = self.shape(x)
+        if length > max(SIZES):
+            raise ValueError("too long")
+        starts = [self.ids([batch, length], 4)][: rng.randint(0, 1)]
+        x = self.add("causal_conv1d", x, self.fresh([width, rng.randint(1, 5)], 0.5), *starts)
+        key_heads, size = self.factors(width, 2)
+        q = self.add("reshape", self.add("tanh", x), shape=[batch, length, key_heads, size])
+        q, heads = self.add("transpose", q, dim0=1, dim1=2), key_heads * rng.randint(1, 2)
+        k, v = self.fresh(self.shape(q), 0.5 * size**-0.5), self.fresh([batch, heads, length, self.size()])
+        gates = [self.add("sigmoid", self.fresh([batch, heads, length])) for _ in range(rng.randint(1, 2))]
+        self.add("gated_recurrence", q, k, v, self.add("log", gates[0]), *gates[1:])
+
+    def experts(self, x):
+        rng = self.rng
+        *rows, width = self.shape(x)
+        count, inner, chosen, transposed = (
+            rng.randint(1, 6),
+            self.size(),
+            rng.randint(1, 3),
+            rng.random() < 0.5,
+        )
+        experts = self.ids([*rows, chosen], rng.randint(1, count))
+        sizes = [width, inner] if transposed else [inner, width]
+        up, down = (self.fresh([count, *order], 0.3 * max(sizes) ** -0.5) for order in (sizes, sizes[::-1]))
+        bias = [self.fresh([count, inner])][: rng.randint(0, 1)]
+        x = self.add("silu", self.add("expert_linear", x, up, experts, *bias, transposed=transposed))
+        self.add("mix_experts", x, down, experts, self.fresh([*rows, chosen]), transposed=transposed)
+
     def masked_attention(self):
         """On values of its own, since few others are long enough to have several blocks."""
         rng = self.rng
@@ -277,7 +309,7 @@ class Graph:
         rng = self.rng
         self.source(torch.randn([self.size() for _ in range(rng.randint(1, 2))], dtype=torch.float32), True)
         kinds = [self.pointwise] * 3 + [self.view] * 3 + [self.reduction, self.product] * 2 + [self.sequence]
-        kinds.append(self.recurrence)
+        kinds += [self.recurrence, self.hybrid, self.experts]
         kinds.append(lambda x: grow_image_op(self, x))
         kinds += [lambda x: grow_index_op(self, x)] * 3
         for _ in range(rng.randint(10, 45)):

@@ -179,16 +179,29 @@ static const char *first_fault(Simulation *s, Coverage *coverage) {
 
 // Whether the op can be in the pass's input, and is divided by a decision of its own.
 static bool must_be_split(const Op *op) {
-    static const char *const exempt[] = {
-        "expand",      "random",     // are made as each reader wants them, like the sources
-        "check_index",               // is whole on every rank, so that all stop together
-        "to_owner",    "from_owner", // never divide
-        "result",      "retention",  // divide as their op, or their decomposition, does
-        "copy",        "convert",      "round_randomly", "cached_attention",
-        "binade",      "sample",       "thin_product",   "fp8_matmul",
-        "pack_fp8",    "write_cache",                                   // only passes make these
-        "gemm",        "fused_matmul", "strided",        "mask_blocks", // come after sharding
-        NULL};
+    static const char *const exempt[] = {"expand",
+                                         "random", // are made as each reader wants them, like the sources
+                                         "check_index", // is whole on every rank, so that all stop together
+                                         "to_owner",
+                                         "from_owner", // never divide
+                                         "result",     // divides as its op does
+                                         "grouped_matmul",
+                                         "grouped_outer", // are made after sharding, from routed ones
+                                         "copy",
+                                         "convert",
+                                         "round_randomly",
+                                         "cached_attention",
+                                         "binade",
+                                         "sample",
+                                         "thin_product",
+                                         "fp8_matmul",
+                                         "pack_fp8",
+                                         "write_cache", // only passes make these
+                                         "gemm",
+                                         "fused_matmul",
+                                         "strided",
+                                         "mask_blocks", // come after sharding
+                                         NULL};
     if (!op->infer || !op->operands || !*op->operands || op->mixes_elements) return false;
     return op->kind != KIND_COLLECTIVE && op->kind != KIND_LOOP && word_index(exempt, op->name) < 0;
 }

@@ -51,6 +51,11 @@ static inline long long larger(long long a, long long b) { return a > b ? a : b;
 static inline long long units_in(long long count, long long unit) { return (count + unit - 1) / unit; }
 static inline long long padded(long long count, long long unit) { return units_in(count, unit) * unit; }
 
+// Between gathered rows, in elements. A copy may overrun its row by up to a vector of halves.
+static inline long long gathered_stride(long long columns) {
+    return padded(columns, WIDEST_LANES) + 2LL * WIDEST_LANES;
+}
+
 // Offsets in floats.
 typedef struct {
     long long packed_b, packed_a, addend_b, sums, end;

@@ -3,11 +3,6 @@
 
 #include "blocking.h"
 
-// Between gathered windows, in elements. A copy may overrun its window by up to a vector of halves.
-static inline long long gathered_stride(long long columns) {
-    return padded(columns, WIDEST_LANES) + 2LL * WIDEST_LANES;
-}
-
 enum { DEPTHWISE_SUMS = 8 }; // vectors that are summed side by side
 
 enum {
