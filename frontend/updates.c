@@ -32,6 +32,7 @@ static bool declare_update(Lowering *l, const Scope *scope, const Value *target,
         return FAIL_AT(l->error, pos, "'%s' has the shape %s, but its update '%s' has %s", name,
                        phrase_shape(param->tensor.shape).text, update->string,
                        phrase_shape(value->node->shape).text);
+    if (value->node == target->node) return true; // as when its only change is under a false "if"
     param->role = VARIABLE_UPDATED;
     Root root = {.kind = ROOT_UPDATE,
                  .name = name,

@@ -22,15 +22,14 @@ static void import_model(const char *config) {
     "'model_type': 'llama', 'intermediate_size': 20, 'num_key_value_heads': 2, 'initializer_range': 0.4"
 
 static void write_model(const char *nodes) {
-    write_json(
-        "m.json",
-        FORMAT(
-            "{'tpcc': 1, 'include': ['std/retnet', 'std/recurrent'], 'dims': {'B': 2, 'T': 8}, 'batch': 'B', "
-            "'inputs': {'input_ids': {'shape': ['B', 'T'], "
-            "'dtype': 'i64'}, 'extra': {'shape': []}}, 'nodes': [{'out': 'x', 'op': 'Embedding', "
-            "'name': 'e', 'in': ['input_ids'], 'Count': %d, 'Width': 12}, %s,"
-            "{'out': 'logits', 'op': 'linear', 'in': ['x', 'e.weight']}]}",
-            VOCABULARY, nodes));
+    write_json("m.json",
+               FORMAT("{'tpcc': 1, 'include': ['std/retnet', 'std/recurrent', 'std/hybrid', 'std/experts'], "
+                      "'dims': {'B': 2, 'T': 8}, 'batch': 'B', "
+                      "'inputs': {'input_ids': {'shape': ['B', 'T'], "
+                      "'dtype': 'i64'}, 'extra': {'shape': []}}, 'nodes': [{'out': 'x', 'op': 'Embedding', "
+                      "'name': 'e', 'in': ['input_ids'], 'Count': %d, 'Width': 12}, %s,"
+                      "{'out': 'logits', 'op': 'linear', 'in': ['x', 'e.weight']}]}",
+                      VOCABULARY, nodes));
 }
 
 static const char *prompt_flag(const double *tokens, int64_t length) {
@@ -142,6 +141,26 @@ static void retention_decodes_as_it_runs(void **state) {
     write_model("{'out': 'r', 'op': 'GatedRetention', 'name': 'r', 'in': ['x'], 'Heads': 2, 'std': 0.4}, "
                 "{'out': 'x', 'op': 'add', 'in': ['x', 'r']}");
     expect_cached_equals_full("", SHAPE(135, 1, 9), 1e-5);
+}
+
+static void any_retention_decodes_as_it_runs(void **state) {
+    write_model(
+        "{'out': 'x', 'op': 'SplitHeads', 'in': ['x'], 'Heads': 3}, {'out': 'x', 'op': 'retention', "
+        "'in': ['x', 'x', 'x'], 'decay': [0, -0.6, 1], 'scale': 0.02}, {'out': 'x', 'op': 'MergeHeads', "
+        "'in': ['x']}");
+    expect_cached_equals_full("", SHAPE(7, 2), 1e-5);
+}
+
+static void hybrids_and_experts_decode_as_they_run(void **state) {
+    write_model(
+        "{'out': 'at', 'op': 'arange', 'end': 'T'}, "
+        "{'out': 'r', 'op': 'GatedDeltaNet', 'name': 'a', 'in': ['x', 'at'], 'Heads': 4, 'KeyHeads': 2, "
+        "'KeySize': 5, 'std': 0.4}, {'out': 'x', 'op': 'add', 'in': ['x', 'r']}, "
+        "{'out': 'r', 'op': 'Mamba2', 'name': 'b', 'in': ['x', 'at'], 'Heads': 2, 'Size': 3, 'State': 5, "
+        "'std': 0.2, 'packed': true}, {'out': 'x', 'op': 'add', 'in': ['x', 'r']}, "
+        "{'out': ['x', 'balance', 'load'], 'op': 'MixtureOfExperts', 'name': 'c', 'in': ['x'], "
+        "'Experts': 5, 'Chosen': 2, 'Inner': 7, 'std': 0.2}");
+    expect_cached_equals_full("", SHAPE(135, 1, 9), 1e-4);
 }
 
 // Positions come first and merge with the examples, and the bias depends on the distance.
@@ -323,6 +342,8 @@ int main(void) {
         cmocka_unit_test(a_table_of_positions_is_used_to_its_end),
         cmocka_unit_test(recurrent_layers_decode_as_they_run),
         cmocka_unit_test(retention_decodes_as_it_runs),
+        cmocka_unit_test(any_retention_decodes_as_it_runs),
+        cmocka_unit_test(hybrids_and_experts_decode_as_they_run),
         cmocka_unit_test(other_layouts_and_a_bias_decode_too),
         cmocka_unit_test(a_window_decodes_from_a_ring),
         cmocka_unit_test(other_masks_decode_as_they_run),
