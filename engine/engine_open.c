@@ -58,9 +58,15 @@ static bool choose_mesh(Engine *engine, const EngineOptions *options, Error *err
         how->fsdp = find_task().size;
         keep_how(&engine->plan, &(How){.fsdp = how->fsdp});
     }
-    if (!options->alone)
-        engine->own_device.mesh = (Mesh){.tp = (int)how->tp, .fsdp = (int)how->fsdp, .dp = (int)how->dp};
-    return true;
+    if (options->alone) return true;
+    Mesh mesh = {
+        .tp = (int)how->tp, .fsdp = (int)how->fsdp, .dp = (int)how->dp, .ep = (int)min64(how->ep, INT32_MAX)};
+    engine->own_device.mesh = mesh;
+    return has_whole_expert_groups(mesh) || FAIL(error,
+                                                 "--ep %d adds no ranks: it must divide the %d that share "
+                                                 "the batch, which --fsdp and --dp give, "
+                                                 "and divide --fsdp or be a multiple of it",
+                                                 mesh.ep, peers_count(mesh, PEERS_DATA));
 }
 
 // The ranks of a host share its processors, unless the launcher has given each its own.

@@ -1,20 +1,27 @@
 #include "model/mesh.h"
 
-const char *const peers_names[] = {"none", "tp", "fsdp", "dp", "data", NULL};
+const char *const peers_names[] = {"none", "tp", "fsdp", "dp", "data", "ep", "ep_groups", "ep_shards", NULL};
 const char *const collective_names[] = {"all_gather", "reduce_scatter", "all_reduce", NULL};
 
 static int at_least_one(int size) { return size ? size : 1; }
 
 int peers_count(Mesh mesh, Peers peers) {
-    int fsdp = at_least_one(mesh.fsdp), dp = at_least_one(mesh.dp);
-    return (int[]){1, at_least_one(mesh.tp), fsdp, dp, fsdp * dp}[peers];
+    int fsdp = at_least_one(mesh.fsdp), dp = at_least_one(mesh.dp), ep = at_least_one(mesh.ep);
+    if (peers >= PEERS_EP && ep == 1) return 1;
+    return (int[]){
+        1, at_least_one(mesh.tp), fsdp, dp, fsdp * dp, ep, fsdp * dp / ep, at_least_one(fsdp / ep)}[peers];
 }
 
 int mesh_size(Mesh mesh) { return peers_count(mesh, PEERS_TP) * peers_count(mesh, PEERS_DATA); }
 
+bool has_whole_expert_groups(Mesh mesh) {
+    int ep = at_least_one(mesh.ep), fsdp = at_least_one(mesh.fsdp);
+    return peers_count(mesh, PEERS_DATA) % ep == 0 && (fsdp % ep == 0 || ep % fsdp == 0);
+}
+
 static int rank_stride(Mesh mesh, Peers peers) {
-    return (peers == PEERS_TP ? 1 : peers_count(mesh, PEERS_TP)) *
-           (peers == PEERS_DP ? peers_count(mesh, PEERS_FSDP) : 1);
+    Peers within = peers == PEERS_DP ? PEERS_FSDP : peers > PEERS_EP ? PEERS_EP : PEERS_NONE;
+    return (peers == PEERS_TP ? 1 : peers_count(mesh, PEERS_TP)) * peers_count(mesh, within);
 }
 
 int peers_place(Mesh mesh, Peers peers) {
@@ -31,8 +38,9 @@ Span share_of(int64_t total, int64_t each, int place) {
 }
 
 Span split_share(Split split, Mesh mesh) {
-    return share_of(split.units, ceil_div(split.units, peers_count(mesh, split.over)),
-                    peers_place(mesh, split.over));
+    int together = split.over == PEERS_EP_GROUPS ? peers_count(mesh, PEERS_EP) : 1;
+    int64_t each = ceil_div(split.units, (int64_t)peers_count(mesh, split.over) * together) * together;
+    return share_of(split.units, each, peers_place(mesh, split.over));
 }
 
 bool split_equal(Split a, Split b) {

@@ -4,18 +4,30 @@
 #include "model/shape.h"
 
 // A rank's peers differ from it only in that coordinate. The batch is divided over both fsdp and dp.
-typedef enum { PEERS_NONE, PEERS_TP, PEERS_FSDP, PEERS_DP, PEERS_DATA, PEERS_COUNT } Peers;
+typedef enum {
+    PEERS_NONE,
+    PEERS_TP,
+    PEERS_FSDP,
+    PEERS_DP,
+    PEERS_DATA,
+    PEERS_EP,        // a group of neighbours among the data peers, which share out the experts
+    PEERS_EP_GROUPS, // the ranks in the same place of every group, which serve the same experts
+    PEERS_EP_SHARDS, // those of them that are fsdp peers, and so each hold a part of those experts
+    PEERS_COUNT
+} Peers;
 extern const char *const peers_names[];
 
 // Tensor-parallel peers are neighbours, so that they share a host. A size of 0 counts as 1.
 typedef struct {
     int tp, fsdp, dp;
     int rank;
+    int ep; // adds no ranks
 } Mesh;
 
 enum { MOST_RANKS = 1 << 16 };
 
 int mesh_size(Mesh mesh);
+bool has_whole_expert_groups(Mesh mesh);
 int peers_count(Mesh mesh, Peers peers);
 // This rank's place among them.
 int peers_place(Mesh mesh, Peers peers);
@@ -37,6 +49,7 @@ typedef struct {
 } Span;
 
 // Every peer but the last ones gets the same number, so any padding is at the end. The last may get none.
+// A group of expert peers gets what they would as data peers.
 Span share_of(int64_t total, int64_t each, int place);
 Span split_share(Split split, Mesh mesh);
 bool split_equal(Split a, Split b);

@@ -17,6 +17,7 @@ enum {
     FSDP,
     TP,
     DP,
+    EP,
     RANK,
     MICRO_BATCHES,
     RECOMPUTE,
@@ -49,6 +50,7 @@ static const struct {
     {"fsdp", .most = MOST_RANKS},
     {"tp", .most = MOST_RANKS},
     {"dp", .most = MOST_RANKS},
+    {"ep", .most = MOST_RANKS},
     {"rank", .most = MOST_RANKS},
     {"micro_batches", .most = MOST_MICRO_BATCHES},
     {"recompute", truths},
@@ -82,6 +84,7 @@ static void print_heading(const PassContext *c, const char *pass, const Graph *g
                                         s->mesh.fsdp,
                                         s->mesh.tp,
                                         s->mesh.dp,
+                                        s->mesh.ep,
                                         s->mesh.rank,
                                         c->memory.micro_batches,
                                         c->memory.recomputes,
@@ -149,6 +152,9 @@ static void parse_heading(Scanner *s, double *values, const Json **train) {
     if (fmax(values[FSDP], 1) * fmax(values[TP], 1) * fmax(values[DP], 1) > MOST_RANKS ||
         values[RANK] >= fmax(values[FSDP], 1) * fmax(values[TP], 1) * fmax(values[DP], 1))
         scan_fail(s, "the mesh is too large, or has no such rank");
+    else if (!has_whole_expert_groups(
+                 (Mesh){.fsdp = (int)values[FSDP], .dp = (int)values[DP], .ep = (int)values[EP]}))
+        scan_fail(s, "ep does not fit fsdp and dp");
 }
 
 // State that the text has is known by its name, as in exp_avg/w.
@@ -174,7 +180,7 @@ bool dump_parse(Dump *dump, const char *file, const char *text, Error *error) {
     parse_heading(&s, v, &train);
     dump->after = (int)v[AFTER];
     dump->signature = (Signature){file, .train.source = train, .precision.state = numbered_float(v[STATE]),
-                                  .mesh = {(int)v[TP], (int)v[FSDP], (int)v[DP], (int)v[RANK]}};
+                                  .mesh = {(int)v[TP], (int)v[FSDP], (int)v[DP], (int)v[RANK], (int)v[EP]}};
     dump->context = (PassContext){&dump->signature,
                                   (Goal)v[GOAL],
                                   (int)v[LOSS],

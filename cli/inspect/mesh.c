@@ -103,6 +103,7 @@ void mesh_as_json(const Inspection *in, JsonTree *object) {
     json_add_integer(sizes, "fsdp", peers_count(mesh, PEERS_FSDP));
     json_add_integer(sizes, "tp", peers_count(mesh, PEERS_TP));
     json_add_integer(sizes, "dp", peers_count(mesh, PEERS_DP));
+    json_add_integer(sizes, "ep", peers_count(mesh, PEERS_EP));
     json_add_integer(object, "micro_batches", max64(in->program->micro_batches, 1));
     json_add_string(object, "recompute", in->program->recomputes ? "all" : "none");
     if (mesh_size(mesh) == 1) return;
@@ -170,6 +171,16 @@ static void describe_collectives(const Program *program, Arena *arena, Text *out
                         program->kernels.items[k].summary);
 }
 
+static void describe_experts(const Inspection *in, Text *out) {
+    int64_t largest = 0;
+    for (const KernelInfo *kernel = in->program->kernels.items; kernel < END_OF(in->program->kernels);
+         kernel++)
+        if (is_collective(kernel) && kernel->collective.over == PEERS_EP)
+            largest = max64(largest, kernel->bytes);
+    text_printf(out, "experts      shared out among %d ranks, whose largest exchange is %s for any routing\n",
+                in->signature->mesh.ep, phrase_bytes(largest).text);
+}
+
 void describe_mesh(const Inspection *in, Text *out) {
     const Signature *signature = in->signature;
     const Program *program = in->program;
@@ -184,6 +195,7 @@ void describe_mesh(const Inspection *in, Text *out) {
         "mesh         %d ranks: fsdp %d, tp %d, dp %d. The figures above are rank 0's, which has the most.\n",
         mesh_size(mesh), peers_count(mesh, PEERS_FSDP), peers_count(mesh, PEERS_TP),
         peers_count(mesh, PEERS_DP));
+    if (mesh.ep > 1) describe_experts(in, out);
     describe_ranks(in, out);
     describe_params(signature, &arena, out);
     describe_collectives(program, &arena, out);

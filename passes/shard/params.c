@@ -5,6 +5,7 @@
 // no other. The only collectives that it then costs are the sums where it is reduced over.
 #include <stdlib.h>
 
+#include "ir/ops/experts.h"
 #include "passes/shard/shard.h"
 
 typedef struct {
@@ -136,6 +137,26 @@ static Split choose_shard(const Variable *param, int peers) {
     return best.over ? best : (Split){0};
 }
 
+static bool share_out_experts(const Graph *forward, Signature *signature, Error *error) {
+    bool has_experts = false;
+    for (int id = 0; id < forward->nodes.count; id++) {
+        const Node *node = forward->nodes.items[id];
+        const Node *stored = node->op == &op_routed_matmul ? stored_experts(node->in[ROUTED_WEIGHTS]) : NULL;
+        if (!stored) continue;
+        Variable *param =
+            &signature->params.items[(stored->count ? stored->in[0] : stored)->attrs[SOURCE_VALUE].i];
+        Split by_tp = param->splits[BY_TP];
+        if (by_tp.over && !by_tp.axis)
+            return FAIL(error, "--ep cannot share out '%s', whose experts its 'tp' splits",
+                        param->tensor.name);
+        param->splits[BY_DATA] = split_of_experts(signature->mesh, stored->shape.dims[0]);
+        has_experts = true;
+    }
+    return has_experts ||
+           FAIL(error,
+                "--ep needs experts, and no parameter is the weight of an expert_linear or a mix_experts");
+}
+
 bool choose_param_splits(const Graph *forward, Signature *signature, Error *error) {
     Mesh mesh = signature->mesh;
     if (mesh.tp > 1) {
@@ -150,5 +171,5 @@ bool choose_param_splits(const Graph *forward, Signature *signature, Error *erro
         if (mesh.tp > 1) settle_tp(param);
         if (mesh.fsdp > 1) param->splits[BY_DATA] = choose_shard(param, mesh.fsdp);
     }
-    return true;
+    return mesh.ep < 2 || share_out_experts(forward, signature, error);
 }

@@ -1,6 +1,8 @@
 // One rank's graph: its part of each node, and the collectives that convert between spreads.
+#include "passes/shard/ranks.h"
+
+#include "ir/ops/experts.h"
 #include "ir/update_rule.h"
-#include "passes/shard/shard.h"
 
 enum {
     SMALL = 1 << 16,      // elements, up to which a tensor travels in a bucket
@@ -9,32 +11,12 @@ enum {
     REGATHER_CHUNKS_AFTER = 400,
 };
 
-// A small value that waits for others to travel with.
-typedef struct {
-    const Node *old;
-    Spreads from, to;
-    Node *value;
-} Parcel;
-
-typedef VEC(Parcel) Parcels;
-
-typedef struct {
-    Partitioner p; // first, so that `supply` can reach the rest
-    const Signature *signature;
-    bool keeps_gathered;
-    const Node *current;
-    int section;
-    const Node **last_reader; // by old id
-    Parcels waiting;
-    int64_t waiting_size;
-} Sharder;
-
 static Join join_of(const Op *reduction) {
     return reduction == &op_sum ? JOIN_SUM : reduction == &op_amax ? JOIN_MAX : JOIN_MIN;
 }
 
-static Node *collective(Sharder *s, CollectiveKind kind, Peers over, const Op *pending, Node *x,
-                        int64_t total, int64_t each) {
+Node *collective(Sharder *s, CollectiveKind kind, Peers over, const Op *pending, Node *x, int64_t total,
+                 int64_t each) {
     int count = peers_count(s->p.mesh, over);
     if (count == 1) return ir_reshape(&s->p.r.b, x, SHAPE(total));
     Collective c = {kind,     over,  pending ? join_of(pending) : JOIN_SUM,
@@ -42,13 +24,12 @@ static Node *collective(Sharder *s, CollectiveKind kind, Peers over, const Op *p
     return ir_collective(&s->p.r.b, c, peers_place(s->p.mesh, over), x);
 }
 
-// Collectives divide their outermost axis. `around` is the tensor's [before, units, after].
-static Node *units_first(Builder *b, Node *x, Shape around) {
+Node *units_first(Builder *b, Node *x, Shape around) {
     x = ir_transpose(b, ir_reshape(b, x, around), 0, 1);
     return ir_reshape(b, x, SHAPE(node_size(x)));
 }
 
-static Node *units_back(Builder *b, Node *flat, Shape around, Shape shape) {
+Node *units_back(Builder *b, Node *flat, Shape around, Shape shape) {
     return ir_reshape(
         b, ir_transpose(b, ir_reshape(b, flat, SHAPE(around.dims[1], around.dims[0], around.dims[2])), 0, 1),
         shape);
@@ -111,6 +92,11 @@ static Node *resolve(Sharder *s, const Node *old, Node *x, Spreads *spreads, int
 }
 
 static Node *convert(Sharder *s, const Node *old, Node *x, Spreads from, Spreads to) {
+    bool moves_rows = !spread_equal(from.by[BY_DATA], to.by[BY_DATA]);
+    if (moves_rows && is_by_groups(from))
+        return convert(s, old, collect_from_experts(s, old, x, from), by_ranks(from), to);
+    if (moves_rows && is_by_groups(to) && from.by[BY_DATA].split.over)
+        return send_to_experts(s, old, convert(s, old, x, from, by_ranks(to)), to);
     for (int axis = MESH_AXES - 1; axis >= 0; axis--) x = resolve(s, old, x, &from, axis, to.by[axis]);
     return take_share(&s->p, x, from, to);
 }
@@ -200,13 +186,13 @@ static Spreads stored_spreads(const Variable *variable) {
 
 // No kernel writes blocks, so they can be gathered only if each peer's are one run of the whole.
 static bool gathers_as_blocks(const Sharder *s, Spread data) {
-    int peers = peers_count(s->p.mesh, PEERS_FSDP);
+    int peers = peers_count(s->p.mesh, data.split.over);
     return !is_split(data) ||
            (data.split.axis == 0 && ceil_div(data.split.units, peers) * (peers - 1) < data.split.units);
 }
 
 // A parameter is narrowed before it is gathered, which halves the traffic.
-static Node *own_shard(Sharder *s, const Node *old) {
+Node *own_shard(Sharder *s, const Node *old) {
     Builder *b = &s->p.r.b;
     const Node *stored = old->op == &op_convert ? old->in[0] : old;
     Spreads spreads = stored_spreads(variable_behind(s->signature, old));
@@ -239,7 +225,8 @@ static void post_small_params(Sharder *s) {
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
         bool is_param = node->op == &op_param || narrows_a_param(node);
-        if (!is_param || dtype_has_blocks(node->dtype) || node_size(node) > SMALL ||
+        bool may_be_experts = s->p.mesh.ep > 1 && node->shape.rank == 3;
+        if (!is_param || may_be_experts || dtype_has_blocks(node->dtype) || node_size(node) > SMALL ||
             !is_read_before_updates(&s->p.a, node))
             continue;
         Spreads from = stored_spreads(variable_behind(s->signature, node));
@@ -324,7 +311,8 @@ static void begin_node(Sharder *s, const Node *old) {
 static void emit_node(Sharder *s, const Node *old) {
     Spreads spreads;
     begin_node(s, old);
-    Node *value = emit_divided(&s->p, old, &spreads);
+    bool is_at_experts = is_routed(old) && is_by_groups(spreads_at(&s->p.a, old, ROUTED_EXPERTS));
+    Node *value = is_at_experts ? emit_on_own_experts(s, old, &spreads) : emit_divided(&s->p, old, &spreads);
     // The work that led to it is then dead on this rank.
     if (old->op == &op_from_owner && old->attrs[0].i != s->p.mesh.rank) value = ir_like(&s->p.r.b, value, 0);
     remember(&s->p, old, spreads, value);
@@ -389,6 +377,7 @@ static void divide_graph(Sharder *s, const Seeds *seeds) {
         }
     if (peers_count(s->p.mesh, PEERS_DATA) > 1)
         follow_batch(a, seeds ? *seeds : batch_seeds(a, s->signature));
+    if (s->p.mesh.ep > 1) follow_choices(s);
     for (const Root *root = graph->roots.items; root < END_OF(graph->roots); root++) {
         Split split = spreads_of_root(s, root).by[BY_DATA].split;
         if (split.over) flood(a, &by_fsdp, (Seed){root->value, split});
@@ -423,6 +412,7 @@ Graph *split_among_ranks(const Graph *graph, const PassContext *context, const S
     s.p.versions = NEW_ARRAY(scratch, Version *, graph->nodes.count);
     s.p.supply = supply;
     s.last_reader = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
+    s.routing = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
     divide_graph(&s, seeds);
     post_small_params(&s);
     for (int id = 0; id < graph->nodes.count; id++) {

@@ -82,6 +82,11 @@ void defer_sums(Analysis *a, int axis);
 // Spreads each carry as its next value is, since they share their memory.
 void settle_carries(Analysis *a, int axis);
 
+// experts.c: how --ep stores a weight of that many experts, and the parameter, perhaps narrowed, that a
+// routed product's weights show. That is NULL if they are computed.
+Split split_of_experts(Mesh mesh, int64_t count);
+const Node *stored_experts(const Node *weights);
+
 // local.c: builds one peer's graph.
 typedef struct Partitioner {
     Rewriter r;

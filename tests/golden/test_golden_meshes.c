@@ -13,43 +13,6 @@ static const struct {
     {{.fsdp = 2}, {.micro_batches = 2}},
 };
 
-enum { MOST = 4 };
-
-static void keep_legal_graph(void *context, const char *pass, const Graph *graph) {
-    Graph **kept = context;
-    if (!strcmp(pass, "legalize")) *kept = graph_decompose(graph, &(Error){0});
-}
-
-// After every pass that makes a graph. NULL after an error.
-static Graph *graph_of_rank(Simulation *s, int rank, MemoryChoices memory) {
-    Graph *legal = NULL;
-    PassContext context = s->context;
-    context.memory = memory;
-    context.observer = (Observer){keep_legal_graph, &legal};
-    s->model->signature.mesh.rank = rank;
-    fusion_free(plan_step(s->step, &context));
-    return legal;
-}
-
-static void expect_division_agrees(Simulation *s, Mesh mesh, MemoryChoices memory) {
-    Signature *signature = &s->model->signature;
-    signature->mesh = mesh;
-    for (Variable *param = signature->params.items; param < END_OF(signature->params); param++)
-        memset(param->splits, 0, sizeof param->splits);
-    EXPECT(choose_param_splits(s->model->builder.graph, signature, &s->error), &s->error);
-    signature_lay_out(signature);
-    Graph *graphs[MOST];
-    for (int rank = 0; rank < mesh_size(mesh); rank++) {
-        graphs[rank] = graph_of_rank(s, rank, memory);
-        EXPECT(graphs[rank], &s->error);
-    }
-    // Constants fold in f32.
-    const char *fault = simulation_fault(s, graphs, 1e-5);
-    if (fault)
-        fail_test(FORMAT("%s with tp %d, fsdp %d, dp %d and %d micro-batches: %s", s->folder, mesh.tp,
-                         mesh.fsdp, mesh.dp, memory.micro_batches, fault));
-}
-
 static void every_case_agrees_on_every_mesh(void **state) {
     Strings folders = find_sources("tests/golden/cases/*");
     for (int f = 0; f < folders.count; f++) {

@@ -19,4 +19,6 @@ void simulation_open(Simulation *s, const EngineOptions *options, Goal goal);
 void simulation_run_whole(Simulation *s);
 // Runs a graph for each rank of the signature's mesh, and frees them. Returns what went wrong, or NULL.
 const char *simulation_fault(Simulation *s, Graph *const *graphs, double tolerance);
+// The same for the graphs that all the passes make for that mesh, and it fails the test.
+void expect_division_agrees(Simulation *s, Mesh mesh, MemoryChoices memory);
 void simulation_close(Simulation *s);

@@ -1,0 +1,48 @@
+// What the files that make one rank's graph share.
+#pragma once
+
+#include "passes/shard/shard.h"
+
+// A small value that waits for others to travel with.
+typedef struct {
+    const Node *old;
+    Spreads from, to;
+    Node *value;
+} Parcel;
+
+typedef VEC(Parcel) Parcels;
+
+typedef struct {
+    Partitioner p; // first, so that `supply` can reach the rest
+    const Signature *signature;
+    bool keeps_gathered;
+    const Node *current;
+    int section;
+    const Node **last_reader; // this and the next are by old id
+    const Node **routing;     // of what is computed where its experts are: the node that chose them
+    Parcels waiting;
+    int64_t waiting_size;
+} Sharder;
+
+// ranks.c
+// On a flat tensor. `pending` joins terms, and `each` is a full share, or 0 for the least that will do.
+Node *collective(Sharder *s, CollectiveKind kind, Peers over, const Op *pending, Node *x, int64_t total,
+                 int64_t each);
+// Collectives divide their outermost axis. `around` is the tensor's [before, units, after].
+Node *units_first(Builder *b, Node *x, Shape around);
+Node *units_back(Builder *b, Node *flat, Shape around, Shape shape);
+// Of a parameter, or of one that is narrowed.
+Node *own_shard(Sharder *s, const Node *old);
+
+// experts.c
+// Fills `routing`, and divides those nodes by groups. The batch must have been followed.
+void follow_choices(Sharder *s);
+static inline bool is_by_groups(Spreads spreads) { return spreads.by[BY_DATA].split.over == PEERS_EP_GROUPS; }
+// The same, with each rank's own rows in place of its group's.
+Spreads by_ranks(Spreads spreads);
+// From each rank's own rows to its group's, which `wanted` describes.
+Node *send_to_experts(Sharder *s, const Node *old, Node *x, Spreads wanted);
+// The reverse, for a value of which each rank has computed only its own experts' part.
+Node *collect_from_experts(Sharder *s, const Node *old, Node *x, Spreads spreads);
+// A routed product, on this rank's experts. Sets how the result is spread.
+Node *emit_on_own_experts(Sharder *s, const Node *old, Spreads *spreads);
