@@ -5,20 +5,33 @@
 #include "runtime/checkpoint.h"
 #include "runtime/weights.h"
 
-// The weight gains scale * left * right, where `right` has the weight's columns.
+// Each of the weight's matrices gains scale * left * right, where `right` has its columns.
 typedef struct {
     float *left, *right, scale;
     int64_t rank;
 } Change;
 
-static float *read_matrix(const StoredTensor *tensor, bool transposed, Arena *arena, Error *error) {
-    int64_t rows = tensor->shape.dims[0], columns = tensor->shape.dims[1];
-    float *stored = NEW_ARRAY(arena, float, rows *columns),
-          *turned = transposed ? NEW_ARRAY(arena, float, rows *columns) : stored;
-    if (!tensor_read(tensor, 0, rows * columns, F32, stored, error)) return NULL;
-    for (int64_t i = 0; transposed && i < rows * columns; i++)
-        turned[i % columns * rows + i / columns] = stored[i];
+static int64_t rows_of(Shape matrices) { return matrices.dims[matrices.rank - 2]; }
+
+static float *read_matrices(const StoredTensor *tensor, bool transposed, Arena *arena, Error *error) {
+    int64_t size = shape_size(tensor->shape), rows = rows_of(tensor->shape),
+            columns = shape_last(tensor->shape);
+    float *stored = NEW_ARRAY(arena, float, size),
+          *turned = transposed ? NEW_ARRAY(arena, float, size) : stored;
+    if (!tensor_read(tensor, 0, size, F32, stored, error)) return NULL;
+    for (int64_t i = 0; transposed && i < size; i++) {
+        int64_t within = i % (rows * columns);
+        turned[i - within + within % columns * rows + within / columns] = stored[i];
+    }
     return turned;
+}
+
+static bool adapter_fits(Shape weight, Shape down, Shape up, bool transposed) {
+    if (weight.rank < 2 || weight.rank > 3 || down.rank != weight.rank) return false;
+    int rows = weight.rank - 2, columns = weight.rank - 1;
+    int64_t in = weight.dims[transposed ? rows : columns], out = weight.dims[transposed ? columns : rows];
+    return shape_equal(down, shape_with(shape_with(weight, rows, rows_of(down)), columns, in)) &&
+           shape_equal(up, shape_with(shape_with(weight, rows, out), columns, rows_of(down)));
 }
 
 static bool read_change(TensorFile *file, const StoredTensor *weight, Change *change, Arena *arena,
@@ -27,14 +40,11 @@ static bool read_change(TensorFile *file, const StoredTensor *weight, Change *ch
     if (lora.scale == 0) return true;
     const StoredTensor *down = tensor_find(file, adapter_name(arena, weight->name, 'A')),
                        *up = tensor_find(file, adapter_name(arena, weight->name, 'B'));
-    int64_t rank = down ? down->shape.dims[0] : 0;
-    if (!down || !up || weight->shape.rank != 2 ||
-        !shape_equal(down->shape, SHAPE(rank, weight->shape.dims[!lora.transposed])) ||
-        !shape_equal(up->shape, SHAPE(weight->shape.dims[lora.transposed], rank)))
+    if (!down || !up || !adapter_fits(weight->shape, down->shape, up->shape, lora.transposed))
         return FAIL(error, "%s: the adapter of '%s' is missing or does not fit", file->path, weight->name);
-    *change = (Change){read_matrix(lora.transposed ? down : up, lora.transposed, arena, error),
-                       read_matrix(lora.transposed ? up : down, lora.transposed, arena, error),
-                       (float)lora.scale, rank};
+    *change = (Change){read_matrices(lora.transposed ? down : up, lora.transposed, arena, error),
+                       read_matrices(lora.transposed ? up : down, lora.transposed, arena, error),
+                       (float)lora.scale, rows_of(down->shape)};
     return change->left && change->right;
 }
 
@@ -48,9 +58,10 @@ static bool write_merged(TensorFile *file, const StoredTensor *tensor, TensorWri
     for (int64_t i = 0; ok && i * columns < shape_size(tensor->shape); i++) {
         ok = tensor_read(tensor, i * columns, columns, F32, row, error);
         memset(sums, 0, (size_t)bytes);
-        for (int64_t r = 0; r < change.rank; r++)
-            for (int64_t j = 0; j < columns; j++)
-                sums[j] += change.left[i * change.rank + r] * change.right[r * columns + j];
+        for (int64_t r = 0; r < change.rank; r++) {
+            const float *right = change.right + (i / rows_of(tensor->shape) * change.rank + r) * columns;
+            for (int64_t j = 0; j < columns; j++) sums[j] += change.left[i * change.rank + r] * right[j];
+        }
         for (int64_t j = 0; change.rank && j < columns; j++) row[j] += change.scale * sums[j];
         ok = ok && writer_put(writer, number, i * bytes, row, bytes, error);
     }

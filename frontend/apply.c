@@ -1,5 +1,6 @@
 #include "frontend/apply.h"
 
+#include "frontend/adapt.h"
 #include "ir/build.h"
 #include "ir/calls.h"
 
@@ -156,6 +157,7 @@ bool apply_op(Lowering *l, const Scope *scope, const Op *op, const Json *node, V
         if (result.dtype == F32) result.dtype = float_type;
         VEC_PUSH(l->arena, *results, result);
     }
+    if (results->count && !adapt_node(l, &call, operands, results->items)) return false;
     return count == wanted || (op->optional_results && count > wanted) ||
            REJECT(l->b, "it gives %" PRId64 " result%s, but 'out' names %d", count, plural(count), wanted);
 }

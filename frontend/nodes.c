@@ -1,6 +1,5 @@
 #include "frontend/nodes.h"
 
-#include "frontend/adapt.h"
 #include "frontend/apply.h"
 #include "frontend/modules.h"
 #include "ir/build.h"
@@ -112,8 +111,7 @@ static bool lower_node(Lowering *l, Scope *scope, const Json *node) {
     int first_new = l->b->graph->nodes.count;
     Values operands = {0}, results = {0};
     if (!read_operands(l, scope, in, &operands)) return false;
-    if (!(op ? apply_op(l, scope, op, node, operands, names.count, &results) &&
-                   adapt_node(l, op, operands, results.items)
+    if (!(op ? apply_op(l, scope, op, node, operands, names.count, &results)
              : call_module(l, scope, module, node, operands, &results))) {
         if (!op)
             error_append(l->error, "\n%s:%d:%d: note: in %s", node->pos.file, node->pos.line,

@@ -1,8 +1,8 @@
 #include "frontend/quantize.h"
 
 static bool is_matrix(const Variable *param) {
-    return param->tensor.shape.rank == 2 && shape_size(param->tensor.shape) && !param->adapter &&
-           param->role != VARIABLE_UPDATED;
+    return param->tensor.shape.rank == 2 + param->of_experts && shape_size(param->tensor.shape) &&
+           !param->adapter && param->role != VARIABLE_UPDATED;
 }
 
 // Flags that choose what trains always count, so that a run's flags give the model that it trained.

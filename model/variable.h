@@ -36,6 +36,7 @@ typedef struct {
     int tp_axis;
     const char *why_whole; // under tensor parallelism
 
+    bool of_experts; // its first axis counts experts, so it is their matrices, or else their biases
     Lora lora;
     bool adapter; // it is another's A or B
 } Variable;
