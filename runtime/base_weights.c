@@ -4,13 +4,19 @@
 #include <string.h>
 
 #include "base/hash.h"
+#include "runtime/files/assembled.h"
 
 #define TENSOR_NOTE "base/"
 #define FILE_NOTE "base_file/%d"
 
-static uint32_t checksum_bytes(const StoredTensor *tensor) {
+// It goes on from `sum`. The bytes of a tensor that is made of others are theirs, in order.
+static uint32_t checksum_bytes(uint32_t sum, const StoredTensor *tensor) {
     enum { PIECE_ELEMENTS = 1 << 22 };
-    uint32_t sum = 0;
+    if (tensor->assembly) {
+        for (int i = 0; i < tensor->assembly->parts.count; i++)
+            sum = checksum_bytes(sum, tensor->assembly->parts.items[i]);
+        return sum;
+    }
     for (int64_t first = 0, size = shape_size(tensor->shape); first < size; first += PIECE_ELEMENTS) {
         int64_t count = min64(PIECE_ELEMENTS, size - first);
         sum = checksum(sum, tensor->data + first * tensor->width, (size_t)(count * tensor->width));
@@ -27,7 +33,7 @@ void base_add(Base *base, const char *name, const StoredTensor *tensor) {
                         .file = path_join(arena, folder, path_name(tensor->file)),
                         .stored_name =
                             arena_string(arena, tensor->name_in_file ? tensor->name_in_file : tensor->name),
-                        .sum = checksum_bytes(tensor)};
+                        .sum = checksum_bytes(0, tensor)};
     VEC_PUSH(arena, base->tensors, added);
     map_put(arena, &base->names, added.name, base);
 }
@@ -66,7 +72,7 @@ static BaseTensor read_note(TensorFile *file, const Json *note) {
 }
 
 // One that cannot be read has no tensors.
-static const TensorFile *open_other(TensorFile *file, const char *path) {
+static TensorFile *open_other(TensorFile *file, const char *path) {
     for (int i = 0; i < file->others.count; i++)
         if (!strcmp(file->others.items[i]->path, path)) return file->others.items[i];
     TensorFile *other = NEW(&file->arena, TensorFile);
@@ -90,8 +96,8 @@ static const StoredTensor *find_unchanged(TensorFile *file, BaseTensor wanted, c
     const char *changed_in = NULL;
     for (int i = -1; i < sources->count; i++) {
         const char *path = i < 0 ? wanted.file : weights_path(sources->items[i]);
-        const StoredTensor *found = tensor_find(open_other(file, path), wanted.stored_name);
-        if (found && checksum_bytes(found) == wanted.sum) return found;
+        const StoredTensor *found = weight_find(open_other(file, path), wanted.stored_name);
+        if (found && checksum_bytes(0, found) == wanted.sum) return found;
         if (found) changed_in = path;
     }
     if (changed_in)
@@ -125,7 +131,7 @@ void peek_at_base(TensorFile *file) {
     for (const Json *note = file->metadata->items; note < END_OF(*file->metadata); note++) {
         BaseTensor wanted = is_tensor_note(note) ? read_note(file, note) : (BaseTensor){0};
         const StoredTensor *found =
-            wanted.file ? tensor_find(open_other(file, wanted.file), wanted.stored_name) : NULL;
+            wanted.file ? weight_find(open_other(file, wanted.file), wanted.stored_name) : NULL;
         if (found) show(file, "", wanted, found);
     }
 }

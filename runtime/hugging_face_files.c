@@ -70,6 +70,18 @@ static const char *without_weights_key(const char *config, Arena *arena) {
     return replaced(config, before + (*before == '{'), end, "", arena);
 }
 
+// What is saved is never quantised. The config has its model_type too, so a comma is before or after this.
+static const char *without_quantization(const char *config, Arena *arena) {
+    const char *key = strstr(config, "\"quantization_config\""), *end = key ? strpbrk(key, "{,}") : NULL;
+    if (!end || *end != '{') return config;
+    for (int depth = 1; depth && *++end;) depth += (*end == '{') - (*end == '}');
+    if (!*end) return config;
+    end += 1 + strspn(end + 1, " \t\r\n");
+    if (*end == ',') return replaced(config, key, end + 1 + strspn(end + 1, " \t\r\n"), "", arena);
+    while (key > config && *key != ',') key--;
+    return replaced(config, key, end, "\n", arena);
+}
+
 static const char *with_weights_key(const char *config, Arena *arena) {
     const char *brace = strchr(config, '{');
     if (!brace || !strchr(brace, '"')) return config;
@@ -90,7 +102,8 @@ static bool write_config(Bytes raw, const char *folder, Arena *arena, Error *err
     const char *path = path_join(arena, folder, CONFIG);
     Bytes text;
     if (!decode_text(arena, path, raw, &text, error)) return false;
-    const char *config = without_weights_key(with_f32_dtype(text.data, arena), arena);
+    const char *config =
+        without_weights_key(without_quantization(with_f32_dtype(text.data, arena), arena), arena);
     if (holds_adapters(folder, arena)) config = with_weights_key(config, arena);
     return write_file(path, (Bytes){config, strlen(config)}, error);
 }

@@ -7,6 +7,7 @@
 
 #include "base/hash.h"
 #include "runtime/checkpoint.h"
+#include "runtime/files/assembled.h"
 #include "runtime/hugging_face_files.h"
 #include "runtime/peft.h"
 #include "runtime/random.h"
@@ -92,9 +93,9 @@ static const StoredTensor *find_param(TensorFile *file, const char *name, int pa
     static const char *const prefixes[] = {"transformer.", "model."};
     if (file->unnamed) name = param_count == 1 ? file->tensors.items[0]->name : NULL;
     if (!name) return NULL;
-    const StoredTensor *found = tensor_find(file, name);
+    const StoredTensor *found = weight_find(file, name);
     for (int i = 0; i < COUNT_OF(prefixes) && !found; i++)
-        found = tensor_find(file, starts_with(name, prefixes[i])
+        found = weight_find(file, starts_with(name, prefixes[i])
                                       ? name + strlen(prefixes[i])
                                       : arena_format(&file->arena, "%s%s", prefixes[i], name));
     // It saves some multimodal models under other names than they have in memory, where peft takes its own.
@@ -212,7 +213,9 @@ Lora noted_lora(TensorFile *file, const char *weight) {
 static double scale_of_adapter(TensorFile *file, const char *name) {
     const char *ending = strstr(name, ".lora_");
     if (!ending) return 0;
-    return noted_lora(file, arena_format(&file->arena, "%.*s.weight", (int)(ending - name), name)).scale;
+    const char *layer = arena_substring(&file->arena, name, (size_t)(ending - name));
+    return fmax(noted_lora(file, arena_format(&file->arena, "%s.weight", layer)).scale,
+                noted_lora(file, layer).scale);
 }
 
 static bool scales_differ(double noted, double wanted) {
@@ -241,6 +244,12 @@ static void check_tensor(Loader *l, const Variable *param, TensorFile *file, con
                           scale_of_adapter(file, tensor->name), l->adapters_scale));
 }
 
+static void mark_used(Loader *l, const Mount *m, const StoredTensor *tensor) {
+    map_put(&l->arena, m->used, tensor->name, l);
+    for (int i = 0; tensor->assembly && i < tensor->assembly->parts.count; i++)
+        mark_used(l, m, tensor->assembly->parts.items[i]);
+}
+
 // NULL for one to initialise.
 static const StoredTensor *match_param(Loader *l, const Variable *param, const WeightSource *source,
                                        int param_count) {
@@ -251,7 +260,7 @@ static const StoredTensor *match_param(Loader *l, const Variable *param, const W
         const Mount *m = &l->mounts.items[i];
         if (!starts_with(name, m->prefix)) continue;
         const StoredTensor *found = find_param(m->file, name + strlen(m->prefix), param_count);
-        if (found) map_put(&l->arena, m->used, found->name, l);
+        if (found) mark_used(l, m, found);
         if (found && !tensor) check_tensor(l, param, m->file, tensor = found);
         if (!tensor && !l->missing && !param->adapter && !*m->prefix) suggest_keys(&near, &m->file->by_name);
     }

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/files.h"
-#include "runtime/files/tensor_file.h"
+#include "runtime/files/assembled.h"
 
 static bool is_floating(const StoredTensor *tensor) { return tensor->kind >= STORED_FLOAT; }
 
@@ -136,9 +136,11 @@ bool tensor_read_runs(const StoredTensor *tensor, const Run *runs, int64_t count
         return FAIL(error, "%s: '%s' has the type %s, which tpcc does not read", tensor->file, tensor->name,
                     tensor->type_name);
     if (!size) return true;
-    if (!tensor->data) return read_from_file(tensor, runs, count, size, dtype, error);
+    if (!tensor->data && !tensor->assembly) return read_from_file(tensor, runs, count, size, dtype, error);
     for (const Run *run = runs; run < runs + count; run++)
-        if (!read_from_memory(tensor, 0, run->first, size, dtype, run->to, error)) return false;
+        if (!(tensor->assembly ? read_assembled(tensor, run->first, size, dtype, run->to, error)
+                               : read_from_memory(tensor, 0, run->first, size, dtype, run->to, error)))
+            return false;
     return true;
 }
 
@@ -148,6 +150,7 @@ bool tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, DType
 }
 
 void tensor_release(const StoredTensor *tensor, int64_t first, int64_t count) {
+    if (tensor->assembly) release_assembled(tensor, first, count);
     if (tensor->mapped && !tensor->column_major)
         release_mapped((Bytes){tensor->data + first * tensor->width, (size_t)(count * tensor->width)});
 }

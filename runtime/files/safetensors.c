@@ -16,10 +16,13 @@ static const struct {
     StoredKind kind;
     int width;
 } types[] = {
-    {"BOOL", STORED_BOOL, 1}, {"I32", STORED_INT, 4},   {"I64", STORED_INT, 8},   {"F16", STORED_FLOAT, 2},
-    {"BF16", STORED_BF16, 2}, {"F32", STORED_FLOAT, 4}, {"F64", STORED_FLOAT, 8}, {"I8", STORED_INT, 1},
-    {"I16", STORED_INT, 2},   {"U8", STORED_UINT, 1},   {"U16", STORED_UINT, 2},  {"U32", STORED_UINT, 4},
-    {"U64", STORED_UINT, 8},
+    {"BOOL", STORED_BOOL, 1}, {"I32", STORED_INT, 4},
+    {"I64", STORED_INT, 8},   {"F16", STORED_FLOAT, 2},
+    {"BF16", STORED_BF16, 2}, {"F32", STORED_FLOAT, 4},
+    {"F64", STORED_FLOAT, 8}, {"I8", STORED_INT, 1},
+    {"I16", STORED_INT, 2},   {"U8", STORED_UINT, 1},
+    {"U16", STORED_UINT, 2},  {"U32", STORED_UINT, 4},
+    {"U64", STORED_UINT, 8},  {"F8_E4M3", STORED_UNSUPPORTED, 1}, // unless it has scales; see assembled.h
 };
 
 static bool read_entry(TensorFile *file, const char *path, const Json *entry, Bytes data, Error *error) {

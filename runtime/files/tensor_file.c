@@ -94,17 +94,8 @@ static bool open_one(TensorFile *file, const char *path, Opening as, Error *erro
     return ok;
 }
 
-static bool open_folder(TensorFile *file, Error *error) {
+static bool open_index(TensorFile *file, const char *index_path, Error *error) {
     Arena *arena = &file->arena;
-    const char *whole = path_join(arena, file->path, "model.safetensors"),
-               *index_path = arena_format(arena, "%s.index.json", whole);
-    if (path_exists(whole)) return open_one(file, whole, AS_TENSORS, error);
-    if (!path_exists(index_path))
-        return FAIL(
-            error, "the folder %s has no model.safetensors or model.safetensors.index.json%s", file->path,
-            path_exists(path_join(arena, file->path, "pytorch_model.bin"))
-                ? "; tpcc does not load pytorch_model.bin, so convert it with python/convert_checkpoint.py"
-                : "");
     const Json *index = json_read(arena, index_path, error);
     const Json *shards = index ? json_require(index, "weight_map", "the index", error) : NULL;
     if (!shards) return false;
@@ -113,15 +104,31 @@ static bool open_folder(TensorFile *file, Error *error) {
         if (!json_expect(&shards->items[i], JSON_STRING, "a shard's name", error)) return false;
         if (strings_find(&opened, shards->items[i].string) >= 0) continue;
         VEC_PUSH(arena, opened, shards->items[i].string);
-        if (!open_one(file, path_join(arena, file->path, shards->items[i].string), AS_TENSORS, error))
+        if (!open_one(file, path_join(arena, path_folder(arena, index_path), shards->items[i].string),
+                      AS_TENSORS, error))
             return false;
     }
     return true;
 }
 
+static bool open_folder(TensorFile *file, Error *error) {
+    Arena *arena = &file->arena;
+    const char *whole = path_join(arena, file->path, "model.safetensors"),
+               *index_path = path_join(arena, file->path, INDEX_NAME);
+    if (path_exists(whole)) return open_one(file, whole, AS_TENSORS, error);
+    if (!path_exists(index_path))
+        return FAIL(
+            error, "the folder %s has no model.safetensors or model.safetensors.index.json%s", file->path,
+            path_exists(path_join(arena, file->path, "pytorch_model.bin"))
+                ? "; tpcc does not load pytorch_model.bin, so convert it with python/convert_checkpoint.py"
+                : "");
+    return open_index(file, index_path, error);
+}
+
 bool tensor_file_open(TensorFile *file, const char *path, Opening as, Error *error) {
     *file = (TensorFile){0};
     file->path = arena_string(&file->arena, path);
+    if (!strcmp(path_name(path), INDEX_NAME)) return open_index(file, file->path, error);
     return path_is_folder(path) ? open_folder(file, error) : open_one(file, file->path, as, error);
 }
 

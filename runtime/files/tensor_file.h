@@ -6,6 +6,8 @@
 #include "base/map.h"
 #include "model/shape.h"
 
+#define INDEX_NAME "model.safetensors.index.json"
+
 typedef enum {
     STORED_UNSUPPORTED,
     STORED_BOOL,
@@ -26,8 +28,9 @@ typedef struct {
     const char *data; // NULL if it is read from its file each time, by the next two
     int64_t offset;
     FileStamp stamp;
-    const char *name_in_file; // if it is shown under another
-    bool is_of_base;          // its file is the base of the one that shows it
+    const char *name_in_file;        // if it is shown under another
+    bool is_of_base;                 // its file is the base of the one that shows it
+    const struct Assembly *assembly; // of one that has no data, and is made of others
 } StoredTensor;
 
 typedef VEC(StoredTensor) StoredTensors;
