@@ -55,12 +55,23 @@ static bool study_checkpoint(const char *folder, const Family *family, Checkpoin
     return !error->status;
 }
 
+// Python writes an infinity as no JSON may, and Mamba-2's configs have one.
+static const Json *read_config(Arena *arena, const char *path, Error *error) {
+    static const char infinity[] = "Infinity", largest[sizeof infinity] = "3.402e38";
+    Bytes text;
+    if (!read_file(arena, path, &text, error)) return NULL;
+    const char *key = strstr(text.data, "\"time_step_limit\""), *end = key ? strchr(key, ']') : NULL;
+    char *at = end ? strstr(key, infinity) : NULL;
+    if (at && at < end && at[-1] != '"') memcpy(at, largest, strlen(infinity));
+    return json_parse(arena, path, text, error);
+}
+
 static bool import_in(Arena *arena, const char *source, ImportOptions options, Text *model, Sink warnings,
                       Error *error) {
     const char *path = path_is_folder(source) ? path_join(arena, source, "config.json") : source;
     if (!path_exists(source))
         return FAIL(error, "%s does not exist; download the model first, and name its folder", source);
-    const Json *config = json_read(arena, path, error);
+    const Json *config = read_config(arena, path, error);
     if (is_keras_model(config))
         return ((!options.loss && !options.family) ||
                 FAIL(error, "--loss and --family are for Hugging Face models")) &&

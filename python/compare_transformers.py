@@ -69,8 +69,10 @@ def call(*command: object) -> str:
 
 
 def load_model(weights: Path, kind: Any = AutoModelForCausalLM) -> PreTrainedModel:
-    """Only eager attention has Gemma 2's soft cap."""
-    return kind.from_pretrained(weights, dtype=torch.float32, attn_implementation="eager").eval()
+    """Only eager attention has Gemma 2's soft cap, and only eager experts take float64."""
+    return kind.from_pretrained(
+        weights, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
 
 
 def rms(tensor: Tensor) -> float:

@@ -52,12 +52,21 @@ static const char harmless[] =
     "temperature "
     "*_penalty *ngram_size";
 
-// transformers ignores these too, though published configs have them.
-static bool is_ignored(const Importer *im, const char *key) {
-    const Json *ignored = family_part(im, "ignores");
-    for (int i = 0; ignored && i < ignored->count; i++)
-        if (ignored->items[i].string && !strcmp(ignored->items[i].string, key)) return true;
+bool lists_key(const Json *list, const char *key) {
+    for (int i = 0; list && i < list->count; i++)
+        if (list->items[i].string && !strcmp(list->items[i].string, key)) return true;
     return false;
+}
+
+// Such weights are widened as they are loaded.
+static bool is_known_quantization(const Importer *im, const Json *value) {
+    enum { FP8_SQUARE = 128 };
+    const char *known = json_get_string(&im->family->definition, "quantization"),
+               *method = json_get_string(value, "quant_method");
+    const Json *square = json_get(value, "weight_block_size");
+    for (int i = 0; square && i < square->count; i++)
+        if (square->items[i].number != FP8_SQUARE) return false;
+    return !strcmp(value->key, "quantization_config") && known && method && !strcmp(known, method);
 }
 
 static void review_wrapper(Importer *im, const Json *wrapper) {
@@ -82,7 +91,7 @@ void review_unread_settings(Importer *im) {
         if (!strcmp(value->key, "is_causal") && value->kind == JSON_BOOL && value->number == 0)
             refuse_setting(im, value);
         if (!is_set(value) || map_get(&im->read, value->key) || is_among(harmless, value->key, &im->arena) ||
-            is_ignored(im, value->key))
+            lists_key(family_part(im, "ignores"), value->key) || is_known_quantization(im, value))
             continue;
         if (is_among(features, value->key, &im->arena))
             refuse_setting(im, value);

@@ -27,6 +27,9 @@ static const struct {
     {"embedding", JSON_STRING, REPLACES, true},
     {"defaults", JSON_OBJECT, MERGES, true},
     {"ignores", JSON_ARRAY, REPLACES},
+    {"quantization", JSON_STRING, REPLACES},
+    {"tied_by", JSON_STRING, REPLACES},
+    {"include", JSON_ARRAY, REPLACES},
     {"dims", JSON_OBJECT, MERGES, true},
     {"requires", JSON_ARRAY, REPLACES},
     {"per_layer", JSON_OBJECT, MERGES},
@@ -35,6 +38,8 @@ static const struct {
     {"modules", JSON_OBJECT, MERGES, true},
     {"nodes", JSON_ARRAY, REPLACES, true},
     {"after_head", JSON_ARRAY, REPLACES},
+    {"after_loss", JSON_ARRAY, REPLACES},
+    {"metrics", JSON_ARRAY, REPLACES},
     {"train", JSON_OBJECT, REPLACES, true},
 };
 

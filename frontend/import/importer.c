@@ -96,12 +96,12 @@ static Json activation_module(Importer *im) {
     return module;
 }
 
-static Json all_modules(Importer *im) {
+static Json all_modules(Importer *im, Json *dims) {
     const Json *ropes = family_part(im, "ropes"), *block = json_get(family_part(im, "modules"), "Block");
     Json modules = {JSON_OBJECT}, layer_dims = read_layer_dims(im);
     json_set(&im->arena, &modules, "Activation", activation_module(im));
     for (int i = 0; ropes && i < ropes->count; i++)
-        json_set(&im->arena, &modules, ropes->items[i].key, rope_module(im, &ropes->items[i]));
+        json_set(&im->arena, &modules, ropes->items[i].key, rope_module(im, &ropes->items[i], dims));
     json_set_all(&im->arena, &modules, family_part(im, "modules"));
     if (!block || !layer_dims.count || !json_expect(block, JSON_OBJECT, "a module", im->error))
         return modules;
@@ -117,7 +117,9 @@ const char *head_beside(const char *prefix) {
 }
 
 static bool is_tied(Importer *im, const CheckpointFacts *facts) {
-    const Json *flag = outermost(im, "tie_word_embeddings", JSON_BOOL);
+    const Json *own_key = family_part(im, "tied_by"),
+               *flag = own_key ? setting(im, own_key->string, JSON_BOOL) : NULL;
+    if (!flag) flag = outermost(im, "tie_word_embeddings", JSON_BOOL);
     bool tied = flag && flag->number != 0;
     // Each multimodal type has a default of its own, or heeds either flag, so there the checkpoint decides.
     const Json *outer = json_get(im->family->wrapper, "tie_word_embeddings"),
@@ -176,6 +178,7 @@ static Json all_nodes(Importer *im, const Json *task, const CheckpointFacts *fac
     if (!own_head) json_append(arena, &nodes, language_head(im, tied ? embedding : NULL, head));
     json_append_all(arena, &nodes, own_head ? own_head : family_part(im, "after_head"));
     json_append_all(arena, &nodes, json_get(task, "nodes"));
+    json_append_all(arena, &nodes, family_part(im, "after_loss"));
     return nodes;
 }
 
@@ -199,7 +202,11 @@ static Json assemble(Importer *im, const Json *task, const CheckpointFacts *fact
     Json model = written(im, "{'tpcc': 1}"), includes = written(im, "['std/nn', 'std/masks']"),
          dims = *json_get(task, "dims");
     json_append_all(arena, &includes, json_get(task, "include"));
+    json_append_all(arena, &includes, family_part(im, "include"));
     read_dims(im, &dims);
+    Json modules = all_modules(im, &dims), metrics = {JSON_ARRAY};
+    json_append_all(arena, &metrics, json_get(task, "metrics"));
+    json_append_all(arena, &metrics, family_part(im, "metrics"));
     json_set(arena, &model, "name", json_string(im->family->model_type));
     json_set(arena, &model, "family", json_string(im->family->model_type));
     json_set(arena, &model, "comment",
@@ -208,12 +215,12 @@ static Json assemble(Importer *im, const Json *task, const CheckpointFacts *fact
     json_set(arena, &model, "dims", dims);
     json_set(arena, &model, "batch", json_string("B"));
     json_set(arena, &model, "inputs", *json_get(task, "inputs"));
-    json_set(arena, &model, "modules", all_modules(im));
+    json_set(arena, &model, "modules", modules);
     if (!im->error->status) review_unread_settings(im);
     json_set(arena, &model, "nodes", all_nodes(im, task, facts));
     json_set(arena, &model, "outputs", *json_get(task, "outputs"));
     json_set(arena, &model, "loss", json_string("loss"));
-    if (json_get(task, "metrics")) json_set(arena, &model, "metrics", *json_get(task, "metrics"));
+    if (metrics.count) json_set(arena, &model, "metrics", metrics);
     json_set(arena, &model, "train", *family_part(im, "train"));
     if (!json_get(task, "head") && !json_get(task, "before_head"))
         json_set(arena, &model, "generate", generation_settings(im, facts));

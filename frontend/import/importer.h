@@ -42,6 +42,8 @@ const Json *setting_in(Importer *im, const Json *object, const char *key, JsonKi
 // The config's, or else the family's default, or else NULL.
 const Json *setting(Importer *im, const char *key, JsonKind kind);
 void refuse_setting(Importer *im, const Json *value);
+// The list may be NULL.
+bool lists_key(const Json *list, const char *key);
 void review_unread_settings(Importer *im);
 
 // tables.c
@@ -51,8 +53,8 @@ void read_dims(Importer *im, Json *dims);
 Json read_layer_dims(Importer *im);
 double dim_value(Importer *im, const char *name);
 
-// rope.c: a module that takes x and positions.
-Json rope_module(Importer *im, const Json *spec);
+// rope.c: a module that takes x and positions. It may add to the model's dims.
+Json rope_module(Importer *im, const Json *spec, Json *dims);
 
 // print.c: with a line for each node.
 void print_model(Text *out, const Json *model);

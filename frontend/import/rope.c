@@ -10,6 +10,7 @@ static const char *const scaling_names[] = {"default",  "linear",       "llama3"
 
 typedef struct {
     Importer *im;
+    const Json *spec;
     Json settings; // gathered from every place that has some
     Scaling scaling;
     double theta, size, width; // of a head, and of the part of it that turns
@@ -35,7 +36,7 @@ static void gather(Rope *r, const Json *place) {
                                         NULL};
     for (int i = 0; place && i < place->count; i++) {
         const Json *value = &place->items[i];
-        if (value->kind == JSON_NULL) continue;
+        if (value->kind == JSON_NULL || lists_key(json_get(r->spec, "ignores"), value->key)) continue;
         if (word_index(known, value->key) < 0) refuse_setting(r->im, value);
         json_set(&r->im->arena, &r->settings, value->key, *value);
     }
@@ -94,7 +95,7 @@ static void gather_settings(Rope *r, const Json *spec) {
     const Json *parameters = setting(im, "rope_parameters", JSON_OBJECT),
                *scaling = is_scaled ? setting(im, "rope_scaling", JSON_OBJECT) : NULL;
     gather_older_keys(r, spec);
-    if (!parameters) gather(r, setting_in(im, spec, "defaults", JSON_OBJECT));
+    if (!parameters && !(scaling && scaling->count)) gather(r, setting_in(im, spec, "defaults", JSON_OBJECT));
     if (layers)
         gather_for_layers(r, parameters, scaling, layers);
     else
@@ -184,6 +185,12 @@ static double gain_of(Rope *r) {
                   own != 0 && all != 0 ? yarn_gain(r, own) / yarn_gain(r, all) : yarn_gain(r, 1));
 }
 
+// DeepSeek's scores make up for what `mscale_all_dim` takes from the turned part.
+static double gain_of_scores(Rope *r) {
+    double all = r->scaling == PLAIN ? 0 : number_or(r, "mscale_all_dim", 0);
+    return all == 0 ? 1 : pow(yarn_gain(r, all), 2);
+}
+
 static JsonTree *add_node(JsonTree *nodes, const char *out, const char *op, Strings in,
                           const char *condition) {
     JsonTree *node = json_add_object(nodes, NULL);
@@ -200,6 +207,8 @@ static void add_rotation(Rope *r, JsonTree *nodes, const char *out, const char *
                          const char *condition) {
     JsonTree *node = add_node(nodes, out, "rope", NAMES("x", "positions"), condition);
     if (r->width < r->size) json_add_double(node, "width", r->width);
+    const char *interleaved = json_get_string(r->spec, "interleaved");
+    if (interleaved) json_add_string(node, "interleaved", interleaved);
     if (gain_of(r) != 1) json_add_double(node, "scale", gain_of(r));
     if (r->scaling == PLAIN) {
         json_add_double(node, "theta", r->theta);
@@ -256,15 +265,17 @@ static void choose_width(Rope *r, const Json *spec) {
                      r->width, r->size);
 }
 
-Json rope_module(Importer *im, const Json *spec) {
-    static const char *const keys[] = {"size",     "layers",  "theta",    "older_keys",
-                                       "defaults", "partial", "synonyms", NULL};
-    Rope r = {im, {JSON_OBJECT}};
+Json rope_module(Importer *im, const Json *spec, Json *dims) {
+    static const char *const keys[] = {"interleaved", "score_gain", "ignores", "size",     "layers", "theta",
+                                       "older_keys",  "defaults",   "partial", "synonyms", NULL};
+    Rope r = {im, spec, {JSON_OBJECT}};
     if (!json_expect_keys(spec, keys, "a rope", im->error)) return (Json){JSON_OBJECT};
     gather_settings(&r, spec);
     choose_scaling(&r, spec);
     choose_width(&r, spec);
     r.theta = number(&r, "rope_theta", 0);
+    const char *gain = json_get_string(spec, "score_gain");
+    if (gain) json_set(&im->arena, dims, gain, json_number(gain_of_scores(&r)));
     JsonTree *module = json_new_object();
     json_add_strings(module, "inputs", NAMES("x", "positions"));
     JsonTree *nodes = json_add_list(module, "nodes");

@@ -1,5 +1,6 @@
 // A family's tables from config keys to dims: those of the model, and those of each layer.
 #include <ctype.h>
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -43,6 +44,20 @@ static const Json *find_key(Importer *im, const Json *keys, const char **first) 
     return found;
 }
 
+// transformers writes an infinity as an object.
+static Json read_item(Importer *im, const Json *row, const Json *list) {
+    const char *what = arena_format(&im->arena, "'%s'", list->key);
+    int64_t place;
+    if (!json_expect(list, JSON_ARRAY, what, im->error)) return json_number(1);
+    if (!json_count(json_get(row, "item"), &place) || place >= list->count) {
+        error_set_at(im->error, list->pos, "%s is too short", what);
+        return json_number(1);
+    }
+    const char *special = json_get_string(&list->items[place], "__float__");
+    if (special && !strcmp(special, "Infinity")) return json_number(FLT_MAX);
+    return as_number(im, row, &list->items[place], JSON_NUMBER, what);
+}
+
 static Json read_key(Importer *im, const Json *row, const Json *keys) {
     const char *key = "";
     const Json *value = find_key(im, keys, &key), *fallback = json_get(family_part(im, "defaults"), key);
@@ -50,8 +65,13 @@ static Json read_key(Importer *im, const Json *row, const Json *keys) {
         error_set_at(im->error, row->pos, "'defaults' has no '%s'", key);
         return json_number(1);
     }
+    if (json_get(row, "item"))
+        return read_item(im, row, value && value->kind != JSON_NULL ? value : fallback);
     if (value && value->kind == JSON_NULL && json_get(row, "null")) return *json_get(row, "null");
-    if (!value || value->kind == JSON_NULL) return *fallback;
+    if (!value || value->kind == JSON_NULL) {
+        bool is_word = fallback->string && json_get(json_get(row, "words"), fallback->string);
+        return is_word ? *json_get(json_get(row, "words"), fallback->string) : *fallback;
+    }
     const char *what = arena_format(&im->arena, "'%s'", value->key);
     return as_number(im, row, value, fallback->kind == JSON_BOOL ? JSON_BOOL : JSON_NUMBER, what);
 }
@@ -84,7 +104,7 @@ static bool holds(Importer *im, const Json *condition) {
 }
 
 static Json read_row(Importer *im, const Json *row) {
-    static const char *const keys[] = {"key", "null", "words", "in_layers", "if", "else", NULL};
+    static const char *const keys[] = {"key", "null", "words", "item", "in_layers", "if", "else", NULL};
     if (row->kind != JSON_OBJECT) return *row;
     const Json *key = json_require(row, "key", "a row of 'dims'", im->error), *words = json_get(row, "words");
     if (!key || !json_expect_keys(row, keys, "a row of 'dims'", im->error) ||
@@ -168,8 +188,19 @@ static Json read_list(Importer *im, const Json *row, const Json *list) {
     return all_alike ? json_number(first) : json_string(arena_format(&im->arena, "pick(layer%s)", choices));
 }
 
+// An expression that is 1 for the layers in the list.
+static Json read_layer_numbers(Importer *im, const Json *list) {
+    Text any = {0};
+    text_put(&any, "max(0, 0");
+    for (const Json *layer = list->items; layer < END_OF(*list); layer++)
+        if (json_expect(layer, JSON_NUMBER, arena_format(&im->arena, "each of '%s'", list->key), im->error))
+            text_printf(&any, ", layer == %s", phrase_double(layer->number).text);
+    text_put(&any, ")");
+    return json_string(text_finish(&any, &im->arena).data);
+}
+
 static Json read_layer_row(Importer *im, const Json *row) {
-    static const char *const keys[] = {"key", "words", "default", NULL};
+    static const char *const keys[] = {"key", "words", "lists_layers", "default", NULL};
     if (row->kind != JSON_OBJECT) return *row;
     const char *what = "a row of 'per_layer'";
     const Json *key = json_require(row, "key", what, im->error), *words = json_get(row, "words"),
@@ -179,7 +210,8 @@ static Json read_layer_row(Importer *im, const Json *row) {
         (words && !json_expect(words, JSON_OBJECT, "'words'", im->error)))
         return json_number(0);
     const Json *list = setting_in(im, im->config, key->string, JSON_ARRAY);
-    return list ? read_list(im, row, list) : *fallback;
+    if (!list) return *fallback;
+    return json_get(row, "lists_layers") ? read_layer_numbers(im, list) : read_list(im, row, list);
 }
 
 Json read_layer_dims(Importer *im) {

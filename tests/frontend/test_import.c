@@ -155,7 +155,7 @@ static void every_family_takes_the_grpo_loss_and_stop_tokens(void **state) {
 
 static void an_unknown_family_is_not_a_misspelling(void **state) {
     const char *refusal = import_llama(2, "qwen4", "'x': 1");
-    expect_contains(refusal, "qwen2, qwen3 or smollm3, but not 'qwen4'");
+    expect_contains(refusal, "qwen3_moe or smollm3, but not 'qwen4'");
     expect_contains(refusal, "from_torch");
     assert_null(strstr(refusal, "did you mean"));
 }

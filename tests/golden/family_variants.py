@@ -45,6 +45,33 @@ VISION = {
     "image_size": 8,
     "patch_size": 2,
 }
+EXPERTS = ODD | {"num_local_experts": 5, "num_experts_per_tok": 2}
+DEEPSEEK = ODD | {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 6,
+    "q_lora_rank": 11,
+    "kv_lora_rank": 9,
+    "qk_nope_head_dim": 5,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 7,
+    "n_routed_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 13,
+    "first_k_dense_replace": 1,
+}
+QWEN3_5 = ODD | {
+    "model_type": "qwen3_5_text",
+    "head_dim": 16,
+    "layer_types": ["linear_attention", FULL],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+}
+LFM2 = ODD | {"model_type": "lfm2", "block_multiple_of": 7}
+MAMBA2 = {"model_type": "mamba2", "hidden_size": 21, "num_heads": 6, "head_dim": 7, "state_size": 5}
 HALF, BRAIN = {"dtype": torch.float16}, {"dtype": torch.bfloat16}
 OLD = {"as_written": True}  # transformers saves only its newest spelling
 # Also packed on a mesh, trained and merged.
@@ -214,6 +241,48 @@ VARIANTS = {
         },
         THOROUGH,
     ),
+    "mixtral": (EXPERTS | {"model_type": "mixtral", "sliding_window": 9}, THOROUGH | {"shard": "40KB"}),
+    "qwen3-moe": (
+        EXPERTS
+        | {"model_type": "qwen3_moe", "head_dim": 10, "moe_intermediate_size": 13, "mlp_only_layers": [0]},
+        BRAIN | THOROUGH,
+    ),
+    "gpt-oss": (
+        EXPERTS | {"model_type": "gpt_oss", "head_dim": 10, "sliding_window": 5, "swiglu_limit": 1.5},
+        THOROUGH,
+    ),
+    "deepseek": (
+        DEEPSEEK | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+        THOROUGH,
+    ),
+    "deepseek-plain": (
+        DEEPSEEK
+        | {
+            "q_lora_rank": None,
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "n_shared_experts": 2,
+            "attention_bias": True,
+        },
+        {"stacked": True},
+    ),
+    "qwen3.5": (QWEN3_5, THOROUGH),
+    "qwen3.5-multimodal": (
+        multimodal(
+            "qwen3_5",
+            QWEN3_5,
+            vision_config={
+                "depth": 1,
+                "hidden_size": 8,
+                "intermediate_size": 8,
+                "num_heads": 2,
+                "out_hidden_size": 36,
+            },
+        ),
+        {},
+    ),
+    "lfm2": (LFM2 | {"full_attn_idxs": [1], "block_ff_dim": 50, "conv_bias": True}, OLD | THOROUGH),
+    "mamba2": (MAMBA2 | {"n_groups": 3, "chunk_size": 16, "use_bias": True}, THOROUGH),
     "opt": (OPT, HALF | THOROUGH),
     "opt-350m-layout": (OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 16}, {"headless": True}),
     "opt-no-final-norm": (

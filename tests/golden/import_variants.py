@@ -40,7 +40,9 @@ def save_checkpoint(folder, config, options):
         is_gain = name.endswith(("norm.weight", "layer_scalar")) and bool(tensor.all())
         torch.nn.init.normal_(tensor, mean=float(is_gain), std=0.25)
     saved = (model.model if options.get("headless") else model).to(options.get("dtype", torch.float32))
-    saved.save_pretrained(folder, max_shard_size=options.get("shard", "1GB"))
+    saved.save_pretrained(
+        folder, max_shard_size=options.get("shard", "1GB"), save_original_format=not options.get("stacked")
+    )
     if options.get("as_written"):
         (folder / "config.json").write_text(text)
 
@@ -73,7 +75,7 @@ def compare_saved(setup, model):
     )
     compare.call(setup.tpcc, "merge", run, "-o", merged)
     reloaded, report = type(model).from_pretrained(
-        merged, output_loading_info=True, attn_implementation="eager"
+        merged, output_loading_info=True, attn_implementation="eager", experts_implementation="eager"
     )
     ids = setup.batch(0)["input_ids"]
     with torch.no_grad():
