@@ -22,6 +22,9 @@ def plainly(module: torch.nn.Module) -> Iterator[None]:
         for part in module.modules():
             if getattr(getattr(part, "config", None), "use_cache", False):
                 stack.enter_context(patch.object(part.config, "use_cache", False))
+            # Only transformers' plain loop over experts takes float64 and odd sizes.
+            if hasattr(getattr(part, "config", None), "_experts_implementation_internal"):
+                stack.enter_context(patch.object(part.config, "_experts_implementation_internal", "eager"))
         yield
 
 

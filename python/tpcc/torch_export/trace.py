@@ -11,8 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tpcc.errors import UnsupportedError
 from tpcc.torch_export import spatial
+from tpcc.torch_export.experts import keeping_experts
 from tpcc.torch_export.functions import tracing_functions
 from tpcc.torch_export.gradients import GradientStops, around_calls, list_backward_hooks
+from tpcc.torch_export.hybrids import keeping_hybrids
 from tpcc.torch_export.indexing import read_strided_views_from_bases
 from tpcc.torch_export.ops import WHOLE
 from tpcc.torch_export.problems import Refusal, cannot_express, located
@@ -113,6 +115,8 @@ def trace_once(module: torch.nn.Module, example: Any, doubles: bool) -> Trace:
                 around_calls(module, mode),
                 tracing_functions(mode),
                 keeping_recurrences(mode),
+                keeping_experts(module, mode),
+                keeping_hybrids(module, mode),
                 noting_branches(noted, mode.is_active),
             ):
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
