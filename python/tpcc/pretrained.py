@@ -81,7 +81,7 @@ class Pretrained:
         if not self.weights.adapters:
             return {}
         adapter = next(iter(self.weights.adapters.values()))
-        rank = self.weights.own[adapter.down].shape[0]
+        rank = self.weights.own[adapter.down].shape[-2]
         return {"lora": sorted(self.weights.adapters), "lora_rank": rank, "lora_alpha": adapter.scale * rank}
 
     @property
@@ -119,7 +119,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_type(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """transformers loads weights in the type that the config names."""
+    """transformers loads weights in the type that the config names. What tpcc saves is never quantised."""
     return {
         key: dtype
         if key in ("dtype", "torch_dtype")
@@ -127,5 +127,5 @@ def with_type(config: dict[str, Any], dtype: str) -> dict[str, Any]:
         if isinstance(value, dict)
         else value
         for key, value in config.items()
-        if key != WEIGHTS_KEY
+        if key not in (WEIGHTS_KEY, "quantization_config")
     }

@@ -3,19 +3,21 @@
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-import ml_dtypes  # noqa: F401  (it teaches numpy, and so safetensors, bfloat16)
+import ml_dtypes  # it teaches numpy, and so safetensors, bfloat16
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tpcc.conversations.vocabulary import read_json
 from tpcc.errors import BadInputError
 from tpcc.hub import INDEX, WEIGHTS
+from tpcc.layouts import Kind, assemble, assembled_shape, scaled_parts, stacked_parts
 from tpcc.session import Array
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
@@ -29,15 +31,31 @@ class Stored:
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     checksum: int | None = None  # that a tensor of the base had when the run was trained
+    assembly: tuple[Kind, tuple["Stored", ...]] | None = None  # of one that is made of others
 
     def read(self) -> Array:
-        with _open(self.file) as file:
-            array: Array = file.get_tensor(self.name)
-        if self.checksum is not None and zlib.crc32(array.reshape(-1).view(np.uint8).data) != self.checksum:
+        array, checksum = self._read_and_sum(0)
+        if self.checksum is not None and checksum != self.checksum:
             raise BadInputError(
                 f"the run was trained on another base: '{self.name}' has other values in {self.file}"
             )
         return array
+
+    def _read_and_sum(self, checksum: int) -> tuple[Array, int]:
+        if not self.assembly:
+            # safetensors looks for this type in numpy itself.
+            with (
+                _open(self.file) as file,
+                patch.object(np, "float8_e4m3fn", ml_dtypes.float8_e4m3fn, create=True),
+            ):
+                array: Array = file.get_tensor(self.name)
+            return array, zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+        kind, parts = self.assembly
+        arrays = []
+        for part in parts:
+            array, checksum = part._read_and_sum(checksum)
+            arrays.append(array)
+        return assemble(kind, arrays, self.shape), checksum
 
 
 @dataclass(frozen=True)
@@ -66,13 +84,32 @@ def _tensors_in(path: Path) -> dict[str, Stored]:
         }
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    shards = read_json(folder / INDEX).get("weight_map")
+def _assembled(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """With the weights that a model has in place of their parts. Those of MXFP4 are exact in bf16."""
+    for find_parts in (scaled_parts, stacked_parts):
+        for name, kind, names in [found for name in tensors if (found := find_parts(name, tensors))]:
+            parts = tuple(tensors.pop(part) for part in names)
+            shape = assembled_shape(name, kind, [part.shape for part in parts])
+            dtype = {"stacked": parts[0].dtype, "mxfp4": "BF16", "fp8": "F32"}[kind]
+            tensors[name] = Stored(parts[0].file, name, dtype, shape, assembly=(kind, parts))
+    return tensors
+
+
+def _weights_in(path: Path) -> dict[str, Stored]:
+    """A file's, or those of all the shards of a folder or its index."""
+    files = weight_files(path) if path.is_dir() else _shards(path) if path.name == INDEX else [path]
+    return _assembled({name: tensor for file in files for name, tensor in _tensors_in(file).items()})
+
+
+def _shards(index: Path) -> list[Path]:
+    shards = read_json(index).get("weight_map")
     if not shards:
-        raise BadInputError(f"{folder} has no {WEIGHTS} or {INDEX}")
-    return [folder / shard for shard in sorted(set(shards.values()))]
+        raise BadInputError(f"{index.parent} has no {WEIGHTS} or {INDEX}")
+    return [index.parent / shard for shard in sorted(set(shards.values()))]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return [folder / WEIGHTS] if (folder / WEIGHTS).exists() else _shards(folder / INDEX)
 
 
 def tensors_of_peft(path: Path) -> list[Stored] | None:
@@ -91,8 +128,9 @@ def are_in_bf16(tensors: Iterable[Stored], but_for: Sequence[str] = ()) -> bool:
     """Whether holding the matrices in bf16 would round none. `but_for` are patterns, as of --unfreeze."""
     patterns = [*but_for, *(f"{pattern}.*" for pattern in but_for)]
     return all(
-        tensor.dtype == "BF16" or len(tensor.shape) != 2 or any(fnmatchcase(tensor.name, p) for p in patterns)
+        tensor.dtype == "BF16" or any(fnmatchcase(tensor.name, p) for p in patterns)
         for tensor in tensors
+        if len(tensor.shape) == (3 if ".experts." in tensor.name else 2)
     )
 
 
@@ -100,9 +138,8 @@ class Weights:
     """`bases` are folders in which to look for a base that is no longer where the run noted it."""
 
     def __init__(self, folder: Path, bases: Sequence[Path] = ()) -> None:
-        files = weight_files(folder)
-        self.own = {name: tensor for file in files for name, tensor in _tensors_in(file).items()}
-        with _open(files[0]) as first:
+        self.own = _weights_in(folder)
+        with _open(weight_files(folder)[0]) as first:
             self.notes: dict[str, str] = first.metadata() or {}
         self.of_base = self._find_base(folder, bases)
         self.adapters = {
@@ -116,19 +153,15 @@ class Weights:
         }
 
     def _find_base(self, folder: Path, bases: Sequence[Path]) -> dict[str, Stored]:
-        tensors_in, found = cache(_tensors_in), {}
-        elsewhere = [file for base in bases for file in weight_files(base)]
+        tensors_in, found = cache(_weights_in), {}
         for key, note in sorted(self.notes.items()):
             if not key.startswith("base/"):
                 continue
             checksum, number, name = note.split(" ", 2)
             noted = Path(self.notes[f"base_file/{number}"])
-            for file in [noted] if noted.exists() else elsewhere:
+            for file in [noted] if noted.exists() else bases:
                 with suppress(KeyError):
-                    tensor = tensors_in(file)[name]
-                    found[key.removeprefix("base/")] = Stored(
-                        file, name, tensor.dtype, tensor.shape, int(checksum)
-                    )
+                    found[key.removeprefix("base/")] = replace(tensors_in(file)[name], checksum=int(checksum))
             if key.removeprefix("base/") not in found:
                 raise BadInputError(
                     f"{folder} holds only what was trained, and its base {noted} is gone or lacks '{name}'; "
@@ -151,7 +184,7 @@ class Weights:
         if adapter := self.adapters.get(name):
             down, up = (self.own[matrix].read().astype(np.float32) for matrix in (adapter.down, adapter.up))
             change = np.float32(adapter.scale) * up @ down
-            weight += change.T if adapter.is_transposed else change
+            weight += change.swapaxes(-1, -2) if adapter.is_transposed else change
         return weight
 
 

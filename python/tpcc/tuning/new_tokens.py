@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from tpcc.errors import BadInputError
 from tpcc.stored import Weights
 
-TABLES = ("embed_tokens.weight", "wte.weight", "lm_head.weight")
+TABLES = ("embed_tokens.weight", "wte.weight", "backbone.embeddings.weight", "lm_head.weight")
 
 
 @dataclass(frozen=True)

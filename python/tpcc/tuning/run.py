@@ -149,9 +149,13 @@ class Run:
             pairs=self._corpus.loss == "dpo",
         )
         head = self._session.dim(self._first, "V") * self._session.dim(self._first, "D")
-        body = max(
-            sum(math.prod(tensor.shape) for tensor in self._model.weights.tensors.values()) - head, head / 8
+        dims = self._model.graph["dims"]
+        share = dims["Active"] / dims["E"] if "Active" in dims else 1  # of the experts that a token meets
+        met = sum(
+            math.prod(tensor.shape) * (share if ".experts." in name else 1)
+            for name, tensor in self._model.weights.tensors.items()
         )
+        body = max(met - head, head / 8)
         flops_a_weight = 4 if self._trains_part() else 6
         fitter = Fitter(self._session, self._compile_with, self._course, wishes, self._machine)
         self._fitted = fitter.fit(Shape(int(flops_a_weight * body), int(flops_a_weight * head)))
