@@ -71,6 +71,10 @@ void profile_as_json(const Profile *profile, JsonTree *object) {
     const KernelTime *times = time_kernels(profile, &scratch);
     json_add_f32(object, "peak_gflop_per_s", 1e-9 * profile->ceilings.flops);
     json_add_f32(object, "peak_gb_per_s", 1e-9 * profile->ceilings.bytes);
+    double updating = 0;
+    for (int i = 0; i < program->launches.count; i++)
+        if (program->launches.items[i].updates) updating += profile->seconds[i];
+    json_add_f32(object, "update_ms", 1e3 * updating);
     JsonTree *list = json_add_list(object, "kernels");
     for (const KernelTime *time = times; time < times + program->kernels.count; time++) {
         const KernelInfo *kernel = &program->kernels.items[time->number];
