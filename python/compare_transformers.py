@@ -43,13 +43,14 @@ class Setup:
     weights: Path
     scratch: Path
     data: Tensors
+    flags: tuple[str, ...] = ()  # for every command that runs the model
 
     def __post_init__(self) -> None:
         call(self.tpcc, "import", self.weights, "-o", self.scratch / "model.json")
 
     def call(self, command: str, weights: Path, *arguments: object) -> str:
         shared = [self.scratch / "model.json", "-D", "dropout=0", "--weights", weights]
-        return call(self.tpcc, command, *shared, *arguments)
+        return call(self.tpcc, command, *shared, *self.flags, *arguments)
 
     def batch(self, step: int) -> Tensors:
         first = step % -(-len(self.data["targets"]) // ROWS) * ROWS

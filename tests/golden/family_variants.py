@@ -76,6 +76,7 @@ HALF, BRAIN = {"dtype": torch.float16}, {"dtype": torch.bfloat16}
 OLD = {"as_written": True}  # transformers saves only its newest spelling
 # Also packed on a mesh, trained and merged.
 THOROUGH = {"thorough": True}
+CHUNKS = {"stretch": 6}  # rows and documents that end inside a recurrence's chunks
 
 
 def longrope(first_context, pairs, **more):
@@ -266,7 +267,7 @@ VARIANTS = {
         },
         {"stacked": True},
     ),
-    "qwen3.5": (QWEN3_5, THOROUGH),
+    "qwen3.5": (QWEN3_5, CHUNKS | THOROUGH),
     "qwen3.5-multimodal": (
         multimodal(
             "qwen3_5",
@@ -282,7 +283,7 @@ VARIANTS = {
         {},
     ),
     "lfm2": (LFM2 | {"full_attn_idxs": [1], "block_ff_dim": 50, "conv_bias": True}, OLD | THOROUGH),
-    "mamba2": (MAMBA2 | {"n_groups": 3, "chunk_size": 16, "use_bias": True}, THOROUGH),
+    "mamba2": (MAMBA2 | {"n_groups": 3, "chunk_size": 16, "use_bias": True}, CHUNKS | THOROUGH),
     "opt": (OPT, HALF | THOROUGH),
     "opt-350m-layout": (OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 16}, {"headless": True}),
     "opt-no-final-norm": (

@@ -50,15 +50,18 @@ def save_checkpoint(folder, config, options):
 def compare_packed(setup, model):
     """Each document of a packed row gives what it gives alone, and the gradients add up."""
     batch = setup.batch(0)
-    positions = torch.cat([torch.arange(length) for length in DOCUMENTS]).expand_as(batch["input_ids"])
+    documents = [length * batch["input_ids"].shape[1] // sum(DOCUMENTS) for length in DOCUMENTS]
+    positions = torch.cat([torch.arange(length) for length in documents]).expand_as(batch["input_ids"])
     inputs, output = setup.scratch / "packed.safetensors", setup.scratch / "out.safetensors"
     save_file(
         {name: rows.contiguous().clone() for name, rows in (batch | {"position_ids": positions}).items()},
         inputs,
     )
-    setup.call("run", setup.weights, "--inputs", inputs, "--grads", *MESH, "-o", output)
+    setup.call(
+        "run", setup.weights, "--inputs", inputs, "--grads", *(() if setup.flags else MESH), "-o", output
+    )
     model.zero_grad()
-    logits = torch.cat([model(ids).logits for ids in batch["input_ids"].split(DOCUMENTS, 1)], 1)
+    logits = torch.cat([model(ids).logits for ids in batch["input_ids"].split(documents, 1)], 1)
     torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten()).backward()
     return compare.judge(
         load_file(output), compare.gradients_of(model) | {"logits": logits}, "packed, on a mesh: "
@@ -91,6 +94,16 @@ def compare_saved(setup, model):
     ]
 
 
+def compare_trained(setup, model):
+    """transformers loads what a run of all the weights saves."""
+    data, run = setup.scratch / "data.safetensors", setup.scratch / "whole"
+    setup.call("train", setup.weights, "--data", data, "--steps", 1, "--lr", 0.05, "--quiet", "-o", run)
+    with torch.no_grad():
+        logits = compare.load_model(run, type(model))(setup.batch(0)["input_ids"]).logits
+    error = compare.error(setup.run(run)["logits"], logits)
+    return [compare.verdict("logits of a saved run", error, compare.LOGITS_LIMIT)]
+
+
 def compare_classifier(setup, model):
     config, rows = model.config, len(setup.data["input_ids"])
     setup.data["input_ids"][1, 9:] = config.pad_token_id
@@ -111,10 +124,11 @@ def compare_classifier(setup, model):
 def compare_variant(name, weights, scratch, args):
     config, options = VARIANTS[name]
     torch.manual_seed(0)
-    tokens = torch.randint(SIZES["vocab_size"], (2, 4, sum(DOCUMENTS)))
+    tokens = torch.randint(SIZES["vocab_size"], (2, 4, sum(DOCUMENTS) * options.get("stretch", 1)))
     tokens[0, 0, 3:5] = torch.tensor([0, 1])  # the padding tokens
     save_checkpoint(weights, config, options)
-    setup = compare.Setup(compare.TPCC, weights, scratch, {"input_ids": tokens[0], "targets": tokens[1]})
+    data = {"input_ids": tokens[0], "targets": tokens[1]}
+    setup = compare.Setup(compare.TPCC, weights, scratch, data, tuple(args.flags.split()))
     model = compare.load_model(weights, model_class(config, options.get("classifies")))
     if options.get("classifies"):
         return compare_classifier(setup, model)
@@ -122,7 +136,8 @@ def compare_variant(name, weights, scratch, args):
         setup, model
     )
     if args.all or (options.get("thorough") and not args.quick):
-        results += compare_saved(setup, model) + compare_packed(setup, model.double())
+        results += compare_saved(setup, model) + (compare_trained(setup, model) if args.all else [])
+        results += compare_packed(setup, model.double())
     return results
 
 
@@ -131,6 +146,7 @@ def main():
     parser.add_argument("names", nargs="*", default=VARIANTS)
     parser.add_argument("--all", action="store_true", help="pack, shard, train and merge every variant")
     parser.add_argument("--quick", action="store_true", help="do that to none")
+    parser.add_argument("--flags", default="", help="for every command, as in --flags='--fsdp 2 --ep 2'")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
