@@ -7,6 +7,7 @@ also set beside a dense model of the same active weights, and the hybrid beside 
 
 import argparse
 import copy
+import importlib
 import json
 import os
 import statistics
@@ -120,6 +121,7 @@ def mixture(rounds: int) -> None:
         peers = {
             "eager experts": sparse.in_transformers("eager"),
             "grouped_mm": sparse.in_transformers("grouped_mm"),
+            "grouped_mm, torch.compile": sparse.in_transformers("grouped_mm", compiled=True),
         }
         compare("32 experts, 4 chosen", sparse.in_tpcc(), peers, rounds)
         ratios = [sparse.outside_optimizer_ms() / dense.outside_optimizer_ms() for _ in range(rounds)]
@@ -127,6 +129,9 @@ def mixture(rounds: int) -> None:
 
 
 def hybrid(rounds: int) -> None:
+    # Inductor unrolls the delta rule's loops for minutes, into C++ that does not compile, so it has the rest.
+    source: Any = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+    source.torch_chunk_gated_delta_rule = torch.compiler.disable(source.torch_chunk_gated_delta_rule)  # type: ignore[no-untyped-call]
     with ExitStack() as stack:
         trial = Trial(stack, "qwen3_5_text", 2, 1024, **HYBRID)
         peers = {"eager": trial.in_transformers(), "torch.compile": trial.in_transformers(compiled=True)}
