@@ -155,15 +155,17 @@ static void add_without_code(Emitter *e, const char *key, KernelInfo info) {
 static int64_t intern_collective(Emitter *e, Collective c) {
     Program *program = e->program;
     int64_t width = dtype_bytes(c.dtype);
-    const char *summary =
-                   arena_format(&e->f->arena, "%s over %s of %s[%" PRId64 "]", collective_names[c.kind],
-                                peers_names[c.over], dtype_names[c.dtype], c.total),
+    const char *peers = is_transfer(c.kind) ? arena_format(&e->f->arena, "%s stage %" PRId64,
+                                                           c.kind == SEND ? "to" : "from", c.other)
+                                            : arena_format(&e->f->arena, "over %s", peers_names[c.over]);
+    const char *summary = arena_format(&e->f->arena, "%s %s of %s[%" PRId64 "]", collective_names[c.kind],
+                                       peers, dtype_names[c.dtype], c.total),
                *key = arena_format(&e->f->arena, "%s %" PRId64 " %d", summary, c.each, c.join);
     if (!map_get(&e->kernels, key))
         add_without_code(e, key,
                          (KernelInfo){"", arena_string(&program->arena, summary), .bytes = c.total * width,
                                       .collective = c});
-    if (c.kind != ALL_GATHER && !on_accelerator(program))
+    if (joins_terms(c.kind) && !on_accelerator(program))
         program->exchange_bytes =
             max64(program->exchange_bytes, (peers_count(e->signature->mesh, c.over) - 1) * c.each * width);
     return *(int64_t *)map_get(&e->kernels, key);

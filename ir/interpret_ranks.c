@@ -12,7 +12,7 @@ typedef struct {
 typedef struct {
     Collective collective;
     int count;
-    Rank **peers; // by place
+    Rank **peers; // by place, or the sender and then the receiver
 } Meeting;
 
 static bool same_collective(Collective a, Collective b) {
@@ -20,8 +20,21 @@ static bool same_collective(Collective a, Collective b) {
            a.total == b.total && a.each == b.each;
 }
 
-static bool peers_have_arrived(Rank *ranks, const Rank *rank, Meeting *meeting) {
+static bool receiver_has_arrived(Rank *ranks, Rank *sender, Meeting *meeting) {
+    Collective expected = meeting->collective;
+    Rank *receiver = &ranks[peer_rank(sender->mesh, expected.over, (int)expected.other)];
+    expected.kind = RECEIVE;
+    meeting->count = 2;
+    meeting->peers[0] = sender;
+    meeting->peers[1] = receiver;
+    return receiver->waits_at && same_collective(expected, collective_of(receiver->waits_at)) &&
+           collective_of(receiver->waits_at).other == peers_place(sender->mesh, expected.over);
+}
+
+static bool peers_have_arrived(Rank *ranks, Rank *rank, Meeting *meeting) {
     Collective collective = meeting->collective = collective_of(rank->waits_at);
+    if (is_transfer(collective.kind))
+        return collective.kind == SEND && receiver_has_arrived(ranks, rank, meeting);
     meeting->count = peers_count(rank->mesh, collective.over);
     for (int place = 0; place < meeting->count; place++) {
         Rank *peer = meeting->peers[place] = &ranks[peer_rank(rank->mesh, collective.over, place)];
@@ -36,9 +49,9 @@ static const Scalar *sent_by(const Rank *rank) { return rank->interpreter.values
 static bool check_sizes(const Meeting *meeting, Error *error) {
     Collective c = meeting->collective;
     const char *name = collective_names[c.kind];
-    if (c.kind != ALL_REDUCE && meeting->count * c.each < c.total)
+    if (c.kind != ALL_REDUCE && c.kind != SEND && meeting->count * c.each < c.total)
         return FAIL(error, "the shares of %s do not add up to the whole", name);
-    for (int place = 0; place < meeting->count; place++) {
+    for (int place = 0; place < (c.kind == SEND ? 1 : meeting->count); place++) {
         const Rank *peer = meeting->peers[place];
         int64_t due = c.kind == ALL_GATHER ? share_of(c.total, c.each, place).count : c.total;
         int64_t sent = node_size(peer->waits_at->in[0]);
@@ -77,25 +90,45 @@ static const Scalar *join_terms(const Meeting *meeting, Arena *arena) {
     return whole;
 }
 
+// What each peer receives, one after another.
+static const Scalar *deal_shares(const Meeting *meeting, Arena *arena) {
+    Collective c = meeting->collective;
+    Scalar *dealt = NEW_ARRAY(arena, Scalar, meeting->count * c.total);
+    for (int to = 0; to < meeting->count; to++)
+        for (int from = 0; from < meeting->count; from++)
+            memcpy(dealt + to * c.total + from * c.each, sent_by(meeting->peers[from]) + to * c.each,
+                   (size_t)c.each * sizeof *dealt);
+    return dealt;
+}
+
+static const Scalar *outcome_of(const Meeting *meeting, Arena *arena) {
+    Collective c = meeting->collective;
+    if (c.kind == SEND)
+        return arena_copy(arena, sent_by(meeting->peers[0]), (size_t)c.total * sizeof(Scalar));
+    if (c.kind == ALL_TO_ALL) return deal_shares(meeting, arena);
+    return c.kind == ALL_GATHER ? gather_shares(meeting, arena) : join_terms(meeting, arena);
+}
+
 static void exchange(const Meeting *meeting, Arena *arena) {
     Collective c = meeting->collective;
-    const Scalar *whole = c.kind == ALL_GATHER ? gather_shares(meeting, arena) : join_terms(meeting, arena);
+    const Scalar *whole = outcome_of(meeting, arena);
     for (int place = 0; place < meeting->count; place++) {
         Rank *peer = meeting->peers[place];
         int64_t first = c.kind == REDUCE_SCATTER ? share_of(c.total, c.each, place).first : 0;
+        if (c.kind == ALL_TO_ALL) first = place * c.total;
         interpreter_receive(&peer->interpreter, whole + first);
         peer->waits_at = interpreter_run(&peer->interpreter);
     }
 }
 
 static bool find_meeting(Rank *ranks, int count, Meeting *meeting) {
-    for (const Rank *rank = ranks; rank < ranks + count; rank++)
+    for (Rank *rank = ranks; rank < ranks + count; rank++)
         if (rank->waits_at && peers_have_arrived(ranks, rank, meeting)) return true;
     return false;
 }
 
 static void run_to_the_end(Rank *ranks, int count, Arena *arena, Error *error) {
-    Meeting meeting = {.peers = NEW_ARRAY(arena, Rank *, count)};
+    Meeting meeting = {.peers = NEW_ARRAY(arena, Rank *, count + 1)};
     while (!error->status && find_meeting(ranks, count, &meeting) && check_sizes(&meeting, error))
         exchange(&meeting, arena);
     for (const Rank *rank = ranks; rank < ranks + count && !error->status; rank++)

@@ -13,25 +13,33 @@ typedef enum {
     PEERS_EP,        // a group of neighbours among the data peers, which share out the experts
     PEERS_EP_GROUPS, // the ranks in the same place of every group, which serve the same experts
     PEERS_EP_SHARDS, // those of them that are fsdp peers, and so each hold a part of those experts
+    PEERS_CP,
+    PEERS_PP,
     PEERS_COUNT
 } Peers;
 extern const char *const peers_names[];
 
-// Tensor-parallel peers are neighbours, so that they share a host. A size of 0 counts as 1.
+// Ranks count through tp, cp, fsdp, dp and pp in that order, so those that talk most share a host. A size of
+// 0 counts as 1.
 typedef struct {
     int tp, fsdp, dp;
     int rank;
     int ep; // adds no ranks
+    int cp, pp;
 } Mesh;
 
-enum { MOST_RANKS = 1 << 16 };
+enum { MOST_RANKS = 1 << 16, MOST_STAGES = 64 };
 
 int mesh_size(Mesh mesh);
+// The ranks of one stage of the pipeline.
+int stage_size(Mesh mesh);
 bool has_whole_expert_groups(Mesh mesh);
 int peers_count(Mesh mesh, Peers peers);
 // This rank's place among them.
 int peers_place(Mesh mesh, Peers peers);
 int peer_rank(Mesh mesh, Peers peers, int place);
+// The mesh as that peer sees it.
+Mesh as_peer(Mesh mesh, Peers peers, int place);
 
 // One factor of an axis, whose size is some number of times `units` times `inner`. Peers get whole units, so
 // heads stay whole, and a fused QKV is divided segment by segment.
@@ -41,8 +49,9 @@ typedef struct {
     int64_t units, inner;
 } Split;
 
-// A tensor is divided independently by tensor parallelism and by the data axes.
-enum { BY_TP, BY_DATA, MESH_AXES };
+// A tensor is divided along each of these independently. A stage of the pipeline has all of it, or none.
+enum { BY_TP, BY_CP, BY_DATA, MESH_AXES };
+extern const Peers peers_along[MESH_AXES];
 
 typedef struct {
     int64_t first, count;
@@ -55,7 +64,15 @@ Span split_share(Split split, Mesh mesh);
 bool split_equal(Split a, Split b);
 Shape split_shape(Shape whole, Split split, Mesh mesh);
 
-typedef enum { ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, COLLECTIVE_KINDS } CollectiveKind;
+typedef enum {
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    ALL_REDUCE,
+    ALL_TO_ALL, // each peer gets its share from every peer, in their order; the shares are full
+    SEND,       // this and the next concern only two peers
+    RECEIVE,
+    COLLECTIVE_KINDS
+} CollectiveKind;
 typedef enum { JOIN_SUM, JOIN_MAX, JOIN_MIN } Join;
 extern const char *const collective_names[];
 
@@ -66,7 +83,11 @@ typedef struct {
     Join join;
     DType dtype;
     int64_t total, each;
+    int64_t other; // the place of the peer that is sent to, or received from
 } Collective;
+
+static inline bool joins_terms(CollectiveKind kind) { return kind == REDUCE_SCATTER || kind == ALL_REDUCE; }
+static inline bool is_transfer(CollectiveKind kind) { return kind == SEND || kind == RECEIVE; }
 
 // The elements that a gather or a scatter lacks, for all its shares to be full.
 int64_t collective_padding(Collective collective, Mesh mesh);

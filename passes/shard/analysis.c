@@ -17,12 +17,9 @@ static Provenance provenance_of(const Node *node, const Provenance *known) {
 
 Analysis analyse(const Graph *graph, Arena *arena) {
     int count = graph->nodes.count;
-    Analysis a = {graph,
-                  arena,
-                  graph_count_uses(graph, arena),
-                  NEW_ARRAY(arena, Nodes, count),
-                  NEW_ARRAY(arena, Provenance, count),
-                  {NEW_ARRAY(arena, Division, count), NEW_ARRAY(arena, Division, count)}};
+    Analysis a = {graph, arena, graph_count_uses(graph, arena), NEW_ARRAY(arena, Nodes, count),
+                  NEW_ARRAY(arena, Provenance, count)};
+    for (int axis = 0; axis < MESH_AXES; axis++) a.by[axis] = NEW_ARRAY(arena, Division, count);
     for (int id = 0; id < count; id++) {
         Node *node = graph->nodes.items[id];
         a.provenance[id] =
@@ -34,7 +31,7 @@ Analysis analyse(const Graph *graph, Arena *arena) {
 
 static bool collides(const Analysis *a, const Node *node, int axis, const Division *d) {
     for (int slot = RESULT; slot < node->count; slot++)
-        if (splits_overlap(spread_at(d, slot), spread_at(&a->by[!axis][node->id], slot))) return true;
+        if (overlaps_others(spread_at(d, slot), spreads_at(a, node, slot), axis)) return true;
     return false;
 }
 

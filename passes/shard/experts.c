@@ -132,7 +132,7 @@ typedef struct {
 static Rows rows_of(const Sharder *s, const Node *old, Spreads spreads) {
     Mesh mesh = s->p.mesh;
     Split split = spreads.by[BY_DATA].split;
-    Shape whole = local_shape(old->shape, (Spreads){{spreads.by[BY_TP]}}, mesh),
+    Shape whole = local_shape(old->shape, whole_along(spreads, BY_DATA), mesh),
           around = around_factor(whole, spreads, BY_DATA, mesh);
     return (Rows){local_shape(old->shape, spreads, mesh), local_shape(old->shape, by_ranks(spreads), mesh),
                   shape_with(around, 1, split_share(split, mesh).count),

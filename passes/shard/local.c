@@ -5,12 +5,23 @@ Partitioner partitioner_new(const Graph *graph, Mesh mesh, Error *error) {
     return (Partitioner){rewriter_new(graph, error), .mesh = mesh};
 }
 
+// `by` has a division for each mesh axis.
+static Spreads spreads_in(const Division *by, int slot) {
+    Spreads spreads;
+    for (int axis = 0; axis < MESH_AXES; axis++) spreads.by[axis] = spread_at(&by[axis], slot);
+    return spreads;
+}
+
 Spreads spreads_at(const Analysis *a, const Node *node, int slot) {
-    return (Spreads){{spread_at(&a->by[BY_TP][node->id], slot), spread_at(&a->by[BY_DATA][node->id], slot)}};
+    Spreads spreads;
+    for (int axis = 0; axis < MESH_AXES; axis++) spreads.by[axis] = spread_at(&a->by[axis][node->id], slot);
+    return spreads;
 }
 
 bool spreads_equal(Spreads a, Spreads b) {
-    return spread_equal(a.by[BY_TP], b.by[BY_TP]) && spread_equal(a.by[BY_DATA], b.by[BY_DATA]);
+    for (int axis = 0; axis < MESH_AXES; axis++)
+        if (!spread_equal(a.by[axis], b.by[axis])) return false;
+    return true;
 }
 
 Shape local_shape(Shape whole, Spreads spreads, Mesh mesh) {
@@ -48,10 +59,13 @@ Node *remember(Partitioner *p, const Node *old, Spreads spreads, Node *value) {
 }
 
 Shape around_factor(Shape shape, Spreads spreads, int axis, Mesh mesh) {
-    Split own = spreads.by[axis].split, other = spreads.by[!axis].split;
+    Split own = spreads.by[axis].split;
     int64_t inner = own.inner;
-    if (is_split(spreads.by[!axis]) && other.axis == own.axis && other.inner < own.inner)
-        inner = inner / other.units * split_share(other, mesh).count;
+    for (int other = 0; other < MESH_AXES; other++) {
+        Split finer = spreads.by[other].split;
+        if (is_split(spreads.by[other]) && finer.axis == own.axis && finer.inner < own.inner)
+            inner = inner / finer.units * split_share(finer, mesh).count;
+    }
     int64_t after = inner * shape_span(shape, own.axis + 1, shape.rank);
     return SHAPE(after ? shape_size(shape) / own.units / after : 0, own.units, after);
 }
@@ -140,7 +154,7 @@ void follow_divided(Partitioner *p, const Node *old) {
     if (!p->among_ranks) p->r.b.section = section;
 }
 
-static Node *emit_with(Partitioner *p, const Node *old, const Division *const *by) {
+static Node *emit_with(Partitioner *p, const Node *old, const Division *by) {
     Builder *b = &p->r.b;
     const Node reader = {.origin = b->origin,
                          .phase = b->phase,
@@ -149,13 +163,10 @@ static Node *emit_with(Partitioner *p, const Node *old, const Division *const *b
                          .recomputed = b->recomputed};
     Node **in = NEW_ARRAY(&p->r.scratch, Node *, old->count + 1);
     for (int i = 0; i < old->count; i++)
-        in[i] = old->op->kind == KIND_RESULT
-                    ? p->versions[old->in[0]->id]->value
-                    : value_of_node(p, old->in[i],
-                                    (Spreads){{spread_at(by[BY_TP], i), spread_at(by[BY_DATA], i)}});
+        in[i] = old->op->kind == KIND_RESULT ? p->versions[old->in[0]->id]->value
+                                             : value_of_node(p, old->in[i], spreads_in(by, i));
     follow_divided(p, old);
-    Spreads first = {{spread_at(by[BY_TP], 0), spread_at(by[BY_DATA], 0)}},
-            out = {{spread_at(by[BY_TP], RESULT), spread_at(by[BY_DATA], RESULT)}};
+    Spreads first = spreads_in(by, 0), out = spreads_in(by, RESULT);
     Node like = *old;
     if (old->op == &op_check_index)
         like = node_with_attr(old, CHECK_ALWAYS, int_attr(p->among_ranks), &p->r.scratch);
@@ -187,7 +198,7 @@ Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads) {
             by[axis] = p->a.by[axis][old->id];
         spreads->by[axis] = spread_at(&by[axis], RESULT);
     }
-    return emit_with(p, old, (const Division *[]){&by[BY_TP], &by[BY_DATA]});
+    return emit_with(p, old, by);
 }
 
 // Divides the node as its reader wants where its rule allows, and otherwise takes a share of the whole.
@@ -199,11 +210,10 @@ static Node *make_on_demand(Partitioner *p, const Node *old, Spreads wanted) {
             !divide(old, RESULT, wanted.by[axis].split, &p->r.scratch, &by[axis]))
             continue;
         for (int i = 0; i < old->count; i++)
-            if (splits_overlap(spread_at(&by[axis], i), spread_at(&by[!axis], i))) by[axis] = (Division){0};
+            if (overlaps_others(spread_at(&by[axis], i), spreads_in(by, i), axis)) by[axis] = (Division){0};
         made.by[axis] = spread_at(&by[axis], RESULT);
     }
-    Node *whole = emit_with(p, old, (const Division *[]){&by[BY_TP], &by[BY_DATA]}),
-         *part = take_share(p, whole, made, wanted);
+    Node *whole = emit_with(p, old, by), *part = take_share(p, whole, made, wanted);
     if (p->on_input && p->a.provenance[old->id] == FROM_INPUTS && part != whole)
         p->on_input(p, part, wanted.by[BY_DATA].split);
     return part;

@@ -45,9 +45,8 @@ typedef struct {
 static Pieces pieces_of(const Sharder *s, const Node *old, Spreads spreads, int axis) {
     Mesh mesh = s->p.mesh;
     Split split = spreads.by[axis].split;
-    Spreads unsplit = spreads;
-    unsplit.by[axis] = (Spread){0};
-    Pieces p = {local_shape(old->shape, unsplit, mesh), local_shape(old->shape, spreads, mesh)};
+    Pieces p = {local_shape(old->shape, whole_along(spreads, axis), mesh),
+                local_shape(old->shape, spreads, mesh)};
     p.around_whole = around_factor(p.whole, spreads, axis, mesh);
     p.around_own = shape_with(p.around_whole, 1, split_share(split, mesh).count);
     p.each = shape_size(shape_with(p.around_whole, 1, ceil_div(split.units, peers_count(mesh, split.over))));
@@ -73,7 +72,7 @@ static Node *resolve(Sharder *s, const Node *old, Node *x, Spreads *spreads, int
     Builder *b = &s->p.r.b;
     Spread from = spreads->by[axis];
     if (!from.split.over || spread_equal(from, to)) return x;
-    if (can_scatter(from, to) && !splits_overlap(to, spreads->by[!axis])) {
+    if (can_scatter(from, to) && !overlaps_others(to, *spreads, axis)) {
         spreads->by[axis] = to;
         Pieces p = pieces_of(s, old, *spreads, axis);
         return units_back(b,
@@ -181,7 +180,9 @@ static const Variable *variable_behind(const Signature *signature, const Node *n
 }
 
 static Spreads stored_spreads(const Variable *variable) {
-    return (Spreads){{{variable->splits[BY_TP]}, {variable->splits[BY_DATA]}}};
+    Spreads spreads;
+    for (int axis = 0; axis < MESH_AXES; axis++) spreads.by[axis] = (Spread){variable->splits[axis]};
+    return spreads;
 }
 
 // No kernel writes blocks, so they can be gathered only if each peer's are one run of the whole.
@@ -230,7 +231,8 @@ static void post_small_params(Sharder *s) {
             !is_read_before_updates(&s->p.a, node))
             continue;
         Spreads from = stored_spreads(variable_behind(s->signature, node));
-        if (is_split(from.by[BY_DATA])) post(s, (Parcel){node, from, {{from.by[BY_TP]}}, own_shard(s, node)});
+        if (is_split(from.by[BY_DATA]))
+            post(s, (Parcel){node, from, whole_along(from, BY_DATA), own_shard(s, node)});
     }
     send_waiting(s);
 }
@@ -257,7 +259,7 @@ static Node *supply(Partitioner *p, const Node *old, Spreads wanted) {
         if (is_stale(s, old)) p->versions[old->id]->next = NULL;
     }
     const Version *made = p->versions[old->id], *known = find_version(p, old, wanted),
-                  *unsharded = find_version(p, old, (Spreads){{made->spreads.by[BY_TP]}});
+                  *unsharded = find_version(p, old, whole_along(made->spreads, BY_DATA));
     if (known ? !known->value : unsharded && !unsharded->value) send_waiting(s);
     if (known) return known->value;
     if (unsharded) made = unsharded;
@@ -353,12 +355,11 @@ static Spreads spreads_of_root(const Sharder *s, const Root *root) {
 
 // What one rank computes for all is a sum over the mesh, whose other terms are zeros.
 static void pend_owned_values(Sharder *s) {
-    static const Peers peers[MESH_AXES] = {[BY_TP] = PEERS_TP, [BY_DATA] = PEERS_DATA};
     Analysis *a = &s->p.a;
     for (int id = 0; id < a->graph->nodes.count; id++)
         for (int axis = 0; a->graph->nodes.items[id]->op == &op_from_owner && axis < MESH_AXES; axis++)
-            if (peers_count(s->p.mesh, peers[axis]) > 1)
-                a->by[axis][id] = (Division){{{peers[axis]}, &op_sum}, NEW(a->arena, Spread)};
+            if (peers_count(s->p.mesh, peers_along[axis]) > 1)
+                a->by[axis][id] = (Division){{{peers_along[axis]}, &op_sum}, NEW(a->arena, Spread)};
 }
 
 static void divide_graph(Sharder *s, const Seeds *seeds) {

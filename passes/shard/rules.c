@@ -62,3 +62,9 @@ bool splits_overlap(Spread a, Spread b) {
     if (!is_split(a) || !is_split(b) || a.split.axis != b.split.axis) return false;
     return a.split.inner % (b.split.units * b.split.inner) && b.split.inner % (a.split.units * a.split.inner);
 }
+
+bool overlaps_others(Spread spread, Spreads spreads, int axis) {
+    for (int other = 0; other < MESH_AXES; other++)
+        if (other != axis && splits_overlap(spread, spreads.by[other])) return true;
+    return false;
+}

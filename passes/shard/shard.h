@@ -30,6 +30,8 @@ static inline Spread spread_at(const Division *d, int slot) {
 static inline bool is_split(Spread spread) { return spread.split.over && !spread.pending; }
 bool spread_equal(Spread a, Spread b);
 bool splits_overlap(Spread a, Spread b);
+// Whether it would share elements' factors with how they lie along any mesh axis but that one.
+bool overlaps_others(Spread spread, Spreads spreads, int axis);
 
 // rules.c: how the node divides if that operand, or its result, is split so. False if it cannot.
 bool divide(const Node *node, int slot, Split split, Arena *arena, Division *division);
@@ -114,6 +116,10 @@ static inline bool narrows_a_param(const Node *node) {
 
 Spreads spreads_at(const Analysis *a, const Node *node, int slot);
 bool spreads_equal(Spreads a, Spreads b);
+static inline Spreads whole_along(Spreads spreads, int axis) {
+    spreads.by[axis] = (Spread){0};
+    return spreads;
+}
 Shape local_shape(Shape whole, Spreads spreads, Mesh mesh);
 Version *find_version(const Partitioner *p, const Node *old, Spreads spreads);
 Node *remember(Partitioner *p, const Node *old, Spreads spreads, Node *value);
@@ -122,7 +128,7 @@ Node *value_of_node(Partitioner *p, const Node *old, Spreads wanted);
 void follow_divided(Partitioner *p, const Node *old);
 // Emits this peer's part of a node, as the analysis divided it. Sets how the result is spread.
 Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads);
-// The value as [before, units, after], where the other mesh axis has made it `shape` already.
+// The value as [before, units, after], where the other mesh axes have made it `shape` already.
 Shape around_factor(Shape shape, Spreads spreads, int axis, Mesh mesh);
 // From whole along every axis where `from` differs, to `to`.
 Node *take_share(Partitioner *p, Node *x, Spreads from, Spreads to);

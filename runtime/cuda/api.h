@@ -180,7 +180,11 @@ typedef struct NcclIdData NcclId;
     X(reduce_scatter, ncclReduceScatter, ncclReduceScatter,                                                  \
       (const void *, void *, size_t, unsigned, unsigned, NcclCommunicator, GpuStream))                       \
     X(all_reduce, ncclAllReduce, ncclAllReduce,                                                              \
-      (const void *, void *, size_t, unsigned, unsigned, NcclCommunicator, GpuStream))
+      (const void *, void *, size_t, unsigned, unsigned, NcclCommunicator, GpuStream))                       \
+    X(send, ncclSend, ncclSend, (const void *, size_t, unsigned, int, NcclCommunicator, GpuStream))          \
+    X(receive, ncclRecv, ncclRecv, (void *, size_t, unsigned, int, NcclCommunicator, GpuStream))             \
+    X(start_group, ncclGroupStart, ncclGroupStart, (void))                                                   \
+    X(end_group, ncclGroupEnd, ncclGroupEnd, (void))
 
 #define NCCL_CONSTANTS(X)                                                                                    \
     X(NCCL_U8, ncclUint8, 1)                                                                                 \

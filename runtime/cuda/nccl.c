@@ -97,8 +97,8 @@ static bool connect(Gpu *gpu, Peers peers) {
 
 // Where only one of fsdp and dp is used, its peers are the data peers too.
 static Peers same_peers(Mesh mesh, Peers peers) {
-    return peers != PEERS_TP && peers_count(mesh, peers) == peers_count(mesh, PEERS_DATA) ? PEERS_DATA
-                                                                                          : peers;
+    bool among_data_peers = peers != PEERS_TP && peers != PEERS_CP && peers != PEERS_PP;
+    return among_data_peers && peers_count(mesh, peers) == peers_count(mesh, PEERS_DATA) ? PEERS_DATA : peers;
 }
 
 bool nccl_open(Gpu *gpu) {
@@ -119,6 +119,23 @@ bool nccl_open(Gpu *gpu) {
     return CALL(gpu, create_stream, &gpu->collectives, GPU_NON_BLOCKING);
 }
 
+// In a group they all make progress at once, so none waits for another's turn.
+static unsigned enqueue_all_to_all(const NcclCall *call, unsigned type) {
+    const NcclApi *nccl = &call->nccl;
+    size_t each = (size_t)call->collective.each, bytes = each * (size_t)dtype_bytes(call->collective.dtype);
+    unsigned result = nccl->start_group();
+    if (result) return result;
+    for (int peer = 0; peer < call->count && !result; peer++) {
+        size_t at = (size_t)peer * bytes;
+        result = nccl->send(as_pointer(call->from + at), each, type, peer, call->communicator, call->stream);
+        if (!result)
+            result =
+                nccl->receive(as_pointer(call->to + at), each, type, peer, call->communicator, call->stream);
+    }
+    unsigned ended = nccl->end_group();
+    return result ? result : ended;
+}
+
 static unsigned enqueue_collective(NcclCall *call) {
     static const unsigned types[] = {[BOOL] = NCCL_U8, [I32] = NCCL_I32,   [I64] = NCCL_I64,
                                      [F16] = NCCL_F16, [BF16] = NCCL_BF16, [F32] = NCCL_F32},
@@ -129,6 +146,9 @@ static unsigned enqueue_collective(NcclCall *call) {
     GpuStream stream = call->stream;
     void *from = as_pointer(call->from), *to = as_pointer(call->to);
     unsigned type = types[c.dtype], join = joins[c.join];
+    if (c.kind == SEND) return nccl->send(from, (size_t)c.total, type, (int)c.other, peers, stream);
+    if (c.kind == RECEIVE) return nccl->receive(to, (size_t)c.total, type, (int)c.other, peers, stream);
+    if (c.kind == ALL_TO_ALL) return enqueue_all_to_all(call, type);
     if (c.kind == ALL_REDUCE) return nccl->all_reduce(from, to, (size_t)c.total, type, join, peers, stream);
     return c.kind == ALL_GATHER ? nccl->all_gather(from, to, (size_t)c.each, type, peers, stream)
                                 : nccl->reduce_scatter(from, to, (size_t)c.each, type, join, peers, stream);

@@ -5,8 +5,8 @@
 
 #include "runtime/ranks/ranks.h"
 
-// An all-reduce is a reduce-scatter and then an all-gather.
-enum { START, SCATTERING, GATHERING };
+// An all-reduce scatters terms, and then moves their sums. Every other kind does one of the two.
+enum { START, SCATTERING, MOVING };
 
 typedef struct {
     const Exchange *e;
@@ -24,8 +24,29 @@ static char *own_result(const Round *r) {
     return r->e->to + (r->e->collective.kind == REDUCE_SCATTER ? 0 : r->own.first);
 }
 
+static bool post_transfer(Ranks *ranks, const Round *r, Error *error) {
+    Collective c = r->e->collective;
+    return ranks_post(ranks, peer_rank(r->mesh, c.over, (int)c.other), c.kind == SEND,
+                      c.kind == SEND ? r->e->from : r->e->to, c.total * r->width, error);
+}
+
+static bool post_all_to_all(Ranks *ranks, const Round *r, Error *error) {
+    const Exchange *e = r->e;
+    for (int step = 1; step < r->count; step++) {
+        int place = (r->place + step) % r->count, peer = peer_rank(r->mesh, e->collective.over, place);
+        Span theirs = bytes_of(r, place);
+        if (!ranks_post(ranks, peer, false, e->to + theirs.first, theirs.count, error) ||
+            !ranks_post(ranks, peer, true, e->from + theirs.first, theirs.count, error))
+            return false;
+    }
+    memcpy(e->to + r->own.first, e->from + r->own.first, (size_t)r->own.count);
+    return true;
+}
+
 static bool post_round(Ranks *ranks, const Round *r, bool scattering, Error *error) {
     const Exchange *e = r->e;
+    if (is_transfer(e->collective.kind)) return post_transfer(ranks, r, error);
+    if (e->collective.kind == ALL_TO_ALL) return post_all_to_all(ranks, r, error);
     const char *own = e->collective.kind == ALL_GATHER ? e->from : own_result(r);
     for (int step = 1; step < r->count; step++) {
         int place = (r->place + step) % r->count, peer = peer_rank(r->mesh, e->collective.over, place);
@@ -87,9 +108,9 @@ bool ranks_advance(Ranks *ranks, Exchanges *queue, int wanted, Error *error) {
             return false;
         if (!done) return true;
         if (queue->round == SCATTERING) join_terms(&r);
-        bool last = queue->round == (c.kind == REDUCE_SCATTER ? SCATTERING : GATHERING);
+        bool last = queue->round == (c.kind == REDUCE_SCATTER ? SCATTERING : MOVING);
         queue->finished += last;
-        queue->round = last ? START : c.kind == ALL_GATHER ? GATHERING : queue->round + 1;
+        queue->round = last ? START : joins_terms(c.kind) ? queue->round + 1 : MOVING;
         if (!last && !post_round(ranks, &r, queue->round == SCATTERING, error)) return false;
     }
     return true;

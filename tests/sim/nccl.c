@@ -16,13 +16,14 @@ struct ncclComm {
     ncclUniqueId folder;
     int count, rank;
     int64_t calls;
+    int64_t *sent, *received; // by peer: how many messages
     bool connected;
     atomic_int captured_calls; // in graphs that still exist
 };
 
 enum { BUFFER_BYTES = 256 << 20 };
 
-typedef enum { CONNECT, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, DESTROY } Kind;
+typedef enum { CONNECT, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, SEND, RECEIVE, DESTROY } Kind;
 
 // What every rank must pass alike.
 typedef struct {
@@ -33,7 +34,20 @@ typedef struct {
     Terms terms;
     ncclComm_t comm;
     CUdeviceptr from, to;
+    int peer; // of a message
 } Call;
+
+enum { LONGEST_GROUP = 64 };
+
+// Sends and receives that make progress together. One outside any group is a group of its own.
+typedef struct {
+    int count;
+    Call calls[LONGEST_GROUP];
+} Group;
+
+static _Thread_local Group group;
+static _Thread_local cudaStream_t group_stream;
+static _Thread_local bool is_grouping;
 
 static const char *file_of(ncclComm_t comm, int64_t call, int rank, Arena *arena) {
     return arena_format(arena, "%s/%" PRId64 ".%d", comm->folder.internal, call, rank);
@@ -113,6 +127,49 @@ static void run_call(const Command *command) {
     arena_free(&arena);
 }
 
+static const char *message_file(ncclComm_t comm, int from, int to, int64_t number, Arena *arena) {
+    return arena_format(arena, "%s/%d-to-%d.%" PRId64, comm->folder.internal, from, to, number);
+}
+
+static int64_t message_bytes(const Call *c) { return c->terms.count * dtype_bytes(type_of(c->terms.type)); }
+
+static const char *post_message(const Call *c, Arena *arena) {
+    const char *path = message_file(c->comm, c->comm->rank, c->peer, ++c->comm->sent[c->peer], arena);
+    Text text = {0};
+    Error error = {0};
+    text_append(&text, &c->terms, sizeof c->terms);
+    text_append(&text, access_inside(c->from, message_bytes(c), READ), (size_t)message_bytes(c));
+    RULE(write_file(path, text_finish(&text, arena), &error), "%s", error.message);
+    return path;
+}
+
+static void take_message(const Call *c, Arena *arena) {
+    const char *path = message_file(c->comm, c->peer, c->comm->rank, ++c->comm->received[c->peer], arena);
+    const char *message = wait_for_file(path, arena);
+    Terms expected = c->terms;
+    expected.kind = SEND;
+    RULE(!memcmp(message, &expected, sizeof expected),
+         "rank %d does not receive what rank %d sends, or only one captures it", c->comm->rank, c->peer);
+    memcpy(access_inside(c->to, message_bytes(c), WRITE), message + sizeof expected,
+           (size_t)message_bytes(c));
+    unlink(path);
+}
+
+// A send ends only when it has been received, as a large one does.
+static void run_group(const Command *command) {
+    const Group *g = command->details;
+    Arena arena = {0};
+    Strings posted = {0};
+    for (const Call *c = g->calls; c < g->calls + g->count; c++)
+        if (c->terms.kind == SEND) VEC_PUSH(&arena, posted, post_message(c, &arena));
+    for (const Call *c = g->calls; c < g->calls + g->count; c++)
+        if (c->terms.kind == RECEIVE) take_message(c, &arena);
+    for (int i = 0; i < posted.count; i++)
+        for (double start = seconds_now(); path_exists(posted.items[i]); usleep(200))
+            RULE(seconds_now() - start < patience_seconds(), "a send was never received");
+    arena_free(&arena);
+}
+
 static bool stalls(Stall stall) { return sim_option("STALL", NO_STALL) == stall; }
 
 // Ending a communicator, in either way, begins with this.
@@ -124,12 +181,42 @@ static void wait_for_graphs(ncclComm_t comm, const char *name) {
 }
 
 // The first collective makes the connections and their buffers.
+static bool connect_lazily(ncclComm_t comm) {
+    if (!comm->connected && stalls(FIRST_CONNECTION_HANGS)) hang("NCCL's first connection");
+    return comm->connected = comm->connected || take_library_memory(BUFFER_BYTES);
+}
+
+static void submit_group(void) {
+    if (group.count)
+        submit((Command){run_group, group_stream, marked_tensors, &group, sizeof group,
+                         &group.calls[0].comm->captured_calls});
+    group.count = 0;
+}
+
+static ncclResult_t enqueue_message(const char *name, Call call, cudaStream_t stream) {
+    enter_call(name);
+    RULE(call.peer >= 0 && call.peer < call.comm->count, "there is no such peer");
+    RULE(is_grouping || call.peer != call.comm->rank, "a rank can send to itself only in a group");
+    RULE(group.count < LONGEST_GROUP && (!group.count || stream == group_stream),
+         "such a group is not simulated");
+    if (!connect_lazily(call.comm)) return ncclUnhandledCudaError;
+    call.terms.captured = is_capturing();
+    group.calls[group.count++] = call;
+    group_stream = stream;
+    if (!is_grouping) submit_group();
+    return ncclSuccess;
+}
+
+static void free_communicator(ncclComm_t comm) {
+    free(comm->sent);
+    free(comm->received);
+    free(comm);
+}
+
 static ncclResult_t enqueue(const char *name, Terms terms, const void *from, void *to, ncclComm_t comm,
                             cudaStream_t stream) {
     enter_call(name);
-    if (!comm->connected && stalls(FIRST_CONNECTION_HANGS)) hang("NCCL's first connection");
-    if (!comm->connected && !take_library_memory(BUFFER_BYTES)) return ncclUnhandledCudaError;
-    comm->connected = true;
+    if (!connect_lazily(comm)) return ncclUnhandledCudaError;
     terms.captured = is_capturing();
     Call call = {terms, comm, (uintptr_t)from, (uintptr_t)to};
     submit((Command){run_call, stream, marked_tensors, &call, sizeof call, &comm->captured_calls});
@@ -151,7 +238,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int count, ncclUniqueId id, int 
     if (stalls(INIT_HANGS)) hang(__func__);
     Arena arena = {0};
     *comm = must_realloc(NULL, sizeof **comm);
-    **comm = (struct ncclComm){id, count, rank};
+    **comm = (struct ncclComm){id, count, rank, .sent = calloc((size_t)count, sizeof(int64_t)),
+                               .received = calloc((size_t)count, sizeof(int64_t))};
     const char **devices =
         meet(*comm, (Terms){CONNECT, count}, &current_device, sizeof current_device, &arena);
     for (int other = 0; other < count; other++)
@@ -165,7 +253,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     if (stalls(ABORT_HANGS)) hang(__func__);
     wait_for_graphs(comm, __func__);
     remove_folder(comm->folder.internal);
-    free(comm);
+    free_communicator(comm);
     return ncclSuccess;
 }
 
@@ -181,7 +269,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
         wait_for_file(file_of(comm, -1, rank, &arena), &arena);
     if (!comm->rank) remove_folder(comm->folder.internal);
     arena_free(&arena);
-    free(comm);
+    free_communicator(comm);
     return ncclSuccess;
 }
 
@@ -203,5 +291,30 @@ ncclResult_t ncclReduceScatter(const void *from, void *to, size_t count, ncclDat
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t join,
                            ncclComm_t comm, cudaStream_t stream) {
     return enqueue(__func__, (Terms){ALL_REDUCE, (int64_t)count, type, join}, from, to, comm, stream);
+}
+
+ncclResult_t ncclSend(const void *from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+    return enqueue_message(
+        __func__, (Call){{SEND, (int64_t)count, type}, comm, .from = (uintptr_t)from, .peer = peer}, stream);
+}
+
+ncclResult_t ncclRecv(void *to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+    return enqueue_message(
+        __func__, (Call){{RECEIVE, (int64_t)count, type}, comm, .to = (uintptr_t)to, .peer = peer}, stream);
+}
+
+ncclResult_t ncclGroupStart(void) {
+    RULE(!is_grouping, "groups within groups are not simulated");
+    is_grouping = true;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd(void) {
+    RULE(is_grouping, "no group has been started");
+    is_grouping = false;
+    submit_group();
+    return ncclSuccess;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
