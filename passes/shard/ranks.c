@@ -1,177 +1,13 @@
-// One rank's graph: its part of each node, and the collectives that convert between spreads.
+// One rank's graph: its part of each node, and when each value travels.
 #include "passes/shard/ranks.h"
 
 #include "ir/ops/experts.h"
 #include "ir/update_rule.h"
 
 enum {
-    SMALL = 1 << 16,      // elements, up to which a tensor travels in a bucket
-    BUCKET = 1 << 22,     // elements
     REGATHER_AFTER = 100, // nodes of the whole graph since a parameter's last use
     REGATHER_CHUNKS_AFTER = 400,
 };
-
-static Join join_of(const Op *reduction) {
-    return reduction == &op_sum ? JOIN_SUM : reduction == &op_amax ? JOIN_MAX : JOIN_MIN;
-}
-
-Node *collective(Sharder *s, CollectiveKind kind, Peers over, const Op *pending, Node *x, int64_t total,
-                 int64_t each) {
-    int count = peers_count(s->p.mesh, over);
-    if (count == 1) return ir_reshape(&s->p.r.b, x, SHAPE(total));
-    Collective c = {kind,     over,  pending ? join_of(pending) : JOIN_SUM,
-                    x->dtype, total, each ? each : ceil_div(total, count)};
-    return ir_collective(&s->p.r.b, c, peers_place(s->p.mesh, over), x);
-}
-
-Node *units_first(Builder *b, Node *x, Shape around) {
-    x = ir_transpose(b, ir_reshape(b, x, around), 0, 1);
-    return ir_reshape(b, x, SHAPE(node_size(x)));
-}
-
-Node *units_back(Builder *b, Node *flat, Shape around, Shape shape) {
-    return ir_reshape(
-        b, ir_transpose(b, ir_reshape(b, flat, SHAPE(around.dims[1], around.dims[0], around.dims[2])), 0, 1),
-        shape);
-}
-
-// A tensor along the mesh axis where it is, or will be, split.
-typedef struct {
-    Shape whole, own;               // its shapes on either side
-    Shape around_whole, around_own; // the same, around the factor
-    int64_t each;                   // elements in a full share
-} Pieces;
-
-static Pieces pieces_of(const Sharder *s, const Node *old, Spreads spreads, int axis) {
-    Mesh mesh = s->p.mesh;
-    Split split = spreads.by[axis].split;
-    Pieces p = {local_shape(old->shape, whole_along(spreads, axis), mesh),
-                local_shape(old->shape, spreads, mesh)};
-    p.around_whole = around_factor(p.whole, spreads, axis, mesh);
-    p.around_own = shape_with(p.around_whole, 1, split_share(split, mesh).count);
-    p.each = shape_size(shape_with(p.around_whole, 1, ceil_div(split.units, peers_count(mesh, split.over))));
-    return p;
-}
-
-static bool can_scatter(Spread from, Spread to) {
-    return from.pending && is_split(to) &&
-           (to.split.over == from.split.over ||
-            (from.split.over == PEERS_DATA && to.split.over == PEERS_FSDP));
-}
-
-// Within the shards' group first, so that the sum over replicas moves only a shard.
-static Node *reduce_scatter(Sharder *s, Node *flat, Spread from, Peers over, int64_t each) {
-    flat = collective(s, REDUCE_SCATTER, over, from.pending, flat, node_size(flat), each);
-    return over == from.split.over
-               ? flat
-               : collective(s, ALL_REDUCE, PEERS_DP, from.pending, flat, node_size(flat), 0);
-}
-
-// Makes the value whole along one mesh axis, or goes straight from pending to `to`.
-static Node *resolve(Sharder *s, const Node *old, Node *x, Spreads *spreads, int axis, Spread to) {
-    Builder *b = &s->p.r.b;
-    Spread from = spreads->by[axis];
-    if (!from.split.over || spread_equal(from, to)) return x;
-    if (can_scatter(from, to) && !overlaps_others(to, *spreads, axis)) {
-        spreads->by[axis] = to;
-        Pieces p = pieces_of(s, old, *spreads, axis);
-        return units_back(b,
-                          reduce_scatter(s, units_first(b, x, p.around_whole), from, to.split.over, p.each),
-                          p.around_own, p.own);
-    }
-    Pieces p = from.pending ? (Pieces){0} : pieces_of(s, old, *spreads, axis);
-    spreads->by[axis] = (Spread){0};
-    if (from.pending)
-        return ir_reshape(b, collective(s, ALL_REDUCE, from.split.over, from.pending, x, node_size(x), 0),
-                          x->shape);
-    return units_back(b,
-                      collective(s, ALL_GATHER, from.split.over, NULL, units_first(b, x, p.around_own),
-                                 shape_size(p.whole), p.each),
-                      p.around_whole, p.whole);
-}
-
-static Node *convert(Sharder *s, const Node *old, Node *x, Spreads from, Spreads to) {
-    bool moves_rows = !spread_equal(from.by[BY_DATA], to.by[BY_DATA]);
-    if (moves_rows && is_by_groups(from))
-        return convert(s, old, collect_from_experts(s, old, x, from), by_ranks(from), to);
-    if (moves_rows && is_by_groups(to) && from.by[BY_DATA].split.over)
-        return send_to_experts(s, old, convert(s, old, x, from, by_ranks(to)), to);
-    for (int axis = MESH_AXES - 1; axis >= 0; axis--) x = resolve(s, old, x, &from, axis, to.by[axis]);
-    return take_share(&s->p, x, from, to);
-}
-
-// Buckets. A parcel's shares are padded to one size, so that a bucket is a matrix with a row for each peer.
-
-static Node *padded_to(Builder *b, Node *flat, int64_t size) {
-    return ir_pad(b, flat, 0, 0, size - node_size(flat));
-}
-
-static void send_bucket(Sharder *s, Parcels parcels) {
-    Builder *b = &s->p.r.b;
-    INVARIANT(parcels.items);
-    Spread from = parcels.items[0].from.by[BY_DATA], to = parcels.items[0].to.by[BY_DATA];
-    bool gathers = !from.pending, sums_all = !gathers && !to.split.over;
-    int peers = sums_all ? 1 : peers_count(s->p.mesh, PEERS_FSDP);
-    Pieces *pieces = NEW_ARRAY(&s->p.r.scratch, Pieces, parcels.count);
-    Node **parts = NEW_ARRAY(&s->p.r.scratch, Node *, parcels.count);
-    for (int i = 0; i < parcels.count; i++) {
-        Parcel parcel = parcels.items[i];
-        Shape flat = SHAPE(1, 1, node_size(parcel.value));
-        Pieces p = pieces[i] = sums_all
-                                   ? (Pieces){.own = parcel.value->shape, flat, flat, shape_size(flat)}
-                                   : pieces_of(s, parcel.old, gathers ? parcel.from : parcel.to, BY_DATA);
-        int rows = gathers ? 1 : peers;
-        parts[i] =
-            ir_reshape(b,
-                       padded_to(b, units_first(b, parcel.value, gathers ? p.around_own : p.around_whole),
-                                 rows * p.each),
-                       SHAPE(rows, p.each));
-    }
-    Node *bucket = ir_cat(b, parts, parcels.count, 1);
-    int64_t width = bucket->shape.dims[1], start = 0;
-    bucket = gathers    ? collective(s, ALL_GATHER, PEERS_FSDP, NULL, bucket, peers * width, width)
-             : sums_all ? collective(s, ALL_REDUCE, from.split.over, &op_sum, bucket, width, 0)
-                        : reduce_scatter(s, bucket, from, PEERS_FSDP, width);
-    bucket = ir_reshape(b, bucket, SHAPE(gathers ? peers : 1, width));
-    for (int i = 0; i < parcels.count; start += pieces[i++].each) {
-        Shape around = gathers ? pieces[i].around_whole : pieces[i].around_own;
-        Node *flat = ir_slice(b, bucket, 1, start, start + pieces[i].each);
-        flat = ir_slice(b, ir_reshape(b, flat, SHAPE(node_size(flat))), 0, 0, shape_size(around));
-        remember(&s->p, parcels.items[i].old, parcels.items[i].to,
-                 units_back(b, flat, around, gathers ? pieces[i].whole : pieces[i].own));
-    }
-}
-
-static bool travel_alike(Parcel a, Parcel b) {
-    return a.old->dtype == b.old->dtype && a.from.by[BY_DATA].pending == b.from.by[BY_DATA].pending &&
-           a.from.by[BY_DATA].split.over == b.from.by[BY_DATA].split.over &&
-           a.to.by[BY_DATA].split.over == b.to.by[BY_DATA].split.over;
-}
-
-static void send_waiting(Sharder *s) {
-    while (s->waiting.count) {
-        Parcels alike = {0};
-        Parcel first = s->waiting.items[0];
-        int left = 0;
-        for (int i = 0; i < s->waiting.count; i++) {
-            if (travel_alike(first, s->waiting.items[i]))
-                VEC_PUSH(&s->p.r.scratch, alike, s->waiting.items[i]);
-            else
-                s->waiting.items[left++] = s->waiting.items[i];
-        }
-        s->waiting.count = left;
-        send_bucket(s, alike);
-    }
-    s->waiting_size = 0;
-}
-
-// Until the bucket goes, the wanted version is known but has no value.
-static void post(Sharder *s, Parcel parcel) {
-    remember(&s->p, parcel.old, parcel.to, NULL);
-    VEC_PUSH(&s->p.r.scratch, s->waiting, parcel);
-    s->waiting_size += node_size(parcel.old);
-    if (s->waiting_size >= BUCKET) send_waiting(s);
-}
 
 // Parameters
 
@@ -268,24 +104,19 @@ static Node *supply(Partitioner *p, const Node *old, Spreads wanted) {
     bool hoists = is_loop(s->section) && old->section != s->section && !is_regathered(s, old);
     int section = p->r.b.section;
     p->r.b.section = s->section - hoists;
-    Node *value = convert(s, old, made->value, made->spreads, wanted);
+    Node *value = respread(s, old, made->value, made->spreads, wanted);
     p->r.b.section = section;
     return remember(p, old, wanted, value);
 }
 
 // Gradients
 
-static bool fits_a_bucket(const Node *old, Spreads from, Spreads to) {
-    Spread data = from.by[BY_DATA], wanted = to.by[BY_DATA];
-    return node_size(old) <= SMALL && data.pending == &op_sum && spread_equal(from.by[BY_TP], to.by[BY_TP]) &&
-           (!wanted.split.over || (wanted.split.over == PEERS_FSDP && can_scatter(data, wanted)));
-}
-
 static void join_early(Sharder *s, const Node *old, Spreads wanted) {
     const Version *made = s->p.versions[old->id];
     if (find_version(&s->p, old, wanted)) return;
-    if (fits_a_bucket(old, made->spreads, wanted))
-        post(s, (Parcel){old, made->spreads, wanted, made->value});
+    Parcel parcel = {old, made->spreads, wanted, made->value};
+    if (fits_a_bucket(parcel))
+        post(s, parcel);
     else
         supply(&s->p, old, wanted);
 }
@@ -294,7 +125,9 @@ static void join_early(Sharder *s, const Node *old, Spreads wanted) {
 static void join_for_readers(Sharder *s, const Node *old) {
     const Analysis *a = &s->p.a;
     Spreads spreads = s->p.versions[old->id]->spreads;
-    if (!spreads.by[BY_TP].pending && !spreads.by[BY_DATA].pending) return;
+    bool is_pending = false;
+    for (int axis = 0; axis < MESH_AXES; axis++) is_pending |= spreads.by[axis].pending != NULL;
+    if (!is_pending) return;
     for (int u = 0; u < a->users[old->id].count; u++) {
         const Node *user = a->users[old->id].items[u];
         for (int i = 0; i < user->count && !is_on_demand(a, user); i++)

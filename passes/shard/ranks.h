@@ -3,6 +3,8 @@
 
 #include "passes/shard/shard.h"
 
+enum { SMALL = 1 << 16 }; // elements, up to which a tensor travels in a bucket
+
 // A small value that waits for others to travel with.
 typedef struct {
     const Node *old;
@@ -24,13 +26,31 @@ typedef struct {
     int64_t waiting_size;
 } Sharder;
 
-// ranks.c
+// A tensor along the mesh axis where it is, or will be, split.
+typedef struct {
+    Shape whole, own;               // its shapes on either side
+    Shape around_whole, around_own; // the same, around the factor
+    int64_t each;                   // elements in a full share
+} Pieces;
+
+// respread.c
+Node *respread(Sharder *s, const Node *old, Node *x, Spreads from, Spreads to);
+Pieces pieces_of(const Sharder *s, const Node *old, Spreads spreads, int axis);
+bool can_scatter(Spread from, Spread to);
+Node *reduce_scatter(Sharder *s, Node *flat, Spread from, Peers over, int64_t each);
 // On a flat tensor. `pending` joins terms, and `each` is a full share, or 0 for the least that will do.
 Node *collective(Sharder *s, CollectiveKind kind, Peers over, const Op *pending, Node *x, int64_t total,
                  int64_t each);
 // Collectives divide their outermost axis. `around` is the tensor's [before, units, after].
 Node *units_first(Builder *b, Node *x, Shape around);
 Node *units_back(Builder *b, Node *flat, Shape around, Shape shape);
+
+// buckets.c
+bool fits_a_bucket(Parcel parcel);
+void post(Sharder *s, Parcel parcel);
+void send_waiting(Sharder *s);
+
+// ranks.c
 // Of a parameter, or of one that is narrowed.
 Node *own_shard(Sharder *s, const Node *old);
 
