@@ -59,8 +59,12 @@ static bool choose_mesh(Engine *engine, const EngineOptions *options, Error *err
         keep_how(&engine->plan, &(How){.fsdp = how->fsdp});
     }
     if (options->alone) return true;
-    Mesh mesh = {
-        .tp = (int)how->tp, .fsdp = (int)how->fsdp, .dp = (int)how->dp, .ep = (int)min64(how->ep, INT32_MAX)};
+    Mesh mesh = {.tp = (int)how->tp,
+                 .fsdp = (int)how->fsdp,
+                 .dp = (int)how->dp,
+                 .ep = (int)min64(how->ep, INT32_MAX),
+                 .cp = (int)how->cp,
+                 .pp = (int)how->pp};
     engine->own_device.mesh = mesh;
     return has_whole_expert_groups(mesh) || FAIL(error,
                                                  "--ep %d adds no ranks: it must divide the %d that share "
@@ -81,7 +85,8 @@ static bool join_job(Engine *engine, const EngineOptions *options, Error *error)
     if (options->embedded && size == 1) return true;
     if (task.size && task.size != size)
         return FAIL(error,
-                    "the job has %d task%s, but the mesh has %d rank%s; --fsdp, --tp and --dp must multiply "
+                    "the job has %d task%s, but the mesh has %d rank%s; --fsdp, --tp, --dp, --cp and --pp "
+                    "must multiply "
                     "to the number of tasks",
                     task.size, plural(task.size), size, plural(size));
     if (task.size < 2) return true;

@@ -18,6 +18,8 @@ enum {
     TP,
     DP,
     EP,
+    CP,
+    PP,
     RANK,
     MICRO_BATCHES,
     RECOMPUTE,
@@ -51,6 +53,8 @@ static const struct {
     {"tp", .most = MOST_RANKS},
     {"dp", .most = MOST_RANKS},
     {"ep", .most = MOST_RANKS},
+    {"cp", .most = MOST_RANKS},
+    {"pp", .most = MOST_STAGES},
     {"rank", .most = MOST_RANKS},
     {"micro_batches", .most = MOST_MICRO_BATCHES},
     {"recompute", truths},
@@ -85,6 +89,8 @@ static void print_heading(const PassContext *c, const char *pass, const Graph *g
                                         s->mesh.tp,
                                         s->mesh.dp,
                                         s->mesh.ep,
+                                        s->mesh.cp,
+                                        s->mesh.pp,
                                         s->mesh.rank,
                                         c->memory.micro_batches,
                                         c->memory.recomputes,
@@ -149,8 +155,9 @@ static void parse_heading(Scanner *s, double *values, const Json **train) {
                     : fields[i].most ? (double)scan_integer(s, 0, fields[i].most)
                                      : scan_number(s);
     }
-    if (fmax(values[FSDP], 1) * fmax(values[TP], 1) * fmax(values[DP], 1) > MOST_RANKS ||
-        values[RANK] >= fmax(values[FSDP], 1) * fmax(values[TP], 1) * fmax(values[DP], 1))
+    double ranks = 1;
+    for (int axis = FSDP; axis <= PP; axis++) ranks *= axis == EP ? 1 : fmax(values[axis], 1);
+    if (ranks > MOST_RANKS || values[RANK] >= ranks)
         scan_fail(s, "the mesh is too large, or has no such rank");
     else if (!has_whole_expert_groups(
                  (Mesh){.fsdp = (int)values[FSDP], .dp = (int)values[DP], .ep = (int)values[EP]}))
@@ -179,8 +186,9 @@ bool dump_parse(Dump *dump, const char *file, const char *text, Error *error) {
     const Json *train = NULL;
     parse_heading(&s, v, &train);
     dump->after = (int)v[AFTER];
-    dump->signature = (Signature){file, .train.source = train, .precision.state = numbered_float(v[STATE]),
-                                  .mesh = {(int)v[TP], (int)v[FSDP], (int)v[DP], (int)v[RANK], (int)v[EP]}};
+    dump->signature = (Signature){
+        file, .train.source = train, .precision.state = numbered_float(v[STATE]),
+        .mesh = {(int)v[TP], (int)v[FSDP], (int)v[DP], (int)v[RANK], (int)v[EP], (int)v[CP], (int)v[PP]}};
     dump->context = (PassContext){&dump->signature,
                                   (Goal)v[GOAL],
                                   (int)v[LOSS],

@@ -25,6 +25,9 @@ typedef struct {
 
 static bool generates(const PassContext *context) { return context->window.length; }
 static bool takes_whole_sequences(const PassContext *context) { return !generates(context); }
+static bool divides_positions(const PassContext *context) {
+    return context->signature && context->signature->mesh.cp > 1 && !generates(context);
+}
 static bool uses_blas(const PassContext *context) { return traits_of(context)->multiplies_by_library; }
 static bool infers_by_blas(const PassContext *context) {
     return uses_blas(context) && context->goal == GOAL_FORWARD;
@@ -61,6 +64,7 @@ static void place_values(Fusion *fusion, const PassContext *context) {
 #define PASSES(PASS)                                                                           \
     PASS("lower",     BUILDS,        .run = NULL)                                              \
     PASS("decode",    BUILDS,        .run = decode, .is_wanted = generates)                    \
+    PASS("keys",      BUILDS,        .run = repeat_key_heads, .is_wanted = divides_positions)  \
     PASS("autocast",  BUILDS,        .run = autocast)                                          \
     PASS("autodiff",  BUILDS,        .run = autodiff, .least_goal = GOAL_GRADIENTS)            \
     PASS("optimizer", BUILDS,        .run = add_optimizer, .least_goal = GOAL_TRAIN)           \

@@ -71,6 +71,7 @@ static inline const TargetTraits *traits_of(const PassContext *context) {
 
 // Each makes a new graph, or returns NULL after an error.
 Graph *decode(const Graph *whole, const PassContext *context);
+Graph *repeat_key_heads(const Graph *graph, const PassContext *context);
 Graph *autocast(const Graph *graph, const PassContext *context);
 Graph *autodiff(const Graph *graph, const PassContext *context);
 Graph *add_optimizer(const Graph *graph, const PassContext *context);

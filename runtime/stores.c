@@ -81,8 +81,10 @@ bool store_fill(Device *device, const Variable *variable, PieceHandler produce, 
 
 // Of the ranks that hold the same part, the first speaks for them.
 static bool speaks(const Variable *variable, Mesh mesh) {
-    return peers_place(mesh, PEERS_TP) < peers_count(mesh, variable->splits[BY_TP].over) &&
-           peers_place(mesh, PEERS_DATA) < peers_count(mesh, variable->splits[BY_DATA].over);
+    for (int axis = 0; axis < MESH_AXES; axis++)
+        if (peers_place(mesh, peers_along[axis]) >= peers_count(mesh, variable->splits[axis].over))
+            return false;
+    return true;
 }
 
 static bool collect_from_others(Device *device, const Variable *variable, Piece piece, char *inbox,

@@ -173,7 +173,8 @@ const Op op_flash_attention_grad = {
                 .further_results = BIAS_GRAD,
                 .result_type = gradient_type},
     .evaluate = evaluate_attention,
-    .factor = attention_factor};
+    .factor = attention_factor,
+    .heads = attention_heads};
 
 // Attention to keys and values that are filled only as far as the queries reach. It computes in f32.
 const Op op_cached_attention = {

@@ -212,6 +212,7 @@ static const Op op_gated_chunks_grad = {
     .infer = infer_gated,
     .gradient = not_differentiable,
     .factor = gated_factor,
+    .heads = gated_heads,
     .library = {GATED_KERNEL("gated_backward"), .further_results = GATED_BETA, .result_type = gradient_type},
     .evaluate = evaluate_gated};
 

@@ -88,7 +88,7 @@ Seeds batch_seeds(const Analysis *a, const Signature *signature) {
     return seeds;
 }
 
-static bool may_hold_examples(const Analysis *a, const Flood *f, const Node *node, bool from_reader) {
+bool may_hold_examples(const Analysis *a, const Flood *f, const Node *node, bool from_reader) {
     return node->phase < PHASE_CLIP && a->provenance[node->id] != FROM_ONE_PARAM;
 }
 

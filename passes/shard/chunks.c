@@ -110,18 +110,19 @@ static Shape row_axes(const Chunker *c) {
     return shape_remove(finest, finest.rank - 1);
 }
 
-// Tries the longest axis first. Ranks and micro-batches keep the first one for themselves. Returns its
-// length, or 0.
+// Tries the longest axis first. Ranks and micro-batches keep the first one for themselves, and --cp the outer
+// factor of the others. Returns the length that is left, or 0.
 static int64_t choose_factor(Chunker *c, const PassContext *context) {
     const Shape axes = row_axes(c);
-    const int first = divides_step(context);
+    const int first = divides_step(context),
+              cp = first && context->signature ? peers_count(context->signature->mesh, PEERS_CP) : 1;
     for (Axes tried = 0;;) {
         int best = -1;
         for (int axis = first; axis < axes.rank; axis++)
             if (!(tried & axis_bit(axis)) && (best < 0 || axes.dims[axis] > axes.dims[best])) best = axis;
         if (best < 0 || axes.dims[best] < 2) return 0;
-        if (try_factor(c, (Split){PEERS_DATA, 0, axes.dims[best], shape_span(axes, best + 1, axes.rank)}))
-            return axes.dims[best];
+        Split rows = {PEERS_DATA, 0, axes.dims[best] / cp, shape_span(axes, best + 1, axes.rank)};
+        if (axes.dims[best] % cp == 0 && try_factor(c, rows)) return rows.units;
         tried |= axis_bit(best);
     }
 }

@@ -76,9 +76,13 @@ static void try_factor(Chooser *c, Seed seed) {
 }
 
 static void try_heads(Chooser *c, const Node *node) {
+    Mesh mesh = c->signature->mesh;
     for (int axis = 0; axis < node->shape.rank; axis++) {
         int64_t heads = node->op->heads(node, axis);
-        if (heads) try_factor(c, (Seed){node, {PEERS_TP, axis, heads, node->shape.dims[axis] / heads}});
+        if (!heads) continue;
+        // One unit a rank leaves the heads within it for --cp to share out.
+        int64_t units = mesh.cp > 1 && heads % mesh.tp == 0 ? mesh.tp : heads;
+        try_factor(c, (Seed){node, {PEERS_TP, axis, units, node->shape.dims[axis] / units}});
     }
 }
 

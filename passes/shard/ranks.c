@@ -88,12 +88,19 @@ static bool is_stale(Sharder *s, const Node *old) {
     return last->phase != s->current->phase || wait > REGATHER_AFTER;
 }
 
+// Activations that were gathered along --tp for the forward pass are gathered again for the backward one.
+static bool is_gathered_again(Sharder *s, const Node *old, Spreads wanted) {
+    if (!is_split(s->p.versions[old->id]->spreads.by[BY_TP]) || wanted.by[BY_TP].split.over) return false;
+    const Node *last = s->last_reader[old->id];
+    s->last_reader[old->id] = s->current;
+    return last && last->phase == PHASE_FORWARD && !last->in_chunk && s->current->phase == PHASE_BACKWARD;
+}
+
 static Node *supply(Partitioner *p, const Node *old, Spreads wanted) {
     Sharder *s = (Sharder *)p;
-    if (p->a.provenance[old->id] == FROM_ONE_PARAM) {
-        own_shard(s, old);
-        if (is_stale(s, old)) p->versions[old->id]->next = NULL;
-    }
+    bool is_stored = p->a.provenance[old->id] == FROM_ONE_PARAM;
+    if (is_stored) own_shard(s, old);
+    if (is_stored ? is_stale(s, old) : is_gathered_again(s, old, wanted)) p->versions[old->id]->next = NULL;
     const Version *made = p->versions[old->id], *known = find_version(p, old, wanted),
                   *unsharded = find_version(p, old, whole_along(made->spreads, BY_DATA));
     if (known ? !known->value : unsharded && !unsharded->value) send_waiting(s);
@@ -195,7 +202,7 @@ static void pend_owned_values(Sharder *s) {
                 a->by[axis][id] = (Division){{{peers_along[axis]}, &op_sum}, NEW(a->arena, Spread)};
 }
 
-static void divide_graph(Sharder *s, const Seeds *seeds) {
+static void divide_graph(Sharder *s, const Seeds *seeds, bool has_sequences) {
     Analysis *a = &s->p.a;
     const Graph *graph = a->graph;
     Flood by_tp = {BY_TP}, by_fsdp = {BY_DATA, may_hold_a_shard};
@@ -211,6 +218,11 @@ static void divide_graph(Sharder *s, const Seeds *seeds) {
         }
     if (peers_count(s->p.mesh, PEERS_DATA) > 1)
         follow_batch(a, seeds ? *seeds : batch_seeds(a, s->signature));
+    if (has_sequences && s->p.mesh.cp > 1) follow_context(a, s->p.mesh);
+    if (has_sequences && s->p.mesh.tp > 1) {
+        defer_sums(a, BY_TP); // so that a sum of several products is scattered once
+        follow_sequence(a, s->p.mesh);
+    }
     if (s->p.mesh.ep > 1) follow_choices(s);
     for (const Root *root = graph->roots.items; root < END_OF(graph->roots); root++) {
         Split split = spreads_of_root(s, root).by[BY_DATA].split;
@@ -247,7 +259,7 @@ Graph *split_among_ranks(const Graph *graph, const PassContext *context, const S
     s.p.supply = supply;
     s.last_reader = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
     s.routing = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
-    divide_graph(&s, seeds);
+    divide_graph(&s, seeds, !context->window.length);
     post_small_params(&s);
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *old = graph->nodes.items[id];

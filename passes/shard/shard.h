@@ -78,11 +78,17 @@ static inline bool is_on_demand(const Analysis *a, const Node *node) {
 // Divides every node that the seed's factor reaches, along operands and readers alike.
 void flood(Analysis *a, Flood *f, Seed seed);
 Seeds batch_seeds(const Analysis *a, const Signature *signature);
+bool may_hold_examples(const Analysis *a, const Flood *f, const Node *node, bool from_reader);
 void follow_batch(Analysis *a, Seeds seeds);
 // Lets sums of terms stay pending through linear ops, so that they are joined once.
 void defer_sums(Analysis *a, int axis);
 // Spreads each carry as its next value is, since they share their memory.
 void settle_carries(Analysis *a, int axis);
+
+// positions.c: for --cp, and for the parts of a tensor-parallel step that lie between its split products. The
+// splits by --tp must have been followed.
+void follow_context(Analysis *a, Mesh mesh);
+void follow_sequence(Analysis *a, Mesh mesh);
 
 // experts.c: how --ep stores a weight of that many experts, and the parameter, perhaps narrowed, that a
 // routed product's weights show. That is NULL if they are computed.

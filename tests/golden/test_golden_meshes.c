@@ -11,6 +11,9 @@ static const struct {
     {{.fsdp = 2, .dp = 2}},
     {{.tp = 2}, {.micro_batches = 3}},
     {{.fsdp = 2}, {.micro_batches = 2}},
+    {{.cp = 3}},
+    {{.cp = 2, .tp = 2}},
+    {{.cp = 2, .fsdp = 2}, {.micro_batches = 2, .recomputes = true}},
 };
 
 static void every_case_agrees_on_every_mesh(void **state) {

@@ -186,6 +186,7 @@ void expect_division_agrees(Simulation *s, Mesh mesh, MemoryChoices memory) {
     // Constants fold in f32.
     const char *fault = simulation_fault(s, graphs, 1e-5);
     if (fault)
-        fail_test(FORMAT("%s with tp %d, fsdp %d, dp %d, ep %d and %d micro-batches: %s", s->folder, mesh.tp,
-                         mesh.fsdp, mesh.dp, mesh.ep, memory.micro_batches, fault));
+        fail_test(FORMAT("%s with tp %d, fsdp %d, dp %d, ep %d, cp %d, pp %d and %d micro-batches: %s",
+                         s->folder, mesh.tp, mesh.fsdp, mesh.dp, mesh.ep, mesh.cp, mesh.pp,
+                         memory.micro_batches, fault));
 }
