@@ -21,8 +21,9 @@ bool engine_settle(Engine *engine, Error *error) {
 static Digest digest_params(const Signature *signature) {
     Digest digest = {0};
     for (const Variable *param = signature->params.items; param < END_OF(signature->params); param++) {
-        const double facts[] = {(double)param->offset, (double)shape_size(param->tensor.shape), param->role,
-                                param->lora.scale, param->tensor.dtype};
+        const double facts[] = {(double)param->offset, (double)shape_size(param->tensor.shape),
+                                param->role,           param->lora.scale,
+                                param->tensor.dtype,   param->stage};
         digest_add(&digest, (Bytes){(const char *)facts, sizeof facts});
         digest_add(&digest, (Bytes){(const char *)param->splits, sizeof param->splits});
     }

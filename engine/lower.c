@@ -141,7 +141,7 @@ static bool split_params(Engine *engine, Model *model, const Request *request, E
     }
     for (int i = 0; i < signature->params.count; i++) {
         const Variable *chosen = &(settled ? settled : engine->partitioned)->signature.params.items[i];
-        memcpy(signature->params.items[i].splits, chosen->splits, sizeof chosen->splits);
+        variable_place_like(&signature->params.items[i], chosen);
         if (chosen->why_whole)
             signature->params.items[i].why_whole = arena_string(&model->arena, chosen->why_whole);
     }
@@ -163,7 +163,7 @@ static bool borrow_params(Signature *signature, const Signature *lender, Goal go
             return FAIL(error, "the parameter '%s' is %s%s here, but %s%s in the first plan", own->name,
                         dtype_names[own->dtype], phrase_shape(own->shape).text,
                         dtype_names[lent->tensor.dtype], phrase_shape(lent->tensor.shape).text);
-        memcpy(param->splits, lent->splits, sizeof param->splits);
+        variable_place_like(param, lent);
     }
     for (int i = 0; goal == GOAL_TRAIN && i < signature->states.count; i++) {
         const TensorSpec *own = &signature->states.items[i].tensor;
@@ -184,7 +184,7 @@ static void borrow_averages(Model *model, const Signature *trained) {
     for (int i = 0; i < averages.params.count; i++) {
         Variable *param = &model->signature.params.items[i];
         param->offset = averages.params.items[i].offset;
-        memcpy(param->splits, averages.params.items[i].splits, sizeof param->splits);
+        variable_place_like(param, &averages.params.items[i]);
     }
     model->signature.weight_bytes = trained->weight_bytes;
     model->signature.state_bytes = trained->state_bytes;

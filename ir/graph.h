@@ -31,6 +31,7 @@ typedef struct {
     DType precision;     // that the node asks for, or NO_DTYPE
     const char *module;  // the prefix of the innermost call that has a name; may be NULL
     const char *assigns; // the full name of the node's first result; may be NULL
+    int stage;           // of the pipeline
 } Origin;
 
 typedef struct Op Op;

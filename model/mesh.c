@@ -6,7 +6,7 @@ const char *const collective_names[] = {"all_gather", "reduce_scatter", "all_red
                                         "send",       "receive",        NULL};
 const Peers peers_along[MESH_AXES] = {[BY_TP] = PEERS_TP, [BY_CP] = PEERS_CP, [BY_DATA] = PEERS_DATA};
 
-static int at_least_one(int size) { return size ? size : 1; }
+static int at_least_one(int size) { return size > 0 ? size : 1; }
 
 // How many peers there are, and how far apart their ranks lie.
 typedef struct {
@@ -24,13 +24,13 @@ static Spacing spacing_of(Mesh mesh, Peers peers) {
     case PEERS_DATA: return (Spacing){data, replica};
     case PEERS_EP: return (Spacing){ep, replica};
     case PEERS_EP_GROUPS: return (Spacing){ep > 1 ? data / ep : 1, replica * ep};
-    case PEERS_EP_SHARDS: return (Spacing){ep > 1 ? at_least_one(fsdp / ep) : 1, replica * ep};
+    case PEERS_EP_SHARDS: return (Spacing){ep > 1 ? fsdp / ep : 1, replica * ep};
     case PEERS_PP: return (Spacing){at_least_one(mesh.pp), replica * data};
     default: return (Spacing){1, 1};
     }
 }
 
-int peers_count(Mesh mesh, Peers peers) { return spacing_of(mesh, peers).count; }
+int peers_count(Mesh mesh, Peers peers) { return at_least_one(spacing_of(mesh, peers).count); }
 int stage_size(Mesh mesh) { return spacing_of(mesh, PEERS_PP).stride; }
 int mesh_size(Mesh mesh) { return stage_size(mesh) * peers_count(mesh, PEERS_PP); }
 
@@ -40,8 +40,7 @@ bool has_whole_expert_groups(Mesh mesh) {
 }
 
 int peers_place(Mesh mesh, Peers peers) {
-    Spacing spacing = spacing_of(mesh, peers);
-    return mesh.rank / spacing.stride % spacing.count;
+    return mesh.rank / spacing_of(mesh, peers).stride % peers_count(mesh, peers);
 }
 
 int peer_rank(Mesh mesh, Peers peers, int place) {

@@ -24,6 +24,7 @@ static void lay_like(Variables *variables, const Variables *lent) {
 // State of another shape is split only along an axis that it has in common with its parameter.
 static void follow_splits(Variable *state, const Variable *param) {
     Shape own = state->tensor.shape, followed = param->tensor.shape;
+    state->stage = param->stage;
     for (int by = 0; by < MESH_AXES; by++) {
         Split split = param->splits[by];
         bool has_axis = own.rank == followed.rank && own.dims[split.axis] == followed.dims[split.axis];

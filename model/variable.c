@@ -2,7 +2,13 @@
 
 #include <string.h>
 
+void variable_place_like(Variable *variable, const Variable *other) {
+    memcpy(variable->splits, other->splits, sizeof variable->splits);
+    variable->stage = other->stage;
+}
+
 Shape variable_part(const Variable *variable, Mesh mesh) {
+    if (!stage_holds(variable, mesh)) return SHAPE(0);
     Shape part = variable->tensor.shape;
     for (int axis = 0; axis < MESH_AXES; axis++) part = split_shape(part, variable->splits[axis], mesh);
     return part;

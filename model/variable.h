@@ -31,6 +31,7 @@ typedef struct {
     int follows;                   // of an optimizer's: the place of the parameter whose splits it has
 
     Split splits[MESH_AXES];
+    int stage;      // of the pipeline; the others hold none of it
     int64_t offset; // of this rank's part, in its space
     bool annotated; // with `tp_axis`, which is -1 to keep it whole
     int tp_axis;
@@ -50,6 +51,12 @@ static inline Space variable_space(const Variable *variable) {
     return variable->role == VARIABLE_OF_OPTIMIZER ? SPACE_STATE : SPACE_WEIGHTS;
 }
 
+static inline bool stage_holds(const Variable *variable, Mesh mesh) {
+    return variable->stage == peers_place(mesh, PEERS_PP);
+}
+
+// Puts it on the same ranks as another of its shape.
+void variable_place_like(Variable *variable, const Variable *other);
 // What one rank holds of it.
 Shape variable_part(const Variable *variable, Mesh mesh);
 int64_t variable_part_bytes(const Variable *variable, Mesh mesh);

@@ -182,7 +182,7 @@ static Copy start_copy(const Step *step, ParamUpdate *update) {
 }
 
 void apply_rules(const Step *step, ParamUpdate *updates, int count) {
-    int ranks = mesh_size(step->signature->mesh);
+    int ranks = stage_size(step->signature->mesh);
     VEC(Copy) shared = {0};
     for (int i = 0; i < count; i++) {
         Copy copy = start_copy(step, &updates[i]);

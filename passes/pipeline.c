@@ -25,6 +25,9 @@ typedef struct {
 
 static bool generates(const PassContext *context) { return context->window.length; }
 static bool takes_whole_sequences(const PassContext *context) { return !generates(context); }
+static bool has_stages(const PassContext *context) {
+    return context->signature && context->signature->mesh.pp > 1;
+}
 static bool divides_positions(const PassContext *context) {
     return context->signature && context->signature->mesh.cp > 1 && !generates(context);
 }
@@ -63,6 +66,7 @@ static void place_values(Fusion *fusion, const PassContext *context) {
 // clang-format off
 #define PASSES(PASS)                                                                           \
     PASS("lower",     BUILDS,        .run = NULL)                                              \
+    PASS("stages",    BUILDS,        .run = cut_into_stages, .is_wanted = has_stages)          \
     PASS("decode",    BUILDS,        .run = decode, .is_wanted = generates)                    \
     PASS("keys",      BUILDS,        .run = repeat_key_heads, .is_wanted = divides_positions)  \
     PASS("autocast",  BUILDS,        .run = autocast)                                          \

@@ -70,6 +70,7 @@ static inline const TargetTraits *traits_of(const PassContext *context) {
 }
 
 // Each makes a new graph, or returns NULL after an error.
+Graph *cut_into_stages(const Graph *graph, const PassContext *context);
 Graph *decode(const Graph *whole, const PassContext *context);
 Graph *repeat_key_heads(const Graph *graph, const PassContext *context);
 Graph *autocast(const Graph *graph, const PassContext *context);
@@ -100,7 +101,7 @@ bool may_pad_batch(const Graph *smaller, const Graph *larger, const Signature *o
 bool *find_varying(const Graph *graph, const Signature *signature, Arena *arena);
 // Fails if an index that depends on no input or parameter is out of range, as a position may be.
 MUST_USE bool check_constant_indices(const Graph *graph, Error *error);
-// Sets each parameter's splits for the signature's mesh.
+// Sets each parameter's splits and stage for the signature's mesh.
 MUST_USE bool choose_param_splits(const Graph *forward, Signature *signature, Error *error);
 
 // Every name that can be dumped, NULL-terminated.

@@ -7,7 +7,7 @@ enum { PIECE_ELEMENTS = 1 << 18 };
 
 // Whether the rank has the element `at`. Lowers `end` to where that may change.
 static bool owns(const Variable *variable, Mesh mesh, int64_t at, int64_t *end) {
-    bool owned = true;
+    bool owned = stage_holds(variable, mesh);
     for (int axis = 0; axis < MESH_AXES; axis++) {
         Split split = variable->splits[axis];
         if (!split.over) continue;
@@ -84,7 +84,7 @@ static bool speaks(const Variable *variable, Mesh mesh) {
     for (int axis = 0; axis < MESH_AXES; axis++)
         if (peers_place(mesh, peers_along[axis]) >= peers_count(mesh, variable->splits[axis].over))
             return false;
-    return true;
+    return stage_holds(variable, mesh);
 }
 
 static bool collect_from_others(Device *device, const Variable *variable, Piece piece, char *inbox,
@@ -101,7 +101,7 @@ static bool collect_from_others(Device *device, const Variable *variable, Piece 
 
 bool store_visit(Device *device, const Variable *variable, PieceHandler consume, Error *error) {
     Mesh mesh = device->mesh;
-    if (!speaks(variable, mesh)) return true;
+    if (mesh.rank && !speaks(variable, mesh)) return true;
     char *part = (char *)device_read(device, variable_space(variable), variable->offset,
                                      variable_part_bytes(variable, mesh), error),
          *inbox = piece_buffer(variable);

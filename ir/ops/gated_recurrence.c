@@ -113,7 +113,7 @@ static void evaluate_column(const Evaluation *e, int64_t head, int64_t column, d
     for (int64_t t = 0; t <= s.length; t++) {
         bool is_kept = e->result == GATED_CHUNK_STATES ? t % GATED_CHUNK == 0 && t < s.length
                                                        : e->result == GATED_LAST_STATE && t == s.length;
-        int64_t place = head * states + t / GATED_CHUNK % states;
+        int64_t place = head * states + (e->result == GATED_CHUNK_STATES ? t / GATED_CHUNK : 0);
         for (int64_t i = 0; is_kept && i < s.size; i++)
             e->out[(place * s.size + i) * s.value_size + column].f = state[i];
         if (t == s.length) break;
@@ -133,6 +133,7 @@ static void evaluate_column_backward(const Evaluation *e, int64_t head, int64_t 
         advance(step_at(e, head, t), column, s.size, states + t * s.size, states + (t + 1) * s.size);
     for (int64_t t = s.length - 1; t >= 0; t--) {
         Step step = step_at(e, head, t);
+        INVARIANT(step.of_out);
         double *before = states + t * s.size, *after = before + s.size, of_out = step.of_out[column].f;
         double miss = advance(step, column, s.size, before, after);
         Scalar *out = e->out + (head * s.length + t) * shape_last(gradient_type(e->node, e->result).shape);

@@ -1,4 +1,6 @@
 // The experts' products once their choices have been sorted. Their work is that of the choices.
+#include <string.h>
+
 #include "ir/ops/experts.h"
 #include "ir/ops/rules.h"
 
@@ -43,7 +45,7 @@ static void evaluate_grouped(const Evaluation *e) {
 // The kernels widen and round as they read, so no step makes a copy of all the experts.
 static Node *simplify_grouped(Builder *b, const Node *z) {
     Node *in[GROUPED_STARTS + 1];
-    for (int i = 0; i < z->count; i++) in[i] = z->in[i];
+    memcpy(in, z->in, (size_t)z->count * sizeof *in);
     bool has_weights = z->op == &op_grouped_matmul;
     Node *x = half_behind(b, in[ROUTED_X]), *second = (has_weights ? narrow_behind : half_behind)(b, in[1]);
     Node *base = beneath_views(in[ROUTED_WEIGHTS]);

@@ -97,8 +97,11 @@ void follow_batch(Analysis *a, Seeds seeds) {
     for (int i = 0; i < seeds.count; i++) flood(a, &f, seeds.items[i]);
 }
 
-static bool is_lone_sum(const Analysis *a, int axis, const Node *node) {
-    return a->by[axis][node->id].out.pending == &op_sum && a->uses[node->id] == 1 && !is_on_demand(a, node);
+// Terms are added up in their own stage of a pipeline, so that a tied weight's gradient crosses only once.
+static bool is_lone_sum(const Analysis *a, int axis, const Node *reader, int slot) {
+    const Node *node = reader->in[slot];
+    return a->by[axis][node->id].out.pending == &op_sum && a->uses[node->id] == 1 && !is_on_demand(a, node) &&
+           node->origin.stage == reader->origin.stage;
 }
 
 // A whole operand of a sum or a cat counts on the first peer only. In the forward pass a bias waits for the
@@ -114,11 +117,11 @@ void defer_sums(Analysis *a, int axis) {
         const Node *node = a->graph->nodes.items[id];
         Division *d = &a->by[axis][id];
         int term = 0;
-        while (term < node->count && !is_lone_sum(a, axis, node->in[term])) term++;
+        while (term < node->count && !is_lone_sum(a, axis, node, term)) term++;
         if (d->in || term == node->count || node->dtype != F32) continue;
         bool scales = node->op == &op_mul && a->provenance[node->in[!term]->id] == FROM_CONSTANTS,
              adds_terms = node->op == &op_add &&
-                          (is_lone_sum(a, axis, node->in[!term]) || node->in[!term]->op == &op_carry);
+                          (is_lone_sum(a, axis, node, !term) || node->in[!term]->op == &op_carry);
         if (!scales && !adds_terms && !is_linear_in_all(node)) continue;
         Spread pending = a->by[axis][node->in[term]->id].out, *in = NEW_ARRAY(a->arena, Spread, node->count);
         for (int i = 0; i < node->count; i++)

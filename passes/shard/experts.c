@@ -201,6 +201,10 @@ static const Node *product_behind(const Sharder *s, const Node *old) {
     return old;
 }
 
+const Node *choices_behind(const Sharder *s, const Node *old) {
+    return s->routing[old->id] ? product_behind(s, old)->in[ROUTED_EXPERTS] : NULL;
+}
+
 // Other experts' choices may hold anything by now. Ranks add only wide types.
 Node *collect_from_experts(Sharder *s, const Node *old, Node *x, Spreads spreads) {
     Builder *b = &s->p.r.b;

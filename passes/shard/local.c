@@ -182,22 +182,28 @@ static bool must_be_whole(const Partitioner *p, const Node *old) {
 
 // It comes from the same launch as the first result, and so divides as that did.
 static Division divide_further_result(Partitioner *p, const Node *old, int axis) {
-    Spread first = p->versions[old->in[0]->id]->spreads.by[axis];
+    Spread first = spread_at(&p->a.by[axis][old->in[0]->id], RESULT);
     Division division = {0};
     INVARIANT(!first.pending);
     if (is_split(first)) INVARIANT(divide(old, 0, first.split, &p->r.scratch, &division));
     return division;
 }
 
+static Division division_as_emitted(Partitioner *p, const Node *old, int axis) {
+    if (old->op->kind == KIND_RESULT) return divide_further_result(p, old, axis);
+    return must_be_whole(p, old) ? (Division){0} : p->a.by[axis][old->id];
+}
+
+Spreads spreads_as_emitted(Partitioner *p, const Node *old) {
+    Division by[MESH_AXES];
+    for (int axis = 0; axis < MESH_AXES; axis++) by[axis] = division_as_emitted(p, old, axis);
+    return spreads_in(by, RESULT);
+}
+
 Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads) {
-    Division by[MESH_AXES] = {0};
-    for (int axis = 0; axis < MESH_AXES; axis++) {
-        if (old->op->kind == KIND_RESULT)
-            by[axis] = divide_further_result(p, old, axis);
-        else if (!must_be_whole(p, old))
-            by[axis] = p->a.by[axis][old->id];
-        spreads->by[axis] = spread_at(&by[axis], RESULT);
-    }
+    Division by[MESH_AXES];
+    for (int axis = 0; axis < MESH_AXES; axis++) by[axis] = division_as_emitted(p, old, axis);
+    *spreads = spreads_in(by, RESULT);
     return emit_with(p, old, by);
 }
 

@@ -171,6 +171,7 @@ bool choose_param_splits(const Graph *forward, Signature *signature, Error *erro
         arena_free(&scratch);
         graph_free(graph);
     }
+    if (mesh.pp > 1) choose_param_stages(forward, signature);
     for (Variable *param = signature->params.items; param < END_OF(signature->params); param++) {
         if (mesh.tp > 1) settle_tp(param);
         if (mesh.fsdp > 1) param->splits[BY_DATA] = choose_shard(param, mesh.fsdp);

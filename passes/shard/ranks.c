@@ -28,6 +28,12 @@ static bool gathers_as_blocks(const Sharder *s, Spread data) {
            (data.split.axis == 0 && ceil_div(data.split.units, peers) * (peers - 1) < data.split.units);
 }
 
+static Node *stored_shard(Sharder *s, const Node *stored) {
+    Shape part = variable_part(variable_of(s->signature, stored), s->p.mesh);
+    return ir_stored(&s->p.r.b, stored->op, (int)stored->attrs[SOURCE_VALUE].i,
+                     (TensorSpec){stored->name, stored->dtype, part});
+}
+
 // A parameter is narrowed before it is gathered, which halves the traffic.
 Node *own_shard(Sharder *s, const Node *old) {
     Builder *b = &s->p.r.b;
@@ -37,8 +43,7 @@ Node *own_shard(Sharder *s, const Node *old) {
     Origin origin = b->origin;
     b->origin = old->origin;
     Node *shard =
-        ir_stored(b, stored->op, (int)stored->attrs[SOURCE_VALUE].i,
-                  (TensorSpec){stored->name, stored->dtype, local_shape(old->shape, spreads, s->p.mesh)});
+        stage_of(s, stored) == s->stage ? stored_shard(s, stored) : s->p.versions[stored->id]->value;
     shard = ir_convert(b, shard,
                        gathers_as_blocks(s, spreads.by[BY_DATA]) ? old->dtype : dtype_unpacked(old->dtype));
     b->origin = origin;
@@ -63,7 +68,8 @@ static void post_small_params(Sharder *s) {
         const Node *node = graph->nodes.items[id];
         bool is_param = node->op == &op_param || narrows_a_param(node);
         bool may_be_experts = s->p.mesh.ep > 1 && node->shape.rank == 3;
-        if (!is_param || may_be_experts || dtype_has_blocks(node->dtype) || node_size(node) > SMALL ||
+        if (!is_param || !(s->read_in[id] >> s->stage & 1) || may_be_experts ||
+            dtype_has_blocks(node->dtype) || node_size(node) > SMALL ||
             !is_read_before_updates(&s->p.a, node))
             continue;
         Spreads from = stored_spreads(variable_behind(s->signature, node));
@@ -137,7 +143,7 @@ static void join_for_readers(Sharder *s, const Node *old) {
     if (!is_pending) return;
     for (int u = 0; u < a->users[old->id].count; u++) {
         const Node *user = a->users[old->id].items[u];
-        for (int i = 0; i < user->count && !is_on_demand(a, user); i++)
+        for (int i = 0; i < user->count && !is_on_demand(a, user) && stage_of(s, user) == s->stage; i++)
             if (user->in[i] == old) join_early(s, old, spreads_at(a, user, i));
     }
     if (a->uses[old->id] > a->users[old->id].count && old->phase != PHASE_UPDATE)
@@ -156,9 +162,24 @@ static void emit_node(Sharder *s, const Node *old) {
     bool is_at_experts = is_routed(old) && is_by_groups(spreads_at(&s->p.a, old, ROUTED_EXPERTS));
     Node *value = is_at_experts ? emit_on_own_experts(s, old, &spreads) : emit_divided(&s->p, old, &spreads);
     // The work that led to it is then dead on this rank.
-    if (old->op == &op_from_owner && old->attrs[0].i != s->p.mesh.rank) value = ir_like(&s->p.r.b, value, 0);
+    if (old->op == &op_from_owner && old->attrs[0].i != s->p.mesh.rank % stage_size(s->p.mesh))
+        value = ir_like(&s->p.r.b, value, 0);
     remember(&s->p, old, spreads, value);
     if (!leaves_loop(old)) join_for_readers(s, old);
+}
+
+// A value crosses as it was made. No kernel writes blocks, so those are widened.
+static void cross_stages(Sharder *s, const Node *old) {
+    begin_node(s, old);
+    if (stage_of(s, old) == s->stage) {
+        Node *part = is_variable(old) ? stored_shard(s, old) : s->p.versions[old->id]->value;
+        send_to_stages(s, old, ir_convert(&s->p.r.b, part, dtype_unpacked(part->dtype)));
+        return;
+    }
+    Spreads spreads =
+        is_variable(old) ? stored_spreads(variable_of(s->signature, old)) : spreads_as_emitted(&s->p, old);
+    remember(&s->p, old, spreads, receive_from_stage(s, old, spreads));
+    join_for_readers(s, old);
 }
 
 // No bucket crosses the border of a loop, and sums over its turns are joined once it has ended.
@@ -239,34 +260,49 @@ static void add_roots(Sharder *s) {
     for (int i = 0; i < graph->roots.count; i++) {
         Root root = graph->roots.items[i];
         bool updates = root.kind == ROOT_UPDATE;
+        if (updates && stage_of(s, root.target) != s->stage) continue;
         begin_node(s, root.value);
         s->p.r.b.phase = updates ? PHASE_UPDATE : PHASE_FORWARD;
         root.value = value_of_node(&s->p, root.value, spreads_of_root(s, &root));
         if (root.target)
             root.target = root.target->op == &op_cache ? value_of_node(&s->p, root.target, (Spreads){0})
-                                                       : own_shard(s, root.target);
+                                                       : stored_shard(s, root.target);
         graph_add_root(s->p.r.b.graph, root);
     }
 }
 
-Graph *split_among_ranks(const Graph *graph, const PassContext *context, const Seeds *seeds) {
+static void check_inputs(Sharder *s) {
+    for (Node **node = s->p.a.graph->nodes.items; node < END_OF(s->p.a.graph->nodes); node++) {
+        if (!s->p.a.uses[(*node)->id] || !checks_an_input(s, *node)) continue;
+        begin_node(s, *node);
+        value_of_node(&s->p, *node, (Spreads){0});
+    }
+}
+
+static void follow_timetable(Sharder *s, Events events) {
+    const Event *event = events.items;
+    check_inputs(s);
+    for (; event < END_OF(events) && is_variable(event->node); event++) cross_stages(s, event->node);
+    post_small_params(s);
+    for (; event < END_OF(events); event++) {
+        go_to_section(s, event->node->section);
+        (event->crosses ? cross_stages : emit_node)(s, event->node);
+    }
+}
+
+Graph *split_among_ranks(const Graph *graph, const PassContext *context, const MicroBatches *turns) {
     Sharder s = {partitioner_new(graph, context->signature->mesh, context->error), context->signature,
-                 context->memory.keeps_gathered};
+                 context->memory.keeps_gathered, .stage = peers_place(context->signature->mesh, PEERS_PP)};
     Arena *scratch = &s.p.r.scratch;
     s.p.among_ranks = true;
     s.p.a = analyse(graph, scratch);
     s.p.versions = NEW_ARRAY(scratch, Version *, graph->nodes.count);
     s.p.supply = supply;
     s.last_reader = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
+    s.read_in = NEW_ARRAY(scratch, Stages, graph->nodes.count);
     s.routing = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
-    divide_graph(&s, seeds, !context->window.length);
-    post_small_params(&s);
-    for (int id = 0; id < graph->nodes.count; id++) {
-        const Node *old = graph->nodes.items[id];
-        if (!s.p.a.uses[id] || is_on_demand(&s.p.a, old)) continue;
-        go_to_section(&s, old->section);
-        emit_node(&s, old);
-    }
+    divide_graph(&s, turns ? &turns->seeds : NULL, !context->window.length);
+    follow_timetable(&s, make_timetable(&s, turns ? turns->starts : (Counts){0}));
     go_to_section(&s, last_section(graph));
     add_roots(&s);
     return rewriter_finish(&s.p.r);

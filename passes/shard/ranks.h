@@ -14,14 +14,17 @@ typedef struct {
 
 typedef VEC(Parcel) Parcels;
 
+typedef uint64_t Stages; // of the pipeline, a bit each
+
 typedef struct {
     Partitioner p; // first, so that `supply` can reach the rest
     const Signature *signature;
     bool keeps_gathered;
     const Node *current;
-    int section;
-    const Node **last_reader; // this and the next are by old id
-    const Node **routing;     // of what is computed where its experts are: the node that chose them
+    int section, stage;
+    const Node **last_reader; // this and the next two are by old id
+    Stages *read_in;
+    const Node **routing; // of what is computed where its experts are: the node that chose them
     Parcels waiting;
     int64_t waiting_size;
 } Sharder;
@@ -54,7 +57,25 @@ void send_waiting(Sharder *s);
 // Of a parameter, or of one that is narrowed.
 Node *own_shard(Sharder *s, const Node *old);
 
+// timetable.c
+typedef struct {
+    const Node *node;
+    int64_t tick;
+    bool crosses; // so it is sent or received, and not computed
+} Event;
+
+typedef VEC(Event) Events;
+
+// What this rank does, in order. It fills `read_in`.
+Events make_timetable(Sharder *s, Counts turn_starts);
+int stage_of(const Sharder *s, const Node *node);
+bool checks_an_input(const Sharder *s, const Node *node);
+void send_to_stages(Sharder *s, const Node *old, Node *part);
+Node *receive_from_stage(Sharder *s, const Node *old, Spreads spreads);
+
 // experts.c
+// Of a value that is computed where its experts are: the choices that collecting it takes. Otherwise NULL.
+const Node *choices_behind(const Sharder *s, const Node *old);
 // Fills `routing`, and divides those nodes by groups. The batch must have been followed.
 void follow_choices(Sharder *s);
 static inline bool is_by_groups(Spreads spreads) { return spreads.by[BY_DATA].split.over == PEERS_EP_GROUPS; }

@@ -18,10 +18,10 @@ Graph *expand_mixing_ops(const Graph *graph, const PassContext *context) {
 Graph *shard(const Graph *graph, const PassContext *context) {
     if (context->memory.micro_batches < 2) return split_among_ranks(graph, context, NULL);
     Arena arena = {0};
-    Seeds seeds = {0};
-    Graph *turns = split_into_micro_batches(graph, context, &seeds, &arena), *own = turns;
+    MicroBatches batches = {0};
+    Graph *turns = split_into_micro_batches(graph, context, &batches, &arena), *own = turns;
     if (turns && mesh_size(context->signature->mesh) > 1) {
-        own = split_among_ranks(turns, context, &seeds);
+        own = split_among_ranks(turns, context, &batches);
         graph_free(turns);
     }
     arena_free(&arena);

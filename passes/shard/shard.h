@@ -134,11 +134,22 @@ Node *value_of_node(Partitioner *p, const Node *old, Spreads wanted);
 void follow_divided(Partitioner *p, const Node *old);
 // Emits this peer's part of a node, as the analysis divided it. Sets how the result is spread.
 Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads);
+Spreads spreads_as_emitted(Partitioner *p, const Node *old);
 // The value as [before, units, after], where the other mesh axes have made it `shape` already.
 Shape around_factor(Shape shape, Spreads spreads, int axis, Mesh mesh);
 // From whole along every axis where `from` differs, to `to`.
 Node *take_share(Partitioner *p, Node *x, Spreads from, Spreads to);
 
-// The passes. Seeds are the parts of the inputs that carry a batch.
-Graph *split_into_micro_batches(const Graph *graph, const PassContext *context, Seeds *seeds, Arena *arena);
-Graph *split_among_ranks(const Graph *graph, const PassContext *context, const Seeds *seeds);
+// stages.c
+void choose_param_stages(const Graph *forward, Signature *signature);
+
+// Where the micro-batches lie in the graph that takes them in turns.
+typedef struct {
+    Seeds seeds;   // the parts of the inputs that carry a batch
+    Counts starts; // unless they are a loop: the id of each one's first node, and then of the first after all
+} MicroBatches;
+
+// The passes. `turns` is NULL if the batch is whole.
+Graph *split_into_micro_batches(const Graph *graph, const PassContext *context, MicroBatches *turns,
+                                Arena *arena);
+Graph *split_among_ranks(const Graph *graph, const PassContext *context, const MicroBatches *turns);

@@ -2,8 +2,6 @@
 // more for a shorter last turn. Terms are added up as they come.
 #include "passes/shard/turns.h"
 
-#include "ir/ops/recurrence.h"
-
 static Spread own_spread(const Turns *m, const Node *node) {
     return spread_at(&m->p.a.by[BY_DATA][node->id], RESULT);
 }
@@ -86,7 +84,7 @@ static void keep_part(Turns *m, const Node *old, Node *part) {
     Builder *b = &m->p.r.b;
     const Op *pending = own_spread(m, old).pending;
     Nodes *parts = &m->parts[old->id];
-    if (m->may_loop) b->in_chunk = false; // a sum over micro-batches is no part of a chunk
+    if (m->are_micro_batches) b->in_chunk = false; // a sum over micro-batches is no part of a chunk
     if (pending && m->p.in_loop) part = sum_over_turns(b, pending, part);
     if (pending && parts->count)
         parts->items[0] = ir_pin(b, ir_binary(b, pending->combine, parts->items[0], part), false);
@@ -120,6 +118,7 @@ static void take_turn(Turns *m) {
     Partitioner *p = &m->p;
     for (int id = 0; id < p->a.graph->nodes.count; id++)
         if (m->stage[id] == DURING || p->a.provenance[id] <= FROM_INPUTS) p->versions[id] = NULL;
+    VEC_PUSH(m->arena, m->starts, p->r.b.graph->nodes.count);
     emit_stage(m, DURING);
     p->mesh.rank++;
 }
@@ -145,12 +144,12 @@ Graph *take_turns(Turns *m, int turns, int64_t units) {
     const Graph *graph = p->a.graph;
     int64_t each = ceil_div(units, max64(turns, 1)), full_turns = units / max64(each, 1);
     p->mesh = (Mesh){.dp = turns};
-    // Loops do not nest, and a recurrence will become one.
-    if (m->may_loop && full_turns > 1 && !has_recurrence(graph))
+    if (m->may_loop && full_turns > 1)
         take_turns_in_loop(m, (int)full_turns);
     else
         emit_stage(m, BEFORE);
     while (!p->mesh.rank || share_of(units, each, p->mesh.rank).count) take_turn(m);
+    VEC_PUSH(m->arena, m->starts, p->r.b.graph->nodes.count);
     emit_stage(m, AFTER);
     for (int i = 0; i < graph->roots.count; i++) {
         Root root = graph->roots.items[i];

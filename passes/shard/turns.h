@@ -11,6 +11,8 @@ typedef struct {
     const Node **mixer; // the node at which a value's parts were joined
     Nodes *parts;       // each turn's part of a value, or the sum so far
     Arena *arena;
+    Counts starts; // in the new graph: of each turn that is emitted, and of what follows them
+    bool are_micro_batches;
     bool may_loop; // so the turns of full size are emitted once, as a loop
     int loop;      // its section, or 0
 } Turns;

@@ -12,6 +12,9 @@ static const struct {
     {{.tp = 2}, {.micro_batches = 3}},
     {{.fsdp = 2}, {.micro_batches = 2}},
     {{.cp = 3}},
+    {{.pp = 3}, {.micro_batches = 3}},
+    {{.pp = 2, .fsdp = 2}},
+    {{.pp = 2, .tp = 2}, {.recomputes = true}},
     {{.cp = 2, .tp = 2}},
     {{.cp = 2, .fsdp = 2}, {.micro_batches = 2, .recomputes = true}},
 };

@@ -90,7 +90,7 @@ static const Scalar *own_part(const Rank *rank, const Node *source, const Scalar
     Scalar *part = NEW_ARRAY(rank->arena, Scalar, shape_size(whole));
     int64_t count = 0;
     for (int64_t i = 0; i < shape_size(whole); i++)
-        if (holds_element(param->splits[BY_TP], rank->mesh, whole, i) &&
+        if (stage_holds(param, rank->mesh) && holds_element(param->splits[BY_TP], rank->mesh, whole, i) &&
             holds_element(param->splits[BY_DATA], rank->mesh, whole, i))
             part[count++] = values[i];
     assert_int_equal(count, node_size(source));
@@ -167,7 +167,10 @@ static Graph *graph_of_rank(Simulation *s, int rank, MemoryChoices memory) {
     context.memory = memory;
     context.observer = (Observer){keep_legal_graph, &legal};
     s->model->signature.mesh.rank = rank;
-    fusion_free(plan_step(s->step, &context));
+    Mesh mesh = s->model->signature.mesh;
+    bool builds_again = mesh.cp > 1 || mesh.pp > 1; // since passes that build the step depend on those
+    fusion_free(builds_again ? run_pipeline(s->model->builder.graph, &context)
+                             : plan_step(s->step, &context));
     return legal;
 }
 
@@ -175,7 +178,7 @@ void expect_division_agrees(Simulation *s, Mesh mesh, MemoryChoices memory) {
     Signature *signature = &s->model->signature;
     signature->mesh = mesh;
     for (Variable *param = signature->params.items; param < END_OF(signature->params); param++)
-        memset(param->splits, 0, sizeof param->splits);
+        variable_place_like(param, &(Variable){0});
     EXPECT(choose_param_splits(s->model->builder.graph, signature, &s->error), &s->error);
     signature_lay_out(signature);
     Graph **graphs = NEW_ARRAY(&test_arena, Graph *, mesh_size(mesh));
