@@ -342,7 +342,7 @@ bool emit_program(Fusion *fusion, Target target, const PassContext *context, Pro
     program->arena_bytes = fusion->arena_bytes;
     program->copy_bytes = fusion->copy_bytes;
     program->micro_batches = context->memory.micro_batches;
-    program->recomputes = context->memory.recomputes;
+    program->recomputed_quarters = recomputed_quarters(context->memory);
     program->random_keys = fusion->graph->random_keys;
     program->weight_bytes = context->signature->weight_bytes;
     program->state_bytes = context->goal == GOAL_TRAIN ? context->signature->state_bytes : 0;

@@ -42,7 +42,7 @@ bool anatomy_open(Anatomy *a, Engine *engine, bool in_depth, Error *error) {
     if (!in_depth) return true;
     PassContext context = engine_pass_context(engine, a->model, request.goal, error);
     context.memory.micro_batches = (int)a->program->micro_batches;
-    context.memory.recomputes = a->program->recomputes;
+    context.memory = recomputing(context.memory, (int)a->program->recomputed_quarters);
     context.only_sizes = true;
     context.notes = &a->notes;
     Program *again = program_new();

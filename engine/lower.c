@@ -216,9 +216,8 @@ static Fp8Use fp8_use(const Engine *engine) {
 
 PassContext engine_pass_context(const Engine *engine, const Model *model, Goal goal, Error *error) {
     const How *how = &engine->how;
-    MemoryChoices memory = {.micro_batches = (int)how->micro_batches,
-                            .recomputes = how->recompute && !strcmp(how->recompute, "all"),
-                            .keeps_gathered = how->keep_gathered};
+    MemoryChoices memory = {.micro_batches = (int)how->micro_batches, .keeps_gathered = how->keep_gathered};
+    if (how->recompute) memory = recomputing(memory, word_index(recompute_names, how->recompute));
     return (PassContext){.signature = &model->signature,
                          .goal = goal,
                          .loss_root = loss_root(model),

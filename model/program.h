@@ -119,7 +119,7 @@ typedef struct Program {
     VEC(IndexCheck) checks;
     Strings warnings;
     int64_t arena_bytes, cache_bytes, random_keys;
-    int64_t micro_batches, recomputes;
+    int64_t micro_batches, recomputed_quarters;
     int64_t exchange_bytes;            // where a CPU rank receives the terms of a reduction
     int64_t scales_loss;               // so a gradient that is not finite may only have overflowed
     int64_t weight_bytes, state_bytes; // the stores that it was compiled against

@@ -23,6 +23,7 @@ enum {
     RANK,
     MICRO_BATCHES,
     RECOMPUTE,
+    SPARED_QUARTERS,
     KEEP_GATHERED,
     RANDOM_KEYS,
     STATE,
@@ -58,6 +59,7 @@ static const struct {
     {"rank", .most = MOST_RANKS},
     {"micro_batches", .most = MOST_MICRO_BATCHES},
     {"recompute", truths},
+    {"spared_quarters", .most = ALL_QUARTERS - 1},
     {"keep_gathered", truths},
     {"random_keys", .most = 1 << 20},
     {"state", halves},
@@ -94,6 +96,7 @@ static void print_heading(const PassContext *c, const char *pass, const Graph *g
                                         s->mesh.rank,
                                         c->memory.micro_batches,
                                         c->memory.recomputes,
+                                        c->memory.spared_quarters,
                                         c->memory.keeps_gathered,
                                         graph->random_keys,
                                         float_number(s->precision.state)};
@@ -189,17 +192,18 @@ bool dump_parse(Dump *dump, const char *file, const char *text, Error *error) {
     dump->signature = (Signature){
         file, .train.source = train, .precision.state = numbered_float(v[STATE]),
         .mesh = {(int)v[TP], (int)v[FSDP], (int)v[DP], (int)v[RANK], (int)v[EP], (int)v[CP], (int)v[PP]}};
-    dump->context = (PassContext){&dump->signature,
-                                  (Goal)v[GOAL],
-                                  (int)v[LOSS],
-                                  .error = error,
-                                  numbered_float(v[AUTOCAST]),
-                                  (TargetKind)v[TARGET],
-                                  v[TF32] != 0,
-                                  {(int)v[MICRO_BATCHES], v[RECOMPUTE] != 0, v[KEEP_GATHERED] != 0},
-                                  {(int64_t)v[WINDOW]},
-                                  .only_sizes = true,
-                                  .fp8 = (Fp8Use)v[FP8]};
+    dump->context = (PassContext){
+        &dump->signature,
+        (Goal)v[GOAL],
+        (int)v[LOSS],
+        .error = error,
+        numbered_float(v[AUTOCAST]),
+        (TargetKind)v[TARGET],
+        v[TF32] != 0,
+        {(int)v[MICRO_BATCHES], v[RECOMPUTE] != 0, v[KEEP_GATHERED] != 0, (int)v[SPARED_QUARTERS]},
+        {(int64_t)v[WINDOW]},
+        .only_sizes = true,
+        .fp8 = (Fp8Use)v[FP8]};
     if (!(dump->graph = graph_parse(&s, &dump->signature))) return false;
     dump->graph->random_keys = (int)v[RANDOM_KEYS];
     return complete_signature(&dump->signature, error);

@@ -15,7 +15,21 @@ typedef enum { NO_FP8, FP8_EMULATED, FP8_NATIVE } Fp8Use;
 typedef struct {
     int micro_batches;
     bool recomputes, keeps_gathered;
+    int spared_quarters; // of the forward pass, at its end, which are not recomputed
 } MemoryChoices;
+
+// --recompute's words, by the quarters of the forward pass that are repeated.
+enum { ALL_QUARTERS = 4 };
+extern const char *const recompute_names[];
+
+static inline int recomputed_quarters(MemoryChoices choices) {
+    return choices.recomputes ? ALL_QUARTERS - choices.spared_quarters : 0;
+}
+static inline MemoryChoices recomputing(MemoryChoices choices, int quarters) {
+    choices.recomputes = quarters > 0;
+    choices.spared_quarters = quarters > 0 ? ALL_QUARTERS - quarters : 0;
+    return choices;
+}
 
 // The positions that a step of generation takes. A step of one gives the logits; a longer one only fills the
 // cache.

@@ -5,6 +5,8 @@
 enum { FEWEST_PRODUCTS = 2, PRODUCTS_FOR_EACH_KEPT = 12 }; // between two cuts
 enum { MOST_CUTS = 32 }; // past which another cut keeps more than its shorter stretches save
 
+const char *const recompute_names[] = {"none", "1/4", "1/2", "3/4", "all", NULL};
+
 typedef struct {
     Rewriter r; // first, so that the rule can reach the rest
     Analysis a;
@@ -16,19 +18,23 @@ static bool is_activation(const Analysis *a, const Node *node) {
     return a->uses[node->id] && node->phase == PHASE_FORWARD && a->provenance[node->id] == COMPUTED;
 }
 
-static int count_products(const Analysis *a) {
-    int products = 0;
-    for (int id = 0; id < a->graph->nodes.count; id++)
-        products +=
-            is_activation(a, a->graph->nodes.items[id]) && a->graph->nodes.items[id]->op->narrow_operands;
+// By stage of the pipeline.
+static int *count_products(const Analysis *a) {
+    int *products = NEW_ARRAY(a->arena, int, MOST_STAGES);
+    for (Node **node = a->graph->nodes.items; node < END_OF(a->graph->nodes); node++)
+        products[(*node)->origin.stage] += is_activation(a, *node) && (*node)->op->narrow_operands;
     return products;
 }
 
 // A cut that several values cross is taken only when no better one has come for a while.
-static void choose_dropped(Recomputer *c) {
+// Each stage spares its last stretches, whose activations would be kept for the shortest time.
+static void choose_dropped(Recomputer *c, int quarters) {
     const Analysis *a = &c->a;
     int count = a->graph->nodes.count, live = 0, products = 0, last_cut = -1;
-    int spacing = count_products(a) / MOST_CUTS;
+    const int *in_stage = count_products(a);
+    int passed[MOST_STAGES] = {0}, spacing = 0;
+    for (int stage = 0; stage < MOST_STAGES; stage++) spacing += in_stage[stage];
+    spacing /= MOST_CUTS;
     int *last_read = NEW_ARRAY(a->arena, int, count), *dying = NEW_ARRAY(a->arena, int, count);
     for (int id = 0; id < count; id++)
         for (int i = 0; is_activation(a, a->graph->nodes.items[id]) && i < a->graph->nodes.items[id]->count;
@@ -39,14 +45,17 @@ static void choose_dropped(Recomputer *c) {
         if (!is_activation(a, node)) continue;
         live += (last_read[id] > id) - dying[id];
         dying[last_read[id]] += last_read[id] > id;
+        int stage = node->origin.stage;
         products += node->op->narrow_operands > 0;
+        passed[stage] += node->op->narrow_operands > 0;
         if (products < max64(spacing, FEWEST_PRODUCTS) ||
             live > 1 + (products - spacing) / PRODUCTS_FOR_EACH_KEPT || last_read[id] <= id ||
             node->op->kind != KIND_POINTWISE)
             continue;
+        bool is_spared = ALL_QUARTERS * (passed[stage] - products / 2) > quarters * in_stage[stage];
         while (++last_cut < id)
             c->dropped[last_cut] =
-                is_activation(a, a->graph->nodes.items[last_cut]) && last_read[last_cut] <= id;
+                !is_spared && is_activation(a, a->graph->nodes.items[last_cut]) && last_read[last_cut] <= id;
         products = 0;
     }
 }
@@ -77,7 +86,7 @@ Graph *recompute(const Graph *graph, const PassContext *context) {
     c.a = analyse(graph, &c.r.scratch);
     c.dropped = NEW_ARRAY(&c.r.scratch, bool, graph->nodes.count);
     c.again = NEW_ARRAY(&c.r.scratch, Node *, graph->nodes.count);
-    choose_dropped(&c);
+    choose_dropped(&c, recomputed_quarters(context->memory));
     rewrite_nodes(&c.r, recompute_operands);
     rewrite_roots(&c.r);
     return rewriter_finish(&c.r);

@@ -132,7 +132,7 @@ static void code_one_program(Codec *c, Program **slot) {
     CODE_VEC(c, program->warnings, code_string);
     int64_t *numbers[] = {&program->arena_bytes,    &program->random_keys,   &program->scales_loss,
                           &program->weight_bytes,   &program->state_bytes,   &program->toolkit,
-                          &program->exchange_bytes, &program->micro_batches, &program->recomputes,
+                          &program->exchange_bytes, &program->micro_batches, &program->recomputed_quarters,
                           &program->cache_bytes,    &program->copy_bytes};
     for (int i = 0; i < COUNT_OF(numbers); i++) code_number(c, numbers[i]);
     c->arena = outer;

@@ -105,7 +105,7 @@ void mesh_as_json(const Inspection *in, JsonTree *object) {
     json_add_integer(sizes, "dp", peers_count(mesh, PEERS_DP));
     json_add_integer(sizes, "ep", peers_count(mesh, PEERS_EP));
     json_add_integer(object, "micro_batches", max64(in->program->micro_batches, 1));
-    json_add_string(object, "recompute", in->program->recomputes ? "all" : "none");
+    json_add_string(object, "recompute", recompute_names[in->program->recomputed_quarters]);
     if (mesh_size(mesh) == 1) return;
     ranks_as_json(in, json_add_list(object, "ranks"));
     params_as_json(in->signature, json_add_list(object, "params"));
@@ -185,9 +185,9 @@ void describe_mesh(const Inspection *in, Text *out) {
     const Signature *signature = in->signature;
     const Program *program = in->program;
     Mesh mesh = signature->mesh;
-    if (program->micro_batches > 1 || program->recomputes)
+    if (program->micro_batches > 1 || program->recomputed_quarters)
         text_printf(out, "to save it   --micro-batches %" PRId64 " --recompute %s\n",
-                    max64(program->micro_batches, 1), program->recomputes ? "all" : "none");
+                    max64(program->micro_batches, 1), recompute_names[program->recomputed_quarters]);
     if (mesh_size(mesh) == 1) return;
     Arena arena = {0};
     text_printf(
