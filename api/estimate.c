@@ -1,7 +1,7 @@
 // What a step would cost and what the machine has, for a caller that chooses its own shapes and flags.
 #include "api/library.h"
 #include "diagnose/profile.h"
-#include "engine/fit_memory.h"
+#include "engine/plan_cost.h"
 
 static bool estimate(tpcc_plan *plan, tpcc_cost *cost) {
     Request request = request_for(plan, GOAL_TRAIN);

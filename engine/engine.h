@@ -13,8 +13,9 @@ typedef struct Engine {
     How how; // the plan's own flags, and those that were given
     DimSettings dims;
     Intent intent;
-    bool inherits_patterns; // of what trains, from its owner
-    Model *partitioned;     // whose parameters' splits all programs use
+    bool inherits_patterns;          // of what trains, from its owner
+    Model *partitioned;              // whose parameters' splits all programs use
+    const struct MeshSearch *search; // if --ranks chose the mesh
     LossScaler scaler;
     const char *dump;
     DumpSink dumps;

@@ -6,6 +6,7 @@
 #include "base/process.h"
 #include "engine/choose_target.h"
 #include "engine/engine.h"
+#include "engine/mesh_search.h"
 #include "engine/saved_adapters.h"
 #include "runtime/cpu/pool.h"
 
@@ -50,22 +51,38 @@ static bool merge_flags(Engine *engine, const EngineOptions *options, Error *err
     return read_how(plan, &engine->how, &engine->dims, error);
 }
 
+static Mesh mesh_of(const How *how) {
+    return (Mesh){.tp = (int)how->tp,
+                  .fsdp = (int)how->fsdp,
+                  .dp = (int)how->dp,
+                  .ep = (int)min64(how->ep, INT32_MAX),
+                  .cp = (int)how->cp,
+                  .pp = (int)how->pp};
+}
+
+static bool wants_search(const Engine *engine, const EngineOptions *options) {
+    return options->ranks > 0 && !options->alone && !engine->owner &&
+           how_ranks(&engine->how) != (double)options->ranks;
+}
+
+// Until the search, any mesh of that size will do.
 static bool choose_mesh(Engine *engine, const EngineOptions *options, Error *error) {
     How *how = &engine->how;
     double ranks = how_ranks(how);
     if (ranks > MOST_RANKS) return FAIL(error, "a mesh has at most %d ranks", MOST_RANKS);
-    if (options->embedded && ranks == 0) {
+    if (options->machine && options->ranks <= 0) return FAIL(error, "--machine needs --ranks");
+    if (wants_search(engine, options)) {
+        engine->own_device.mesh = (Mesh){.dp = (int)options->ranks};
+        return options->ranks % max64((int64_t)ranks, 1) == 0 ||
+               FAIL(error, "--ranks %" PRId64 " is no multiple of the %g that the mesh's other flags give",
+                    options->ranks, ranks);
+    }
+    if (options->embedded && ranks == 0 && options->ranks <= 0) {
         how->fsdp = find_task().size;
         keep_how(&engine->plan, &(How){.fsdp = how->fsdp});
     }
     if (options->alone) return true;
-    Mesh mesh = {.tp = (int)how->tp,
-                 .fsdp = (int)how->fsdp,
-                 .dp = (int)how->dp,
-                 .ep = (int)min64(how->ep, INT32_MAX),
-                 .cp = (int)how->cp,
-                 .pp = (int)how->pp};
-    engine->own_device.mesh = mesh;
+    Mesh mesh = engine->own_device.mesh = mesh_of(how);
     return has_whole_expert_groups(mesh) || FAIL(error,
                                                  "--ep %d adds no ranks: it must divide the %d that share "
                                                  "the batch, which --fsdp and --dp give, "
@@ -97,6 +114,28 @@ static bool join_job(Engine *engine, const EngineOptions *options, Error *error)
     }
     device->ranks = ranks_join(device->mesh, options->timeout > 0 ? options->timeout : 600, error);
     return device->ranks;
+}
+
+// The first rank searches, so that all agree. A process that is only going to start the ranks leaves it to
+// them.
+static bool search_for_mesh(Engine *engine, const EngineOptions *options, Error *error) {
+    Device *device = engine->device;
+    if (options->will_run && engine_needs_ranks(engine)) return true;
+    MeshSearch *search = NEW(&engine->plan.arena, MeshSearch);
+    bool found = find_machine(engine, options->machine, &search->machine, error) &&
+                 (!engine_leads(engine) || search_meshes(engine, (int)options->ranks, search, error));
+    if (!all_ranks_succeed(device->ranks, found, error) ||
+        !ranks_broadcast(device->ranks, search->best, sizeof *search->best, error))
+        return false;
+    engine->search = search;
+    How chosen = flags_of_candidate(search->best[0]);
+    keep_how(&engine->plan, &chosen);
+    if (!read_how(&engine->plan, &engine->how, &engine->dims, error)) return false;
+    int rank = device->mesh.rank;
+    device->mesh = mesh_of(&engine->how);
+    device->mesh.rank = rank;
+    ranks_rearrange(device->ranks, device->mesh);
+    return true;
 }
 
 void engine_leave_ranks(Engine *engine) {
@@ -133,6 +172,7 @@ bool engine_open(Engine *engine, const EngineOptions *options, Error *error) {
     engine->own_device.warnings = engine->warnings;
     if (engine->owner && !agrees_with_owner(engine, options))
         return FAIL(error, "plans that share weights must have the first one's device, mesh and threads");
+    if (wants_search(engine, options) && !search_for_mesh(engine, options, error)) return false;
     if (precision_of(&engine->how).fp8 && engine->target.kind == TARGET_CUDA &&
         !multiplies_fp8(engine->target))
         sink_printf(engine->warnings,

@@ -1,41 +1,7 @@
 // --memory-limit: the cheapest recomputation and micro-batching with which a step fits.
 #include "engine/fit_memory.h"
 
-#include "codegen/emit.h"
-
-typedef struct {
-    MemoryChoices choices;
-    Footprint need; // its total is INT64_MAX if the model cannot be divided so
-    Error refusal;
-    double flops, moved_bytes;
-} Attempt;
-
-// Of the first rank, which has the largest shares, so that every rank chooses alike.
-static Attempt measure(const Engine *engine, Model *model, Goal goal, MemoryChoices choices) {
-    Attempt attempt = {choices, {.total = INT64_MAX}};
-    Signature *signature = &model->signature;
-    int rank = signature->mesh.rank;
-    signature->mesh.rank = 0;
-    signature_lay_out(signature);
-    Program *program = program_new();
-    PassContext context = engine_pass_context(engine, model, goal, &attempt.refusal);
-    context.memory = choices;
-    context.only_sizes = true;
-    Fusion *fusion = run_pipeline(model->builder.graph, &context);
-    if (fusion && emit_program(fusion, engine->target, &context, program)) {
-        attempt.need = program_footprint(program, engine->device->threads);
-        for (int i = 0; i < program->launches.count; i++) {
-            double turns = (double)program->launches.items[i].turns;
-            attempt.flops += turns * (double)launch_kernel(program, i)->flops;
-            attempt.moved_bytes += turns * (double)launch_kernel(program, i)->bytes;
-        }
-    }
-    fusion_free(fusion);
-    program_free(program);
-    signature->mesh.rank = rank;
-    signature_lay_out(signature);
-    return attempt;
-}
+#include "engine/plan_cost.h"
 
 // What a flag has set is left alone.
 static int most_micro_batches(const Engine *engine, const Signature *signature) {
@@ -46,19 +12,19 @@ static int most_micro_batches(const Engine *engine, const Signature *signature) 
 
 // The first choices that fit, or else the smallest. Micro-batches come first: they add launches, but no
 // arithmetic.
-static Attempt search(const Engine *engine, Model *model, Goal goal) {
+static PlanCost search(const Engine *engine, Model *model, Goal goal) {
     MemoryChoices given = engine_pass_context(engine, model, goal, NULL).memory;
     int fewest = (int)max64(given.micro_batches, 1);
     int most = most_micro_batches(engine, &model->signature);
     bool may_recompute = given.recomputes || !engine->how.recompute;
-    Attempt least = {.need.total = INT64_MAX};
+    PlanCost least = {.need.total = INT64_MAX};
     for (int recomputes = given.recomputes; recomputes <= may_recompute; recomputes++)
         for (int turns = fewest; least.need.total > engine->how.memory_limit;
              turns = (int)min64(2 * (int64_t)turns, most)) {
             MemoryChoices choices = given;
             choices.micro_batches = turns;
             choices.recomputes = recomputes;
-            Attempt attempt = measure(engine, model, goal, choices);
+            PlanCost attempt = plan_cost(engine, model, goal, choices, NULL);
             if (attempt.refusal.status) least.refusal = attempt.refusal;
             if (attempt.need.total < least.need.total) {
                 least.choices = choices;
@@ -95,13 +61,9 @@ static Request request_like(Model *model, Goal goal) {
 
 // What a rank needs with other types or another mesh, or INT64_MAX.
 static int64_t need_with(const Adviser *adviser, const How *how, Mesh mesh) {
-    Device device = {.mesh = mesh, .threads = adviser->engine->device->threads};
-    Engine other = *adviser->engine;
+    Device device;
+    Engine other = engine_on_mesh(adviser->engine, mesh, &device);
     other.how = *how;
-    other.device = &device;
-    other.owner = NULL;
-    other.warnings = (Sink){0};
-    other.resident = other.partitioned = NULL;
     Error error = {0};
     Model *model = engine_lower(&other, &adviser->request, &error);
     int64_t need = INT64_MAX;
@@ -109,7 +71,7 @@ static int64_t need_with(const Adviser *adviser, const How *how, Mesh mesh) {
         MemoryChoices choices = adviser->smallest;
         choices.micro_batches =
             (int)min64(choices.micro_batches, most_micro_batches(&other, &model->signature));
-        need = measure(&other, model, adviser->request.goal, choices).need.total;
+        need = plan_cost(&other, model, adviser->request.goal, choices, NULL).need.total;
     }
     model_free(model);
     model_free(other.partitioned);
@@ -161,7 +123,7 @@ static bool advise_ranks(const Adviser *adviser, int64_t need, Error *error) {
     return false;
 }
 
-static void refuse(const Engine *engine, Model *model, Goal goal, const Attempt *least, Error *error) {
+static void refuse(const Engine *engine, Model *model, Goal goal, const PlanCost *least, Error *error) {
     MemoryChoices choices = least->choices;
     Footprint need = least->need;
     error_set(error, STATUS_ENVIRONMENT,
@@ -184,22 +146,11 @@ static void refuse(const Engine *engine, Model *model, Goal goal, const Attempt 
 }
 
 bool fit_memory(const Engine *engine, Model *model, Goal goal, MemoryChoices *choices, Error *error) {
-    Attempt least = search(engine, model, goal);
+    PlanCost least = search(engine, model, goal);
     *choices = least.choices;
     if (least.need.total == INT64_MAX)
         *error = least.refusal;
     else if (least.need.total > engine->how.memory_limit)
         refuse(engine, model, goal, &least, error);
     return least.need.total <= engine->how.memory_limit;
-}
-
-bool estimate_step(Engine *engine, const Request *request, StepCost *cost, Error *error) {
-    Model *model = engine_lower(engine, request, error);
-    if (!model) return false;
-    MemoryChoices choices = engine_pass_context(engine, model, request->goal, error).memory;
-    Attempt attempt = measure(engine, model, request->goal, choices);
-    model_free(model);
-    *cost = (StepCost){attempt.need.total, attempt.flops, attempt.moved_bytes};
-    if (attempt.refusal.status) *error = attempt.refusal;
-    return !error->status;
 }

@@ -8,7 +8,7 @@
 #include "model/target.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/14"
+#define PROGRAM_ABI TPCC_VERSION "/15"
 
 typedef enum {
     SPACE_NONE,  // a null pointer

@@ -1,5 +1,7 @@
 #include "cli/inspect/inspect.h"
 
+#include "engine/plan_cost.h"
+
 #include <string.h>
 
 static void print_as_json(Inspection *in, const Arguments *arguments, Text *out) {
@@ -33,6 +35,18 @@ static bool show(Inspection *in, const Arguments *arguments, Text *out, Error *e
     return !arguments->html || write_page(in, arguments->html, error);
 }
 
+// The program is the first stage's.
+static void find_memory(Inspection *in) {
+    in->memory = in->stages[0] = program_footprint(in->program, in->engine->device->threads);
+    if (in->signature->mesh.pp < 2) return;
+    MemoryChoices choices = {(int)in->program->micro_batches,
+                             .keeps_gathered = in->engine->how.keep_gathered};
+    PlanCost cost = plan_cost(in->engine, in->anatomy.model, in->anatomy.trains ? GOAL_TRAIN : GOAL_FORWARD,
+                              recomputing(choices, (int)in->program->recomputed_quarters), NULL);
+    memcpy(in->stages, cost.stages, sizeof in->stages);
+    in->memory = cost.need;
+}
+
 bool inspect_plan(Engine *engine, Arguments *arguments, Text *out, Error *error) {
     int alone = !!arguments->why + !!arguments->kernel + arguments->dot;
     if (alone + (arguments->json || arguments->launches || arguments->memory_map || arguments->kernels) > 1)
@@ -43,7 +57,7 @@ bool inspect_plan(Engine *engine, Arguments *arguments, Text *out, Error *error)
     if (ok) {
         in.signature = &in.anatomy.model->signature;
         in.program = in.anatomy.program;
-        in.memory = program_footprint(in.program, engine->device->threads);
+        find_memory(&in);
         ok = report_masks(in.anatomy.model, in.anatomy.trains, &in.masks, &in.arena, error) &&
              show(&in, arguments, out, error);
     }

@@ -4,13 +4,15 @@
 #include "cli/cli.h"
 #include "diagnose/anatomy.h"
 #include "diagnose/masks.h"
+#include "engine/mesh_search.h"
 
 typedef struct {
     Anatomy anatomy;
     const Engine *engine;
     const Signature *signature;
     const Program *program;
-    Footprint memory;
+    Footprint memory;              // of the fullest rank
+    Footprint stages[MOST_STAGES]; // of each one's first rank
     MaskReport masks;
     Arena arena;
 } Inspection;
@@ -33,6 +35,10 @@ void attention_as_json(const Inspection *in, JsonTree *object);
 // mesh.c
 void describe_mesh(const Inspection *in, Text *out);
 void mesh_as_json(const Inspection *in, JsonTree *object);
+
+// search.c
+void describe_search(const MeshSearch *search, Text *out);
+void search_as_json(const MeshSearch *search, JsonTree *object);
 
 // The rest need the anatomy in depth.
 // memory.c

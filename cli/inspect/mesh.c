@@ -3,7 +3,8 @@
 
 #include "cli/inspect/inspect.h"
 
-// Its shards are counted for every rank. The rest is planned for the first, which has the largest of each.
+// Its shards are counted for every rank. The rest is planned for the first of each stage, which has the
+// largest of each.
 typedef struct {
     int64_t parameters, weights, gradients, state;
 } RankShare;
@@ -24,14 +25,26 @@ static RankShare share_of_rank(const Signature *signature, int rank, bool trains
     return share;
 }
 
-// What the arena holds beyond the gradients' shards: activations, and parameters and gradients while they are
-// whole.
-static int64_t activation_bytes(const Inspection *in) {
-    return max64(in->memory.arena - share_of_rank(in->signature, 0, in->anatomy.trains).gradients, 0);
+static Footprint memory_of_stage(const Inspection *in, int rank) {
+    return in->stages[rank / stage_size(in->signature->mesh)];
 }
 
-static const char *split_words(const Variable *param, Arena *arena) {
+// What the arena holds beyond the gradients' shards: activations, and parameters and gradients while they are
+// whole.
+static int64_t activation_bytes(const Inspection *in, int rank) {
+    int first = rank - rank % stage_size(in->signature->mesh);
+    return max64(memory_of_stage(in, rank).arena -
+                     share_of_rank(in->signature, first, in->anatomy.trains).gradients,
+                 0);
+}
+
+static Shape part_in_own_stage(const Variable *param, Mesh mesh) {
+    return variable_part(param, as_peer(mesh, PEERS_PP, param->stage));
+}
+
+static const char *split_words(const Variable *param, Mesh mesh, Arena *arena) {
     Text text = {0};
+    if (mesh.pp > 1) text_printf(&text, "stage %d", param->stage);
     for (int axis = 0; axis < MESH_AXES; axis++) {
         Split split = param->splits[axis];
         if (split.over)
@@ -60,8 +73,8 @@ static void ranks_as_json(const Inspection *in, JsonTree *list) {
         json_add_integer(entry, "weight_bytes", share.weights);
         json_add_integer(entry, "gradient_bytes", share.gradients);
         json_add_integer(entry, "optimizer_bytes", share.state);
-        json_add_integer(entry, "activation_bytes", activation_bytes(in));
-        json_add_integer(entry, "buffer_bytes", in->memory.scratch);
+        json_add_integer(entry, "activation_bytes", activation_bytes(in, rank));
+        json_add_integer(entry, "buffer_bytes", memory_of_stage(in, rank).scratch);
     }
 }
 
@@ -69,10 +82,11 @@ static void params_as_json(const Signature *signature, JsonTree *list) {
     Arena arena = {0};
     for (int i = 0; i < signature->params.count; i++) {
         const Variable *param = &signature->params.items[i];
-        Shape part = variable_part(param, signature->mesh);
+        Shape part = part_in_own_stage(param, signature->mesh);
         JsonTree *entry = json_add_object(list, NULL);
         json_add_string(entry, "name", param->tensor.name);
-        json_add_string(entry, "split", split_words(param, &arena));
+        json_add_string(entry, "split", split_words(param, signature->mesh, &arena));
+        json_add_integer(entry, "stage", param->stage);
         json_add_integers(entry, "shape", param->tensor.shape.dims, param->tensor.shape.rank);
         json_add_integers(entry, "rank_shape", part.dims, part.rank);
     }
@@ -104,6 +118,9 @@ void mesh_as_json(const Inspection *in, JsonTree *object) {
     json_add_integer(sizes, "tp", peers_count(mesh, PEERS_TP));
     json_add_integer(sizes, "dp", peers_count(mesh, PEERS_DP));
     json_add_integer(sizes, "ep", peers_count(mesh, PEERS_EP));
+    json_add_integer(sizes, "cp", peers_count(mesh, PEERS_CP));
+    json_add_integer(sizes, "pp", peers_count(mesh, PEERS_PP));
+    if (in->engine->search) search_as_json(in->engine->search, json_add_object(object, "search"));
     json_add_integer(object, "micro_batches", max64(in->program->micro_batches, 1));
     json_add_string(object, "recompute", recompute_names[in->program->recomputed_quarters]);
     if (mesh_size(mesh) == 1) return;
@@ -120,13 +137,14 @@ static void describe_ranks(const Inspection *in, Text *out) {
     for (int first = 0, last; first < size; first = last + 1) {
         RankShare share = share_of_rank(in->signature, first, in->anatomy.trains);
         for (last = first;
-             last + 1 < size &&
+             (last + 1) % stage_size(in->signature->mesh) &&
              share_of_rank(in->signature, last + 1, in->anatomy.trains).weights == share.weights;)
             last++;
         text_printf(out, "%5d-%-5d %15s %11s %11s %11s %11s %11s\n", first, last,
                     phrase_count(share.parameters).text, phrase_bytes(share.weights).text,
                     phrase_bytes(share.gradients).text, phrase_bytes(share.state).text,
-                    phrase_bytes(activation_bytes(in)).text, phrase_bytes(in->memory.scratch).text);
+                    phrase_bytes(activation_bytes(in, first)).text,
+                    phrase_bytes(memory_of_stage(in, first).scratch).text);
     }
 }
 
@@ -134,7 +152,7 @@ static void describe_ranks(const Inspection *in, Text *out) {
 static void describe_params(const Signature *signature, Arena *arena, Text *out) {
     Map counts = {0};
     const char **keys = NEW_ARRAY(arena, const char *, signature->params.count);
-    text_printf(out, "\n%-44s %5s  %-16s %-16s split\n", "parameter", "alike", "shape", "on rank 0");
+    text_printf(out, "\n%-44s %5s  %-16s %-18s split\n", "parameter", "alike", "shape", "on its first rank");
     for (int i = 0; i < signature->params.count; i++) {
         const Variable *param = &signature->params.items[i];
         Text key = {0};
@@ -143,8 +161,8 @@ static void describe_params(const Signature *signature, Arena *arena, Text *out)
             in_number = isdigit((unsigned char)*c) && (in_number || c == param->tensor.name || c[-1] == '.');
             if (!in_number) text_append(&key, c, 1);
         }
-        text_printf(&key, "%s%s", phrase_shape(param->tensor.shape).text,
-                    phrase_shape(variable_part(param, signature->mesh)).text);
+        text_printf(&key, " %d%s%s", param->stage, phrase_shape(param->tensor.shape).text,
+                    phrase_shape(part_in_own_stage(param, signature->mesh)).text);
         keys[i] = text_finish(&key, arena).data;
         if (!map_get(&counts, keys[i])) map_put(arena, &counts, keys[i], NEW(arena, int));
         ++*(int *)map_get(&counts, keys[i]);
@@ -153,9 +171,10 @@ static void describe_params(const Signature *signature, Arena *arena, Text *out)
         const Variable *param = &signature->params.items[i];
         int *count = map_get(&counts, keys[i]);
         if (*count)
-            text_printf(out, "%-44s %5d  %-16s %-16s %s\n", param->tensor.name, *count,
+            text_printf(out, "%-44s %5d  %-16s %-18s %s\n", param->tensor.name, *count,
                         phrase_shape(param->tensor.shape).text,
-                        phrase_shape(variable_part(param, signature->mesh)).text, split_words(param, arena));
+                        phrase_shape(part_in_own_stage(param, signature->mesh)).text,
+                        split_words(param, signature->mesh, arena));
         *count = 0;
     }
 }
@@ -190,12 +209,16 @@ void describe_mesh(const Inspection *in, Text *out) {
                     max64(program->micro_batches, 1), recompute_names[program->recomputed_quarters]);
     if (mesh_size(mesh) == 1) return;
     Arena arena = {0};
-    text_printf(
-        out,
-        "mesh         %d ranks: fsdp %d, tp %d, dp %d. The figures above are rank 0's, which has the most.\n",
-        mesh_size(mesh), peers_count(mesh, PEERS_FSDP), peers_count(mesh, PEERS_TP),
-        peers_count(mesh, PEERS_DP));
+    text_printf(out, "mesh         %d ranks: fsdp %d, tp %d, dp %d", mesh_size(mesh),
+                peers_count(mesh, PEERS_FSDP), peers_count(mesh, PEERS_TP), peers_count(mesh, PEERS_DP));
+    if (mesh.cp > 1) text_printf(out, ", cp %d", mesh.cp);
+    if (mesh.pp > 1)
+        text_printf(out, ", pp %d. The memory above is the fullest stage's, and the rest rank 0's.\n",
+                    mesh.pp);
+    else
+        text_put(out, ". The figures above are rank 0's, which has the most.\n");
     if (mesh.ep > 1) describe_experts(in, out);
+    if (in->engine->search) describe_search(in->engine->search, out);
     describe_ranks(in, out);
     describe_params(signature, &arena, out);
     describe_collectives(program, &arena, out);

@@ -46,9 +46,11 @@ def _choose_tokenizer(given: Any, saved: Path | None, weights: Sequence[PathLike
 
 
 def count_ranks(flags: Mapping[str, Any]) -> int:
-    for axis in keywords_with(Trait.MULTIPLIES_RANKS):
+    for axis in keywords_with(Trait.MULTIPLIES_RANKS) | {"ranks"}:
         if not str(flags.get(axis) or 1).isdecimal():
             raise BadInputError(f"--{axis} takes a whole number from 1 up, not '{flags[axis]}'")
+    if flags.get("ranks"):
+        return int(flags["ranks"])
     return math.prod(int(flags.get(axis) or 1) for axis in keywords_with(Trait.MULTIPLIES_RANKS))
 
 

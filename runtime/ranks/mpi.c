@@ -89,6 +89,10 @@ void ranks_leave(Ranks *r, bool in_step) {
     free(r);
 }
 
+void ranks_rearrange(Ranks *r, Mesh mesh) {
+    if (r) r->mesh = mesh;
+}
+
 Mesh ranks_mesh(const Ranks *r) { return r->mesh; }
 double ranks_timeout(const Ranks *r) { return r->timeout; }
 

@@ -20,6 +20,8 @@ typedef struct Ranks Ranks;
 Ranks *ranks_join(Mesh mesh, double timeout, Error *error);
 // `in_step` says that all ranks are leaving.
 void ranks_leave(Ranks *ranks, bool in_step);
+// To another mesh of the same size. It accepts NULL.
+void ranks_rearrange(Ranks *ranks, Mesh mesh);
 double ranks_timeout(const Ranks *ranks);
 MUST_USE bool ranks_send(Ranks *ranks, int to, const void *data, int64_t bytes, Error *error);
 MUST_USE bool ranks_receive(Ranks *ranks, int from, void *data, int64_t bytes, Error *error);
