@@ -128,8 +128,9 @@ static void every_family_has_its_plans(void **state) {
         const char *length = strcmp(family, "gpt2") ? "2048" : "1024";
         int offered =
             expect_plans_to_train_and_evaluate(name, (Variant){.dims = {{"B", "2"}, {"T", length}}});
-        bool caps_its_scores = !strcmp(family, "gemma2");
-        if ((offered == 0) != caps_its_scores)
+        // They cap their scores, have sinks, and have no attention.
+        bool is_beyond_cudnn = word_index(WORDS("gemma2", "gpt_oss", "mamba2"), family) >= 0;
+        if ((offered == 0) != is_beyond_cudnn)
             fail_test(FORMAT("%s offers cuDNN %d kernels", family, offered));
     }
 }
