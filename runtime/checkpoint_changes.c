@@ -36,8 +36,19 @@ static Facts optimizer_facts(const TrainSpec *train, Arena *arena) {
     return facts;
 }
 
+// An export of the adapters must bring these too, and they may have no optimizer state to show it.
+static void note_others_that_change(TensorWriter *writer, const Variables *params) {
+    bool has_adapters = false;
+    for (const Variable *param = params->items; param < END_OF(*params); param++)
+        has_adapters |= param->adapter;
+    for (const Variable *param = params->items; has_adapters && param < END_OF(*params); param++)
+        if (!param->adapter && param->role != VARIABLE_FROZEN)
+            writer_note(writer, arena_format(&writer->arena, "changes/%s", param->tensor.name), "1");
+}
+
 void note_training(TensorWriter *writer, const Signature *signature) {
     note_adapters(writer, signature);
+    note_others_that_change(writer, &signature->params);
     Facts facts = optimizer_facts(&signature->train, &writer->arena);
     VEC_PUSH(&writer->arena, facts, trainable_fact(signature, &writer->arena));
     for (int i = 0; i < facts.count; i++) writer_long_note(writer, facts.items[i].key, facts.items[i].value);

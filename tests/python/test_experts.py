@@ -95,6 +95,17 @@ class Exports(Close):
                 published = {name for file in base.glob("*.safetensors") for name in load_file(file)}
                 self.assertEqual(load_file(f"{base}-hf/model.safetensors").keys(), published)
 
+    def test_a_peft_export_has_what_changed_without_optimizer_state(self):
+        base = checkpoint("biased", "deepseek")
+        run(base)
+        command(
+            f"train m.json --weights {base} --data ids.safetensors -D B=2 --steps 2 --lora self_attn -D bias_rate=0.1 -o moved"
+        )
+        command("export moved --format peft -o moved-peft")
+        command("export moved --format hf --type f32 -o moved-hf")
+        adapted = peft.PeftModel.from_pretrained(load_model(base), "moved-peft")
+        self.expect_close(adapted(IDS).logits.detach(), load_model(Path("moved-hf"))(IDS).logits)
+
     def test_mxfp4_experts_are_widened(self):
         base = checkpoint("mxfp4", "gpt-oss", hidden_size=64, intermediate_size=32, num_hidden_layers=1)
         model, tensors = load_model(base), load_file(base / "model.safetensors")

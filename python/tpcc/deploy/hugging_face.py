@@ -102,7 +102,7 @@ def _name_in_memory(model: Pretrained, name: str) -> str:
 
 
 def _other_trained(model: Pretrained) -> list[str]:
-    """A run that saved all its weights shows them only by their optimizer state."""
+    """A run that saved all its weights shows them only in its checkpoint, and an old one only by their state."""
     weights, checkpoint = model.weights, model.folder / "checkpoint.safetensors"
     own = [name for name in weights.tensors if name in weights.own]
     if weights.of_base:
@@ -119,8 +119,9 @@ def _other_trained(model: Pretrained) -> list[str]:
         return []
     with safe_open(checkpoint, "np") as file:
         kinds_and_names = [key.partition("/") for key in file.offset_keys()]
+        notes = file.metadata() or {}
     have_state = {name for kind, _, name in kinds_and_names if kind != "param"}
-    return [name for name in own if name in have_state]
+    return [name for name in own if name in have_state or f"changes/{name}" in notes]
 
 
 def _is_in_no_linear_layer(weight: str) -> bool:
