@@ -15,9 +15,18 @@ static bool matches(Arena *arena, const char *pattern, const char *name, bool an
            (anywhere && matches(arena, arena_format(arena, "*.%s", pattern), name, false));
 }
 
+// Files, and so users, know the halves of the experts' first matrices by names of their own.
+static bool matches_a_half(Arena *arena, const char *pattern, const char *name) {
+    if (!ends_with(name, "experts.gate_up_proj")) return false;
+    int stem = (int)(strlen(name) - strlen("gate_up_proj"));
+    return matches(arena, pattern, arena_format(arena, "%.*sgate_proj", stem, name), true) ||
+           matches(arena, pattern, arena_format(arena, "%.*sup_proj", stem, name), true);
+}
+
 // As in peft, all-linear leaves out a language model's head, and a classifier's.
 static bool asks_for_adapter(Arena *arena, const char *pattern, const char *name) {
-    if (strcmp(pattern, "all-linear") != 0) return matches(arena, pattern, name, true);
+    if (strcmp(pattern, "all-linear") != 0)
+        return matches(arena, pattern, name, true) || matches_a_half(arena, pattern, name);
     return !matches(arena, "lm_head", name, true) && !matches(arena, "score", name, false);
 }
 

@@ -149,6 +149,11 @@ class Training(Close):
         router = "model.layers.0.mlp.gate.weight"
         self.expect_close(got[f"grad.{router}"], model.get_parameter(router).grad)
 
+    def test_the_usual_lora_names_reach_the_experts(self):
+        base = checkpoint("named", "deepseek")
+        gradients = run(base, "--grads", "--lora", "gate_proj", "--lora", "up_proj")
+        self.assertTrue(any("experts.gate_up_proj.lora_B" in name for name in gradients))
+
 
 class FromTorch(Close):
     def test_the_layers_become_tpccs_own_ops(self):
