@@ -149,6 +149,12 @@ class Training(Close):
         router = "model.layers.0.mlp.gate.weight"
         self.expect_close(got[f"grad.{router}"], model.get_parameter(router).grad)
 
+    def test_tune_takes_a_balanced_batch_whole(self):
+        write_rows("long.jsonl", [{"prompt": "a", "completion": " a b" * 300}] * 8)
+        base = checkpoint("whole", "mixtral", num_hidden_layers=1, max_position_embeddings=4096)
+        command(f"tune {base} --data long.jsonl --lora self_attn --steps 1 -D balance=0.01 -o whole-run")
+        self.assertTrue(Path("whole-run/model.safetensors").exists())
+
     def test_the_usual_lora_names_reach_the_experts(self):
         base = checkpoint("named", "deepseek")
         gradients = run(base, "--grads", "--lora", "gate_proj", "--lora", "up_proj")

@@ -10,7 +10,7 @@ import numpy as np
 
 from tpcc import native
 from tpcc.command_line import phrase_bytes
-from tpcc.errors import MachineError
+from tpcc.errors import BadInputError, MachineError
 from tpcc.session import Array, Session
 from tpcc.tuning.packing import Ladder, Packing, Part, Shape
 
@@ -127,6 +127,15 @@ class Fitter:
 
     def fit(self, flops_each: Shape) -> Fit:
         """`flops_each` is about what one more token costs, and one more target."""
+        try:
+            return self._first_that_fits(flops_each)
+        except BadInputError as refusal:  # as for a balancing loss over the whole batch
+            if self._wishes.micro_batches or "cannot be divided into micro-batches" not in str(refusal):
+                raise
+        self._wishes = replace(self._wishes, micro_batches=1)
+        return self._first_that_fits(flops_each)
+
+    def _first_that_fits(self, flops_each: Shape) -> Fit:
         course, wishes = self._course, self._wishes
         data, held_out = course.training.data, course.held_out
         choices, least = list(self._choices()), math.inf

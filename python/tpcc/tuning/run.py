@@ -28,7 +28,8 @@ from tpcc.tuning.progress import Curves, Progress, phrase_duration
 from tpcc.tuning.reference import compute_reference, identify_model
 
 FITTED = ("micro_batches", "recompute", "memory_limit")
-OPEN_DIMS = {"dropout", "beta"}  # any other would make it another model than its config says
+# Any other would make it another model than its config says.
+OPEN_DIMS = {"dropout", "beta", "balance", "bias_rate"}
 SHARE_OF_BANDWIDTH = 0.3  # that kernels reach when they also compute
 
 
@@ -67,8 +68,8 @@ class Run:
         given = given_dims(self._options.get("dims"))
         for name in given.keys() - OPEN_DIMS:
             raise BadInputError(
-                f"tune takes -D only for dropout and beta, not {name}; see --batch-size and --max-length, "
-                "or change the model's config.json"
+                f"tune takes -D only for dropout and beta, and for experts' balance and bias_rate, not {name}; "
+                "see --batch-size and --max-length, or change the model's config.json"
             )
         beta = {"beta": self._options["beta"]} if "beta" in self._options else {}
         return {"dropout": 0} | beta | self._sizes | given
