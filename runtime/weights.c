@@ -231,8 +231,11 @@ static void check_tensor(Loader *l, const Variable *param, TensorFile *file, con
              arena_format(&l->arena, "'%s' is %s in the file, but %s in the model", param->tensor.name,
                           phrase_shape(tensor->shape).text, phrase_shape(param->tensor.shape).text));
     else if (tensor->kind == STORED_UNSUPPORTED)
-        list(&l->faults, arena_format(&l->arena, "'%s' has the type %s, which tpcc does not read",
-                                      param->tensor.name, tensor->type_name));
+        list(&l->faults, arena_format(&l->arena, "'%s' has the type %s, which tpcc does not read%s",
+                                      param->tensor.name, tensor->type_name,
+                                      strcmp(tensor->type_name, "F8_E4M3")
+                                          ? ""
+                                          : " without a NAME_scale_inv for each square of 128"));
     else if (scales_differ(scale, param->lora.scale))
         list(&l->faults, arena_format(&l->arena,
                                       "'%s' has an adapter with alpha / rank = %g; repeat the run's --lora "
@@ -259,7 +262,13 @@ static const StoredTensor *match_param(Loader *l, const Variable *param, const W
     for (int i = l->mounts.count - 1; i >= 0; i--) {
         const Mount *m = &l->mounts.items[i];
         if (!starts_with(name, m->prefix)) continue;
+        m->file->why_unassembled = NULL;
         const StoredTensor *found = find_param(m->file, name + strlen(m->prefix), param_count);
+        if (!found && !tensor && m->file->why_unassembled) {
+            list(&l->faults,
+                 arena_format(&l->arena, "'%s' cannot be put together: %s", name, m->file->why_unassembled));
+            return NULL;
+        }
         if (found) mark_used(l, m, found);
         if (found && !tensor) check_tensor(l, param, m->file, tensor = found);
         if (!tensor && !l->missing && !param->adapter && !*m->prefix) suggest_keys(&near, &m->file->by_name);

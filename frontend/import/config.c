@@ -93,11 +93,15 @@ void review_unread_settings(Importer *im) {
         if (!is_set(value) || map_get(&im->read, value->key) || is_among(harmless, value->key, &im->arena) ||
             lists_key(family_part(im, "ignores"), value->key) || is_known_quantization(im, value))
             continue;
-        if (is_among(features, value->key, &im->arena))
+        if (is_among(features, value->key, &im->arena)) {
             refuse_setting(im, value);
-        else
-            sink_printf(im->warnings,
-                        "the config's '%s' means nothing to a %s model, in tpcc or in transformers",
-                        value->key, im->family->model_type);
+            const char *known = json_get_string(&im->family->definition, "quantization");
+            if (known && !strcmp(value->key, "quantization_config"))
+                error_append(im->error, ", but for %s%s", known,
+                             strcmp(known, "fp8") ? "" : " in squares of 128");
+            return;
+        }
+        sink_printf(im->warnings, "the config's '%s' means nothing to a %s model, in tpcc or in transformers",
+                    value->key, im->family->model_type);
     }
 }

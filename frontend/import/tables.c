@@ -145,8 +145,9 @@ static void check_requirements(Importer *im, const Json *dims) {
         error_set_at(im->error, im->config->pos, "%s models need %s, but this config has",
                      im->family->model_type, condition->string);
         for (const Json *dim = dims->items; dim < END_OF(*dims); dim++)
-            if (is_size(dim) && strstr(condition->string, dim->key))
-                error_append(im->error, " %s = %g", dim->key, dim->number);
+            if ((is_size(dim) || starts_with(condition->string, dim->key)) &&
+                strstr(condition->string, dim->key))
+                error_append(im->error, " %s = %g", dim->key, dim_value(im, dim->key));
     }
     if (map_get(&im->dims.dims, "pad") && fabs(dim_value(im, "pad")) > dim_value(im, "V"))
         error_set_at(im->error, im->config->pos, "'pad_token_id' is outside the vocabulary");

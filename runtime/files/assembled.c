@@ -64,12 +64,19 @@ static const StoredTensor *stack_experts(TensorFile *file, const char *name, con
     int stem = (int)(strrchr(name, '.') - name), each = layers[1] ? 2 : 1;
     Assembly stack = {STACKED};
     for (;;) {
-        const StoredTensor *part =
-            find_matrix(file, arena_format(&file->arena, "%.*s.%d.%s.weight", stem, name,
-                                           stack.parts.count / each, layers[stack.parts.count % each]));
+        const char *wanted = arena_format(&file->arena, "%.*s.%d.%s.weight", stem, name,
+                                          stack.parts.count / each, layers[stack.parts.count % each]);
+        const StoredTensor *part = find_matrix(file, wanted);
+        if (!part && stack.parts.count % each)
+            file->why_unassembled = arena_format(&file->arena, "the file lacks '%s'", wanted);
         if (!part) break;
         VEC_PUSH(&file->arena, stack.parts, part);
-        if (part->shape.rank != 2 || !shape_equal(part->shape, stack.parts.items[0]->shape)) return NULL;
+        const StoredTensor *first = stack.parts.items[0];
+        if (part->shape.rank == 2 && shape_equal(part->shape, first->shape)) continue;
+        file->why_unassembled =
+            arena_format(&file->arena, "'%s' is %s, and '%s' is %s", wanted, phrase_shape(part->shape).text,
+                         first->name, phrase_shape(first->shape).text);
+        return NULL;
     }
     if (!stack.parts.count || stack.parts.count % each) return NULL;
     Shape part = stack.parts.items[0]->shape;

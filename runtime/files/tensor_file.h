@@ -47,6 +47,7 @@ typedef struct TensorFile {
     Bytes header;
     VEC(Bytes) mappings;
     VEC(struct TensorFile *) others; // whose tensors it shows; they close with it
+    const char *why_unassembled;     // set by weight_find, where a weight's parts do not fit each other
 } TensorFile;
 
 // Data may also be text or a .bin of tokens. Large data, and any shard, takes no memory until it is read.

@@ -138,6 +138,15 @@ class Exports(Close):
 
 
 class Training(Close):
+    def test_an_absent_expert_matrix_is_named(self):
+        base = checkpoint("holed", "qwen3-moe")
+        tensors = load_file(base / "model.safetensors")
+        absent = next(name for name in tensors if name.endswith("experts.2.up_proj.weight"))
+        del tensors[absent]
+        save_file(tensors, base / "model.safetensors", {"format": "pt"})
+        with self.assertRaisesRegex(tpcc.BadInputError, f"lacks '{absent}'"):
+            tpcc.compile(base, weights=base)
+
     def test_the_balancing_loss_is_that_of_transformers(self):
         base = checkpoint("balanced", "mixtral", output_router_logits=True, router_aux_loss_coef=0.7)
         got, model = run(base, "--grads"), load_model(base)
