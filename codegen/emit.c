@@ -298,6 +298,7 @@ static void emit_ports(Emitter *e, int loss_root) {
     Program *program = e->program;
     const Graph *graph = e->f->graph;
     const int64_t *bounds = find_bounds(e->f, &e->f->arena);
+    program->scales_loss = graph->scales_loss;
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
         program->scales_loss |=

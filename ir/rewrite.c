@@ -3,6 +3,7 @@
 Rewriter rewriter_new(const Graph *from, Error *error) {
     Rewriter r = {.b = builder_new(from->names, error), .from = from};
     r.b.graph->random_keys = from->random_keys;
+    r.b.graph->scales_loss = from->scales_loss;
     for (int i = 0; i < from->loop_turns.count; i++)
         VEC_PUSH(&r.b.graph->arena, r.b.graph->loop_turns, from->loop_turns.items[i]);
     r.uses = graph_count_uses(from, &r.scratch);
