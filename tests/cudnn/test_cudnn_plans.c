@@ -129,7 +129,7 @@ static void every_family_has_its_plans(void **state) {
         int offered =
             expect_plans_to_train_and_evaluate(name, (Variant){.dims = {{"B", "2"}, {"T", length}}});
         // They cap their scores, have sinks, and have no attention.
-        bool is_beyond_cudnn = word_index(WORDS("gemma2", "gpt_oss", "mamba2"), family) >= 0;
+        bool is_beyond_cudnn = word_index((const char *[]){"gemma2", "gpt_oss", "mamba2", NULL}, family) >= 0;
         if ((offered == 0) != is_beyond_cudnn)
             fail_test(FORMAT("%s offers cuDNN %d kernels", family, offered));
     }

@@ -99,7 +99,8 @@ class Exports(Close):
         base = checkpoint("biased", "deepseek")
         run(base)
         command(
-            f"train m.json --weights {base} --data ids.safetensors -D B=2 --steps 2 --lora self_attn -D bias_rate=0.1 -o moved"
+            f"train m.json --weights {base} --data ids.safetensors -D B=2 --steps 2 -o moved",
+            *["--lora", "self_attn", "-D", "bias_rate=0.1"],
         )
         command("export moved --format peft -o moved-peft")
         command("export moved --format hf --type f32 -o moved-hf")

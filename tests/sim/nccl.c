@@ -305,6 +305,9 @@ ncclResult_t ncclRecv(void *to, size_t count, ncclDataType_t type, int peer, ncc
         __func__, (Call){{RECEIVE, (int64_t)count, type}, comm, .to = (uintptr_t)to, .peer = peer}, stream);
 }
 
+// The header gives these no prototypes.
+ncclResult_t ncclGroupStart(void), ncclGroupEnd(void); // NOLINT(readability-redundant-declaration)
+
 ncclResult_t ncclGroupStart(void) {
     RULE(!is_grouping, "groups within groups are not simulated");
     is_grouping = true;

@@ -102,7 +102,7 @@ def _name_in_memory(model: Pretrained, name: str) -> str:
 
 
 def _other_trained(model: Pretrained) -> list[str]:
-    """A run that saved all its weights shows them only in its checkpoint, and an old one only by their state."""
+    """A run that saved all its weights shows them only in its checkpoint: by notes, or by their state."""
     weights, checkpoint = model.weights, model.folder / "checkpoint.safetensors"
     own = [name for name in weights.tensors if name in weights.own]
     if weights.of_base:

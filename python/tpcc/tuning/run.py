@@ -68,8 +68,8 @@ class Run:
         given = given_dims(self._options.get("dims"))
         for name in given.keys() - OPEN_DIMS:
             raise BadInputError(
-                f"tune takes -D only for dropout and beta, and for experts' balance and bias_rate, not {name}; "
-                "see --batch-size and --max-length, or change the model's config.json"
+                "tune takes -D only for dropout and beta, and for experts' balance and bias_rate, "
+                f"not {name}; see --batch-size and --max-length, or change the model's config.json"
             )
         beta = {"beta": self._options["beta"]} if "beta" in self._options else {}
         return {"dropout": 0} | beta | self._sizes | given
