@@ -9,9 +9,10 @@
 
 enum {
     MOST_PLANS = 24,
-    PLANS_A_MESH = 2,             // that fit
-    PLANNING_BUDGET = 400 * 1000, // in launches, after which it stops at the first plan that fits
-    LONGEST_PIPELINE = 8,         // micro-batches for each stage
+    PLANS_A_MESH = 2,                       // that fit
+    PLANNING_BUDGET = 600 * 1000,           // in launches, after which it stops at the first plan that fits
+    LARGEST_PLANNING = PLANNING_BUDGET / 3, // of one pipeline, unless --pp asks for it
+    LONGEST_PIPELINE = 8,                   // micro-batches for each stage
 };
 
 // The step on one rank.
@@ -93,6 +94,12 @@ static void estimate(const Searcher *s, Candidate *c) {
     c->seconds = with_bubble(computing + of_weights + of_activations, *c);
 }
 
+// A pipeline's micro-batches are planned one by one.
+static double planning_work(const Searcher *s, Candidate c) {
+    return s->whole.launches *
+           (c.mesh.pp > 1 ? c.mesh.pp + c.choices.micro_batches * (c.mesh.pp + 1) / 2.0 : 1);
+}
+
 static bool allows(int64_t given, int64_t value) { return !given || given == value; }
 
 static void add_memory_choices(Searcher *s, Mesh mesh) {
@@ -109,7 +116,8 @@ static void add_memory_choices(Searcher *s, Mesh mesh) {
                 mesh,
                 recomputing((MemoryChoices){(int)turns, .keeps_gathered = how->keep_gathered}, quarters)};
             estimate(s, &c);
-            VEC_PUSH(&s->arena, s->candidates, c);
+            if (mesh.pp == 1 || how->pp || planning_work(s, c) <= LARGEST_PLANNING)
+                VEC_PUSH(&s->arena, s->candidates, c);
         }
         if (turns == most) break;
     }
@@ -166,15 +174,14 @@ static void plan(Searcher *s, Candidate *c, Error *refusal) {
     model_free(other.partitioned);
 }
 
-// A pipeline's micro-batches are planned one by one.
-static double planning_work(const Searcher *s, Candidate c) {
-    return s->whole.launches *
-           (c.mesh.pp > 1 ? c.mesh.pp + c.choices.micro_batches * (c.mesh.pp + 1) / 2.0 : 1);
-}
+static bool same_mesh(Mesh a, Mesh b) { return !memcmp(&a, &b, sizeof a); }
 
+// It takes the place of a slower one on the same mesh.
 static void keep_if_among_best(MeshSearch *search, Candidate c) {
-    int place = search->count;
-    if (search->count < MOST_CANDIDATES_KEPT) search->count++;
+    int place = 0;
+    while (place < search->count && !same_mesh(search->best[place].mesh, c.mesh)) place++;
+    if (place < search->count && search->best[place].seconds <= c.seconds) return;
+    if (place == search->count && search->count < MOST_CANDIDATES_KEPT) search->count++;
     for (; place && search->best[place - 1].seconds > c.seconds; place--)
         if (place < MOST_CANDIDATES_KEPT) search->best[place] = search->best[place - 1];
     if (place < MOST_CANDIDATES_KEPT) search->best[place] = c;
@@ -184,7 +191,7 @@ static void keep_if_among_best(MeshSearch *search, Candidate c) {
 // took more memory than its estimate, so will they.
 static void learn_from(Searcher *s, const Candidate *planned, double estimated_bytes, bool is_mesh_done) {
     for (Candidate *c = s->candidates.items; c < END_OF(s->candidates); c++) {
-        if (c <= planned || memcmp(&c->mesh, &planned->mesh, sizeof c->mesh) != 0) continue;
+        if (c <= planned || !same_mesh(c->mesh, planned->mesh)) continue;
         bool is_refused = isinf(planned->bytes) && c->choices.micro_batches >= planned->choices.micro_batches;
         if (is_mesh_done || is_refused)
             c->bytes = INFINITY;
@@ -196,7 +203,7 @@ static void learn_from(Searcher *s, const Candidate *planned, double estimated_b
 static int count_fitting(const Searcher *s, const Candidate *last) {
     int count = 0;
     for (const Candidate *c = s->candidates.items; c <= last; c++)
-        count += !memcmp(&c->mesh, &last->mesh, sizeof c->mesh) && c->bytes <= s->machine->memory;
+        count += same_mesh(c->mesh, last->mesh) && c->bytes <= s->machine->memory;
     return count;
 }
 

@@ -14,11 +14,10 @@ static const char *pinning_flags(Candidate candidate, Arena *arena) {
 
 void describe_search(const MeshSearch *search, Text *out) {
     Arena arena = {0};
-    text_printf(
-        out,
-        "\nThe best of %d planned meshes, among %d candidates. Times are modelled, for %s, with %s a rank.\n",
-        search->planned, search->estimated, search->machine.source,
-        phrase_bytes((int64_t)search->machine.memory).text);
+    text_printf(out,
+                "\nThe best of %d plans, among %d candidates. Times are modelled, for %s, with %s a rank.\n",
+                search->planned, search->estimated, search->machine.source,
+                phrase_bytes((int64_t)search->machine.memory).text);
     text_printf(out, "%11s %12s  flags\n", "memory", "modelled ms");
     for (const Candidate *c = search->best; c < search->best + search->count; c++)
         text_printf(out, "%11s %12.1f  %s\n", phrase_bytes((int64_t)c->bytes).text, 1e3 * c->seconds,

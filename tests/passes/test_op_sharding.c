@@ -143,7 +143,7 @@ static const char *force(Simulation *s, const Way *way, int ranks, Ways ways, Co
     Graph *graphs[MOST] = {0};
     for (int rank = 0; rank < ranks; rank++) {
         s->model->signature.mesh = (Mesh){.dp = ranks, .rank = rank};
-        graphs[rank] = split_among_ranks(s->step, &s->context, &seeds);
+        graphs[rank] = split_among_ranks(s->step, &s->context, &(MicroBatches){seeds});
         if (graphs[rank]) continue;
         while (rank--) graph_free(graphs[rank]);
         return FORMAT("%s", s->error.message);
