@@ -50,10 +50,13 @@ static void divide_by_heads(Analysis *a, const Node *mixer) {
               (Seed){mixer, {PEERS_CP, axis, heads / together, together}});
 }
 
-void follow_context(Analysis *a, Mesh mesh) {
+bool follow_context(Analysis *a, Mesh mesh) {
     for (Node **node = a->graph->nodes.items; node < END_OF(a->graph->nodes); node++)
         if (a->uses[(*node)->id] && axis_of_heads(*node)) divide_by_heads(a, *node);
     flood_positions(a, mesh, PEERS_CP);
+    for (int id = 0; id < a->graph->nodes.count; id++)
+        if (a->by[BY_CP][id].in) return true;
+    return false;
 }
 
 // The same graph, with nothing divided but the positions, all through it.

@@ -223,7 +223,8 @@ static void pend_owned_values(Sharder *s) {
                 a->by[axis][id] = (Division){{{peers_along[axis]}, &op_sum}, NEW(a->arena, Spread)};
 }
 
-static void divide_graph(Sharder *s, const Seeds *seeds, bool has_sequences) {
+static void divide_graph(Sharder *s, const Seeds *seeds, const PassContext *context) {
+    bool has_sequences = !context->window.length;
     Analysis *a = &s->p.a;
     const Graph *graph = a->graph;
     Flood by_tp = {BY_TP}, by_fsdp = {BY_DATA, may_hold_a_shard};
@@ -239,7 +240,8 @@ static void divide_graph(Sharder *s, const Seeds *seeds, bool has_sequences) {
         }
     if (peers_count(s->p.mesh, PEERS_DATA) > 1)
         follow_batch(a, seeds ? *seeds : batch_seeds(a, s->signature));
-    if (has_sequences && s->p.mesh.cp > 1) follow_context(a, s->p.mesh);
+    if (has_sequences && s->p.mesh.cp > 1 && !follow_context(a, s->p.mesh))
+        sink_printf(context->warnings, "--cp finds no positions to split, so its ranks all do the same work");
     if (has_sequences && s->p.mesh.tp > 1) {
         defer_sums(a, BY_TP); // so that a sum of several products is scattered once
         follow_sequence(a, s->p.mesh);
@@ -309,7 +311,7 @@ Graph *split_among_ranks(const Graph *graph, const PassContext *context, const M
     s.last_reader = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
     s.read_in = NEW_ARRAY(scratch, Stages, graph->nodes.count);
     s.routing = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
-    divide_graph(&s, turns ? &turns->seeds : NULL, !context->window.length);
+    divide_graph(&s, turns ? &turns->seeds : NULL, context);
     follow_timetable(&s, make_timetable(&s, turns ? turns->starts : (Counts){0}));
     go_to_section(&s, last_section(graph));
     add_roots(&s);

@@ -87,7 +87,7 @@ void settle_carries(Analysis *a, int axis);
 
 // positions.c: for --cp, and for the parts of a tensor-parallel step that lie between its split products. The
 // splits by --tp must have been followed.
-void follow_context(Analysis *a, Mesh mesh);
+bool follow_context(Analysis *a, Mesh mesh); // false if it finds no positions
 void follow_sequence(Analysis *a, Mesh mesh);
 
 // experts.c: how --ep stores a weight of that many experts, and the parameter, perhaps narrowed, that a
