@@ -144,7 +144,7 @@ bool launch_ranks(int ranks, const Arguments *arguments, Error *error) {
         return FAIL_ENVIRONMENT(
             error,
             "%d ranks need Open MPI's mpirun, but the first on the PATH is that of MPICH or "
-            "Intel MPI; put Open MPI's before it",
+            "Intel MPI; put Open MPI's before it, or start tpcc with that one yourself",
             ranks);
     if (code > 128)
         return FAIL_ENVIRONMENT(error,

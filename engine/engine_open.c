@@ -77,7 +77,7 @@ static bool choose_mesh(Engine *engine, const EngineOptions *options, Error *err
                FAIL(error, "--ranks %" PRId64 " is no multiple of the %g that the mesh's other flags give",
                     options->ranks, ranks);
     }
-    if (options->embedded && ranks == 0 && options->ranks <= 0) {
+    if (options->embedded && ranks == 0 && options->ranks <= 0 && !find_task().foreign_launcher) {
         how->fsdp = find_task().size;
         keep_how(&engine->plan, &(How){.fsdp = how->fsdp});
     }

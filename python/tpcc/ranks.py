@@ -33,7 +33,7 @@ from tpcc.session import Arrays, Rows, Session, Training
 MPIRUN = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
 QUIET = {"OMPI_MCA_orte_execute_quiet": "1"}  # Open MPI 5 refuses the flag --quiet
 JOB_SIZES = ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE", "MPI_LOCALNRANKS"]
-JOB_RANKS = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"]
+JOB_RANKS = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PMI_ID", "SLURM_PROCID"]
 LOCAL_ONLY = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 CALL_OFF = pickle.dumps(None)  # asks a rank to end the training or generation in hand
 PR_SET_PDEATHSIG = 1

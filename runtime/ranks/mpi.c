@@ -6,41 +6,65 @@
 #include "base/library.h"
 #include "runtime/ranks/ranks.h"
 
-#define MPI_LIBRARY "libmpi.so.40"
+// A handle is the address of one of Open MPI's variables, or one of MPICH's ints. Both are passed in a
+// register, and an int that is written to a zeroed Handle is its value.
+typedef uintptr_t Handle;
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "an int must be the start of a Handle");
 
-// The part of Open MPI's ABI that is used. Its handles are the addresses of its own variables.
-typedef int Transfer(const void *data, int count, void *type, int peer, int tag, void *world, void **request);
+typedef int Transfer(const void *data, int count, Handle type, int peer, int tag, Handle world,
+                     Handle *request);
 
+// The part of MPI that is used.
 struct Ranks {
     Arena arena;
     Mesh mesh;
     double timeout;
-    VEC(void *) requests;
-    void *world, *byte;
+    VEC(Handle) requests;
+    Handle world, byte, no_status;
     int (*init)(int *count, char ***words), (*initialized)(int *yes), (*finalized)(int *yes),
-        (*size)(void *world, int *size);
-    int (*duplicate)(void *world, void **copy), (*release)(void **copy);
+        (*size)(Handle world, int *size);
+    int (*duplicate)(Handle world, Handle *copy), (*release)(Handle *copy);
     Transfer *send, *receive;
-    int (*test_all)(int count, void **requests, int *done, void *statuses);
+    int (*test)(Handle *request, int *done, Handle status);
 };
 
-static bool load_library(Ranks *r, Error *error) {
-    const LibraryFunction symbols[] = {{"ompi_mpi_comm_world", &r->world},
-                                       {"ompi_mpi_byte", &r->byte},
-                                       {"MPI_Init", &r->init},
-                                       {"MPI_Initialized", &r->initialized},
-                                       {"MPI_Finalized", &r->finalized},
-                                       {"MPI_Comm_dup", &r->duplicate},
-                                       {"MPI_Comm_free", &r->release},
-                                       {"MPI_Comm_size", &r->size},
-                                       {"MPI_Isend", &r->send},
-                                       {"MPI_Irecv", &r->receive},
-                                       {"MPI_Testall", &r->test_all}};
-    void *library = dlopen(MPI_LIBRARY, RTLD_NOW | RTLD_GLOBAL);
-    // A program that is linked against MPI may have moved those variables into itself.
-    const char *missing = library ? find_functions(RTLD_DEFAULT, symbols, COUNT_OF(symbols)) : dlerror();
-    return (library && !missing) ||
-           FAIL_ENVIRONMENT(error, "cannot load Open MPI (%s); on Debian, install openmpi-bin", missing);
+// These return what is missing, or NULL. A program that is linked against Open MPI may have moved its
+// variables into itself.
+static const char *open_open_mpi(Ranks *r) {
+    const LibraryFunction handles[] = {{"ompi_mpi_comm_world", &r->world}, {"ompi_mpi_byte", &r->byte}};
+    if (!dlopen("libmpi.so.40", RTLD_NOW | RTLD_GLOBAL)) return dlerror();
+    return find_functions(RTLD_DEFAULT, handles, COUNT_OF(handles));
+}
+
+// Intel MPI has the same ABI. Debian gives the library a name of its own.
+static const char *open_mpich(Ranks *r) {
+    r->world = 0x44000000;
+    r->byte = 0x4c00010d;
+    r->no_status = 1;
+    return dlopen("libmpich.so.12", RTLD_NOW | RTLD_GLOBAL) || dlopen("libmpi.so.12", RTLD_NOW | RTLD_GLOBAL)
+               ? NULL
+               : dlerror();
+}
+
+static bool load_library(Ranks *r, bool is_mpich, Error *error) {
+    const LibraryFunction functions[] = {{"MPI_Init", &r->init},
+                                         {"MPI_Initialized", &r->initialized},
+                                         {"MPI_Finalized", &r->finalized},
+                                         {"MPI_Comm_dup", &r->duplicate},
+                                         {"MPI_Comm_free", &r->release},
+                                         {"MPI_Comm_size", &r->size},
+                                         {"MPI_Isend", &r->send},
+                                         {"MPI_Irecv", &r->receive},
+                                         {"MPI_Test", &r->test}};
+    const char *missing = is_mpich ? open_mpich(r) : open_open_mpi(r);
+    if (!missing) missing = find_functions(RTLD_DEFAULT, functions, COUNT_OF(functions));
+    if (!missing) return true;
+    return is_mpich ? FAIL_ENVIRONMENT(error,
+                                       "the launcher is that of MPICH or Intel MPI, whose library cannot be "
+                                       "loaded (%s); put its folder on LD_LIBRARY_PATH",
+                                       missing)
+                    : FAIL_ENVIRONMENT(error, "cannot load Open MPI (%s); on Debian, install openmpi-bin",
+                                       missing);
 }
 
 // Finalizing waits for the other ranks, so a process that has failed leaves it to the launcher to end them.
@@ -61,18 +85,19 @@ static bool connect(Ranks *r, int *size) {
 }
 
 Ranks *ranks_join(Mesh mesh, double timeout, Error *error) {
-    const char *foreign = find_task().foreign_launcher;
-    if (foreign) {
+    Task task = find_task();
+    if (task.foreign_launcher) {
         error_set(error, STATUS_ENVIRONMENT,
-                  "these %d tasks were started by %s, but tpcc's ranks talk through Open MPI; use Open MPI's "
-                  "mpirun (on Debian, mpirun.openmpi) or srun --mpi=pmix",
-                  mesh_size(mesh), foreign);
+                  "these %d tasks were started by %s, but tpcc's ranks talk through MPI; use the mpirun of "
+                  "Open MPI or "
+                  "MPICH, or srun --mpi=pmix",
+                  mesh_size(mesh), task.foreign_launcher);
         return NULL;
     }
     Ranks *r = must_realloc(NULL, sizeof *r);
     *r = (Ranks){.mesh = mesh, .timeout = timeout};
     int size = 0;
-    if (load_library(r, error) && (!connect(r, &size) || size != mesh_size(mesh)))
+    if (load_library(r, task.is_mpich, error) && (!connect(r, &size) || size != mesh_size(mesh)))
         error_set(error, STATUS_ENVIRONMENT,
                   "MPI connected %d of the %d ranks; under Slurm, try srun --mpi=pmix", size,
                   mesh_size(mesh));
@@ -100,7 +125,7 @@ double ranks_timeout(const Ranks *r) { return r->timeout; }
 bool ranks_post(Ranks *r, int peer, bool sending, const void *data, int64_t bytes, Error *error) {
     enum { LONGEST_MESSAGE = 1 << 30 };
     for (int64_t done = 0; done < bytes; done += LONGEST_MESSAGE) {
-        VEC_PUSH(&r->arena, r->requests, NULL);
+        VEC_PUSH(&r->arena, r->requests, 0);
         if ((sending ? r->send : r->receive)((const char *)data + done,
                                              (int)min64(bytes - done, LONGEST_MESSAGE), r->byte, peer, 0,
                                              r->world, &r->requests.items[r->requests.count - 1]))
@@ -112,11 +137,11 @@ bool ranks_post(Ranks *r, int peer, bool sending, const void *data, int64_t byte
 // A long wait sleeps, since ranks may outnumber the processors.
 bool ranks_test(Ranks *r, bool wait, bool *done, const char *what, Error *error) {
     for (double start = wait ? seconds_now() : 0;;) {
-        int arrived;
-        if (r->test_all(r->requests.count, r->requests.items, &arrived, NULL))
-            return FAIL_ENVIRONMENT(error, "rank %d lost another during %s", r->mesh.rank, what);
+        int arrived = true;
+        for (; arrived && r->requests.count; r->requests.count -= arrived != 0)
+            if (r->test(END_OF(r->requests) - 1, &arrived, r->no_status))
+                return FAIL_ENVIRONMENT(error, "rank %d lost another during %s", r->mesh.rank, what);
         *done = arrived;
-        if (arrived) r->requests.count = 0;
         if (arrived || !wait) return true;
         double waited = seconds_now() - start;
         if (waited > r->timeout)

@@ -1,4 +1,4 @@
-// The other processes of a job, reached through Open MPI, which is loaded only when there are any.
+// The other processes of a job, reached through Open MPI or MPICH, which is loaded only when there are any.
 #pragma once
 
 #include "base/error.h"
@@ -9,6 +9,7 @@ typedef struct {
     int size, rank;
     int local_size, local_rank;   // on this host
     bool bound;                   // to processors of its own
+    bool is_mpich;                // or like it, so the job is joined through that library
     const char *foreign_launcher; // describes one whose job cannot be joined
 } Task;
 

@@ -44,7 +44,8 @@ static Task mpich_task(void) {
                   .rank = rank,
                   .local_size = local_size,
                   .local_rank = variable("MPI_LOCALRANKID"),
-                  .foreign_launcher = "the mpiexec of MPICH or Intel MPI, or one like it"};
+                  .bound = local_size && has_own_processors(local_size),
+                  .is_mpich = true};
 }
 
 // Inside a Slurm job, an mpiexec starts one helper on each host through srun, and its tasks inherit what srun
@@ -53,5 +54,9 @@ Task find_task(void) {
     if (variable("OMPI_COMM_WORLD_SIZE")) return open_mpi_task();
     if (variable("MPI_LOCALNRANKS")) return mpich_task();
     if (variable("SLURM_STEP_NUM_TASKS")) return slurm_task();
-    return variable("PMI_SIZE") ? mpich_task() : (Task){0};
+    if (variable("PMI_SIZE")) return mpich_task();
+    if (getenv("TORCHELASTIC_RUN_ID") && variable("WORLD_SIZE") > 1)
+        return (Task){
+            .size = variable("WORLD_SIZE"), .rank = variable("RANK"), .foreign_launcher = "torchrun"};
+    return (Task){0};
 }

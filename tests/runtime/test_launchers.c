@@ -20,9 +20,27 @@ static void a_task_of_another_mpi_never_runs_alone(void **state) {
     };
     for (int i = 0; i < COUNT_OF(launchers); i++) {
         expect_contains(shell(2, "%s " BENCH, launchers[i]), "the job has 2 tasks, but the mesh has 1 rank");
-        expect_contains(shell(3, "%s " BENCH " --dp 2", launchers[i]), "MPICH or Intel MPI");
     }
     shell(0, "PMI_SIZE=1 PMI_RANK=0 MPI_LOCALNRANKS=1 " BENCH);
+}
+
+static void a_job_of_torchrun_is_refused(void **state) {
+    const char *launcher = "TORCHELASTIC_RUN_ID=none WORLD_SIZE=2 RANK=0";
+    expect_contains(shell(2, "%s " BENCH, launcher), "the job has 2 tasks");
+    expect_contains(shell(3, "%s " BENCH " --dp 2", launcher), "started by torchrun");
+}
+
+static void ranks_under_mpich_give_the_results_of_one(void **state) {
+    if (!getenv("MPICH_HOME")) {
+        print_message("skipped: set MPICH_HOME to a folder with MPICH's bin and lib\n");
+        skip();
+    }
+    const char *train = "tpcc train \"$SOURCE/models/gpt-mini.json\" -D L=2 -D T=16 -D B=4 --data "
+                        "\"$SOURCE/README.md\" --steps 2";
+    shell(0, "%s -o alone", train);
+    shell(0, "LD_LIBRARY_PATH=$MPICH_HOME/lib $MPICH_HOME/bin/mpiexec -n 4 %s --fsdp 2 --pp 2 -o ranks",
+          train);
+    shell(0, "tpcc diff alone/model.safetensors ranks/model.safetensors");
 }
 
 static void the_mpirun_of_another_mpi_is_named(void **state) {
@@ -70,6 +88,8 @@ static void binding_is_seen_without_the_variables_of_open_mpi_4(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_task_of_another_mpi_never_runs_alone),
+        cmocka_unit_test(a_job_of_torchrun_is_refused),
+        cmocka_unit_test(ranks_under_mpich_give_the_results_of_one),
         cmocka_unit_test(the_mpirun_of_another_mpi_is_named),
         cmocka_unit_test(mpirun_gets_no_option_that_open_mpi_5_refuses),
         cmocka_unit_test(binding_is_seen_without_the_variables_of_open_mpi_4),
