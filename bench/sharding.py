@@ -67,13 +67,16 @@ def report_agreement() -> None:
 def report_throughput(rounds: int) -> None:
     def step_ms(flags: str) -> float:
         model = ROOT / "models" / "gpt2-124m.json"
-        return float(figures(TPCC, "bench", model, "--target", "cpu", "--json", *flags.split())["step_ms"])
+        words = ["--target", "cpu", "-DB=8", "-DT=256", "--steps", "3", "--json", *flags.split()]
+        return float(figures(TPCC, "bench", model, *words)["step_ms"])
 
     ratios: dict[str, list[float]] = {
         "--fsdp 2": [],
         "--fsdp 2 --keep-gathered": [],
         "--tp 2": [],
         "--dp 2": [],
+        "--cp 2": [],
+        "--pp 2 --micro-batches 8": [],
     }
     for _ in range(rounds):
         alone = step_ms("--threads 2")

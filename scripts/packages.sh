@@ -9,6 +9,8 @@ have() {
     libc6-dev) has_header stdio.h ;;
     dpkg-dev) command -v dpkg-shlibdeps ;;
     openmpi-bin) command -v mpirun ;;
+    slurm-wlm) command -v slurmctld ;;
+    libpmix-dev) compgen -G "/usr/lib/*/libpmix.so" ;;
     gcc-aarch64-linux-gnu) command -v aarch64-linux-gnu-gcc ;;
     libc6-dev-arm64-cross) test -e /usr/aarch64-linux-gnu/include/stdio.h ;;
     qemu-user) command -v qemu-aarch64 ;;

@@ -63,7 +63,7 @@ endforeach()
 add_subdirectory(cudnn)
 
 # What these expect holds on any target.
-foreach(name test_ops test_convolution test_masks test_numbers test_loops test_recurrence test_experts test_run test_train test_updates test_optimizers test_check test_sharding test_generate test_library test_quantize test_fp8)
+foreach(name test_ops test_convolution test_masks test_numbers test_loops test_recurrence test_experts test_run test_train test_updates test_optimizers test_check test_sharding test_generate test_library test_quantize test_fp8 test_positions_and_stages)
   register_on_sim(${name}_on_sim ${name})
 endforeach()
 register_on_sim(test_golden_on_sim test_golden --any-target)
@@ -79,7 +79,7 @@ set_tests_properties(test_cuda PROPERTIES DEPENDS test_cuda_gpt2-124m) # whose k
 # The second tier, which `scripts/test --slow` runs: full-size compiles and long simulations.
 get_directory_property(slow_tests TESTS)
 list(FILTER slow_tests INCLUDE REGEX
-     "^test_(cuda|limits|golden_divided|sim_(kernels|nccl)|(ops|convolution|masks|golden|train|loops|recurrence|experts|check|sharding|generate|quantize|fp8)_on_sim)")
+     "^test_(cuda|limits|golden_divided|sim_(kernels|nccl)|(ops|convolution|masks|golden|train|loops|recurrence|experts|check|sharding|generate|quantize|fp8|positions_and_stages)_on_sim)")
 set_tests_properties(${slow_tests} PROPERTIES LABELS slow)
 
 add_executable(tpcc-interpret fuzz/interpret.c)

@@ -35,6 +35,13 @@ DIVISIONS = [
     "--tp 3",
     "--dp 2 --fsdp 2",
     "--dp 2 --micro-batches 2",
+    "--cp 2",
+    "--pp 2",
+    "--cp 3 --recompute 1/2",
+    "--pp 3 --micro-batches 2",
+    "--cp 2 --tp 2",
+    "--pp 2 --fsdp 2",
+    "--pp 2 --cp 2",
 ]
 
 

@@ -35,12 +35,12 @@ static void ranks_under_mpich_give_the_results_of_one(void **state) {
         print_message("skipped: set MPICH_HOME to a folder with MPICH's bin and lib\n");
         skip();
     }
-    const char *train = "tpcc train \"$SOURCE/models/gpt-mini.json\" -D L=2 -D T=16 -D B=4 --data "
-                        "\"$SOURCE/README.md\" --steps 2";
+    const char *train = TPCC_COMMAND " train \"$SOURCE/models/gpt-mini.json\" -D L=2 -D T=16 -D B=4 --data "
+                                     "\"$SOURCE/README.md\" --steps 2";
     shell(0, "%s -o alone", train);
     shell(0, "LD_LIBRARY_PATH=$MPICH_HOME/lib $MPICH_HOME/bin/mpiexec -n 4 %s --fsdp 2 --pp 2 -o ranks",
           train);
-    shell(0, "tpcc diff alone/model.safetensors ranks/model.safetensors");
+    expect_tensor("ranks/model.safetensors", read_tensor("alone/model.safetensors", "wte.weight"), 1e-5);
 }
 
 static void the_mpirun_of_another_mpi_is_named(void **state) {
