@@ -68,12 +68,14 @@ static bool load_library(Ranks *r, bool is_mpich, Error *error) {
 }
 
 // Finalizing waits for the other ranks, so a process that has failed leaves it to the launcher to end them.
+// Ranks that a signal stopped end together, and Slurm would otherwise kill all but the first, and report
+// that.
 static void finalize_at_exit(int status, void *unused) {
     int (*finalized)(int *yes), (*finalize)(void), done = true;
     if (!find_functions(RTLD_DEFAULT,
                         (LibraryFunction[]){{"MPI_Finalized", &finalized}, {"MPI_Finalize", &finalize}}, 2))
         finalized(&done);
-    if (!status && !done) finalize();
+    if ((status == STATUS_OK || status == STATUS_STOPPED) && !done) finalize();
 }
 
 // The caller may use MPI too, so our messages have a communicator of their own.
