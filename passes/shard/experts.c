@@ -79,6 +79,16 @@ static bool keeps_choices_apart(const Node *node, int slot, int64_t choices, Are
     return false;
 }
 
+// Its rows must go on matching the choices, which the other mesh axes may have split.
+static bool keeps_other_splits(const Analysis *a, const Node *node, int slot) {
+    for (int axis = 0; axis < BY_DATA; axis++) {
+        Spread made = spread_at(&a->by[axis][node->in[slot]->id], RESULT),
+               wanted = spread_at(&a->by[axis][node->id], slot);
+        if ((is_split(made) || is_split(wanted)) && !spread_equal(made, wanted)) return false;
+    }
+    return true;
+}
+
 // A broadcast is made for each reader, so one that cannot stay is marked with itself, to keep them away too.
 static const Node *inherit_routing(const Sharder *s, const Node *node) {
     const Node *chooser = NULL;
@@ -87,7 +97,7 @@ static const Node *inherit_routing(const Sharder *s, const Node *node) {
         const Node *own = s->routing[node->in[i]->id];
         if (!own) continue;
         stays = stays && own != node->in[i] && (!chooser || own == chooser) && node->op != &op_check_index &&
-                node->section == node->in[i]->section &&
+                node->section == node->in[i]->section && keeps_other_splits(&s->p.a, node, i) &&
                 keeps_choices_apart(node, i, node_size(own), s->p.a.arena);
         chooser = own;
     }

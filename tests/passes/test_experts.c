@@ -48,6 +48,9 @@ static void expect_simulated_meshes_agree(const char *between, int used, How how
         {{.fsdp = 2, .dp = 4, .ep = 4}},
         {{.fsdp = 6, .ep = 2}},
         {{.tp = 2, .fsdp = 3, .ep = 3}},
+        {{.cp = 2, .fsdp = 2, .ep = 2}},
+        {{.cp = 3, .tp = 2, .dp = 2, .ep = 2}},
+        {{.pp = 3, .fsdp = 2, .ep = 2}, {.micro_batches = 2}},
     };
     write_model_with(between);
     write_data(used);
