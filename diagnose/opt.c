@@ -96,7 +96,7 @@ static bool apply(Dump *dump, const char *pass, Model **trainer, Error *error) {
     }
     if (!check_ready(dump, pass, error) || (!strcmp(pass, "decode") && !prepare_to_decode(dump, error)) ||
         (!strcmp(pass, "optimizer") && !prepare_to_update(dump, trainer, error)) ||
-        (!strcmp(pass, "shard") && !prepare_to_shard(dump, error)))
+        ((!strcmp(pass, "shard") || !strcmp(pass, "stages")) && !prepare_to_shard(dump, error)))
         return false;
     Graph *next = run_pass(pass, dump->graph, &dump->context);
     graph_free(dump->graph);

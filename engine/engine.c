@@ -150,12 +150,6 @@ Executable *engine_load(Engine *engine, const Request *request, Error *error) {
     return program ? device_load(engine->device, program, error) : NULL;
 }
 
-bool engine_main_request(Engine *engine, Request *request, Error *error) {
-    const Json *file = sources_main(&engine->sources, error);
-    *request = (Request){json_get(file, "loss") && !engine->plan.inference ? GOAL_TRAIN : GOAL_FORWARD};
-    return file;
-}
-
 static bool run_at_own_rate(Engine *engine, Executable *executable, StepSettings *settings, Error *error) {
     double lr = settings->rates.lr, factor = 1;
     if (settings->step > 0 &&

@@ -60,10 +60,6 @@ static inline bool engine_needs_ranks(const Engine *engine) {
 static inline bool engine_leads(const Engine *engine) { return !engine->device->mesh.rank; }
 // Call it before closing, once every rank has done all its work.
 void engine_leave_ranks(Engine *engine);
-// Each text is passed on once, however many programs it is true of.
-void engine_warn(Engine *engine, const char *text);
-// Whether -D set that dim, now or when the plan was compiled.
-bool engine_sets_dim(const Engine *engine, const char *name);
 
 // lower.c
 // For a step of generation.
@@ -73,6 +69,12 @@ bool has_same_params(const Signature *a, const Signature *b);
 Model *engine_lower(Engine *engine, const Request *request, Error *error);
 // How the passes are set up for that model.
 PassContext engine_pass_context(const Engine *engine, const Model *model, Goal goal, Error *error);
+// A training step, or a forward pass for a model that has no loss or an inference plan.
+MUST_USE bool engine_main_request(Engine *engine, Request *request, Error *error);
+// Each text is passed on once, however many programs it is true of.
+void engine_warn(Engine *engine, const char *text);
+// Whether -D set that dim, now or when the plan was compiled.
+bool engine_sets_dim(const Engine *engine, const char *name);
 
 // engine.c
 // Allocates the weights for the model at its own dims, before any program is loaded.
@@ -80,8 +82,6 @@ MUST_USE bool engine_settle(Engine *engine, Error *error);
 // From the plan if it is there, and compiled into the plan if not.
 const Program *engine_program(Engine *engine, const Request *request, Error *error);
 Executable *engine_load(Engine *engine, const Request *request, Error *error);
-// A training step, or a forward pass for a model that has no loss or an inference plan.
-MUST_USE bool engine_main_request(Engine *engine, Request *request, Error *error);
 // Runs, with loss scaling if need be, and turns an index out of range into a message.
 MUST_USE bool engine_step(Engine *engine, Executable *executable, StepSettings *settings, Error *error);
 

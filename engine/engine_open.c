@@ -190,15 +190,3 @@ bool engine_close(Engine *engine) {
     plan_free(&engine->plan);
     return released;
 }
-
-void engine_warn(Engine *engine, const char *text) {
-    if (strings_find(&engine->warned, text) >= 0) return;
-    VEC_PUSH(&engine->plan.arena, engine->warned, arena_string(&engine->plan.arena, text));
-    sink_printf(engine->warnings, "%s", text);
-}
-
-bool engine_sets_dim(const Engine *engine, const char *name) {
-    for (int i = 0; i < engine->dims.count; i++)
-        if (!strcmp(engine->dims.items[i].name, name)) return true;
-    return false;
-}

@@ -231,3 +231,21 @@ PassContext engine_pass_context(const Engine *engine, const Model *model, Goal g
                                           : ATTENTION_REPEATABLE,
                          .memory = memory};
 }
+
+void engine_warn(Engine *engine, const char *text) {
+    if (strings_find(&engine->warned, text) >= 0) return;
+    VEC_PUSH(&engine->plan.arena, engine->warned, arena_string(&engine->plan.arena, text));
+    sink_printf(engine->warnings, "%s", text);
+}
+
+bool engine_sets_dim(const Engine *engine, const char *name) {
+    for (int i = 0; i < engine->dims.count; i++)
+        if (!strcmp(engine->dims.items[i].name, name)) return true;
+    return false;
+}
+
+bool engine_main_request(Engine *engine, Request *request, Error *error) {
+    const Json *file = sources_main(&engine->sources, error);
+    *request = (Request){json_get(file, "loss") && !engine->plan.inference ? GOAL_TRAIN : GOAL_FORWARD};
+    return file;
+}

@@ -56,7 +56,7 @@ static bool measure_link(const Device *device, int other, double *bandwidth, dou
 // MPI does not carry a GPU's collectives, so those links stay nominal.
 static bool measure(const Engine *engine, Machine *machine, Error *error) {
     Device *device = engine->device;
-    int64_t host_ranks = max64(find_task().local_size, 1), room;
+    int64_t host_ranks = max64(find_task().local_size, 1), room = 0;
     if (!ranks_broadcast(device->ranks, &host_ranks, sizeof host_ranks, error)) return false;
     Ceilings rates = measure_plain_rates(engine, error);
     if (!all_ranks_succeed(device->ranks, !error->status && device->kind->room(device, &room, error), error))

@@ -161,6 +161,9 @@ static void parse_attrs(Parser *p, Call *call, const TensorSpec *type, Variable 
             p->b.in_chunk = true;
         } else if (scan_take(s, "recomputed")) {
             p->b.recomputed = true;
+        } else if (scan_take(s, "stage")) {
+            scan_expect(s, "=");
+            p->b.origin.stage = (int)scan_integer(s, 0, MOST_STAGES - 1);
         } else if (op == &op_input && scan_take(s, "batched")) {
             *batched = type->shape.rank;
         } else if (op == &op_param && scan_take(s, "frozen")) {

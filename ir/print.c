@@ -124,6 +124,7 @@ static void print_line(const Node *node, const Signature *signature, const char 
         text_printf(out, " precision=%s", dtype_names[node->origin.precision]);
     if (node->in_chunk) text_put(out, " in_chunk");
     if (node->recomputed) text_put(out, " recomputed");
+    if (node->origin.stage) text_printf(out, " stage=%d", node->origin.stage);
     if (signature) print_declaration(node, signature, out);
     if (node->origin.pos.file) {
         text_printf(out, "%*s@ ", (int)max64(SOURCE_COLUMN - (int64_t)(out->length - start), 1), "");

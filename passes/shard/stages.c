@@ -32,7 +32,8 @@ static Profile profile_of(const Graph *graph, const Signature *signature, Arena 
     Analysis a = analyse(graph, arena);
     const bool *varies = find_varying(graph, signature, arena);
     Profile p = {NEW_ARRAY(arena, double, count + 1), NEW_ARRAY(arena, double, count + 1),
-                 NEW_ARRAY(arena, int, signature->params.count), count + 1, signature->mesh.pp};
+                 NEW_ARRAY(arena, int, signature->params.count), count + 1,
+                 peers_count(signature->mesh, PEERS_PP)};
     for (int i = 0; i < signature->params.count; i++) p.first_read[i] = count;
     int *first_read = NEW_ARRAY(arena, int, count);
     for (int id = count - 1; id >= 0; id--) {
@@ -105,7 +106,7 @@ typedef struct {
 
 static Node *mark_stage(Rewriter *r, const Node *old, Node **in) {
     const Cutter *c = (Cutter *)r;
-    int stage = c->signature->mesh.pp - 1;
+    int stage = peers_count(c->signature->mesh, PEERS_PP) - 1;
     while (old->id < c->cuts[stage]) stage--;
     r->b.origin.stage = is_variable(old) ? variable_of(c->signature, old)->stage : stage;
     return emit_like(&r->b, old, in);

@@ -12,7 +12,8 @@ static Stages only(int stage) { return (Stages)1 << stage; }
 
 int stage_of(const Sharder *s, const Node *node) {
     if (is_variable(node)) return variable_of(s->signature, node)->stage;
-    return node->op->kind == KIND_RESULT ? stage_of(s, node->in[0]) : node->origin.stage;
+    if (node->op->kind == KIND_RESULT) return stage_of(s, node->in[0]);
+    return (int)min64(node->origin.stage, peers_count(s->p.mesh, PEERS_PP) - 1); // a dump may name any
 }
 
 // Every stage checks the inputs, so that all stop together.

@@ -68,6 +68,9 @@ static void every_dump_of_every_model_reads_back(void **state) {
         seen |= round_trip((EngineOptions){SOURCE_FOLDER "/models/mlp.json",
                                            .target = FORMAT("cuda:sm_%d", sm), .how = {.autocast = "fp8"}},
                            (Request){GOAL_TRAIN});
+    seen |= round_trip((EngineOptions){SOURCE_FOLDER "/models/gpt-mini.json", .target = "cpu",
+                                       .how = {.cp = 2, .pp = 2, .micro_batches = 2}},
+                       (Request){GOAL_TRAIN});
     for (int i = 0; pass_names[i]; i++) assert_true(seen & 1U << i);
     Strings cases = find_sources("tests/golden/cases/ops-*/model.json");
     for (int i = 0; i < cases.count; i++)
@@ -81,7 +84,7 @@ static void a_pass_on_one_dump_gives_the_next(void **state) {
     shell(0, "before=; for after in dumps/*.ir; do pass=${after#*-}; [ -z $before ] || { tpcc opt $before "
              "--passes ${pass%%.ir} -o next.ir && cmp next.ir $after; } || exit 1; before=$after; done");
     shell(0, "tpcc opt - --passes autocast,autodiff -o twice.ir <dumps/00-lower.ir && cmp twice.ir "
-             "dumps/03-autodiff.ir");
+             "dumps/05-autodiff.ir");
 }
 
 // A file's first line names them, as in "; decompose,legalize: what it shows".

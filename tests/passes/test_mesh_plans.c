@@ -33,14 +33,19 @@ static void the_shards_add_up_to_the_parameters(void **state) {
     assert_true(json_get(report, "peak_bytes")->number < 0.4 * 16 * (double)total);
 }
 
-static void a_layer_takes_four_all_reduces_under_tp(void **state) {
+static void a_layer_scatters_four_times_under_tp(void **state) {
     static const char *const models[] = {
         GPT, "\"$SOURCE/models/llama-135m.json\" -D D=96 -D H=6 -D KV=2 -D F=64 -D T=8"};
     for (int i = 0; i < COUNT_OF(models); i++) {
-        assert_int_equal(collectives(models[i], "--tp 2 -D L=3", "all_reduce") -
-                             collectives(models[i], "--tp 2 -D L=2", "all_reduce"),
-                         4);
-        assert_int_equal(collectives(models[i], "--tp 2 -D L=3", "all_gather"), 0);
+        // Two of the gathers repeat the forward pass's.
+        static const struct {
+            const char *kind;
+            int count;
+        } each_layer[] = {{"reduce_scatter", 4}, {"all_gather", 6}, {"all_reduce", 0}};
+        for (int k = 0; k < COUNT_OF(each_layer); k++)
+            assert_int_equal(collectives(models[i], "--tp 2 -D L=3", each_layer[k].kind) -
+                                 collectives(models[i], "--tp 2 -D L=2", each_layer[k].kind),
+                             each_layer[k].count);
     }
 }
 
@@ -119,7 +124,7 @@ static void micro_batches_are_refused_where_examples_mix(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_shards_add_up_to_the_parameters),
-        cmocka_unit_test(a_layer_takes_four_all_reduces_under_tp),
+        cmocka_unit_test(a_layer_scatters_four_times_under_tp),
         cmocka_unit_test(fsdp_gathers_twice_unless_told_to_keep),
         cmocka_unit_test(an_annotation_overrides_the_choice),
         cmocka_unit_test(recomputing_and_micro_batches_save_memory),

@@ -69,8 +69,8 @@ static void stages_are_even_and_keep_few_micro_batches(void **state) {
     const Json *report = inspect("llama-135m", "-D L=8 -D V=256 -D B=8 -D T=2048 --pp 2 --micro-batches 8");
     double balance = of_rank(report, 0, "parameters") / of_rank(report, 1, "parameters");
     assert_true(balance > 0.9 && balance < 1.1);
-    double one_at_once = activations("llama-135m", "-D L=8 -D V=256 -D B=1 -D T=2048 --pp 2");
-    assert_true(of_rank(report, 0, "activation_bytes") < 2.3 * one_at_once);
+    double with_four = activations("llama-135m", "-D L=8 -D V=256 -D B=4 -D T=2048 --pp 2 --micro-batches 4");
+    assert_true(of_rank(report, 0, "activation_bytes") < 1.02 * with_four);
 }
 
 static void each_quarter_that_is_recomputed_saves_memory(void **state) {

@@ -1,7 +1,8 @@
 // Under --cp, ranks share out attention by its key heads. Where there are too few for even shares, this
 // repeats them, so that the query heads of one group can go to several ranks.
+#include "ir/build.h"
 #include "ir/ops/attention.h"
-#include "passes/shard/shard.h"
+#include "passes/pipeline.h"
 
 typedef struct {
     Rewriter r; // first, so that the rule can reach the rest
@@ -29,7 +30,8 @@ static Node *repeat_for_ranks(Rewriter *r, const Node *old, Node **in) {
     int tp = peers_count(mesh, PEERS_TP);
     int64_t key_heads = old->op == &op_flash_attention ? in[FLASH_K]->shape.dims[HEADS] : 1;
     if (key_heads > 1 && key_heads % tp == 0) {
-        int64_t repeats = count_repeats(key_heads / tp, old->shape.dims[HEADS] / key_heads, mesh.cp);
+        int64_t repeats =
+            count_repeats(key_heads / tp, old->shape.dims[HEADS] / key_heads, peers_count(mesh, PEERS_CP));
         for (int i = FLASH_K; repeats > 1 && i <= FLASH_V; i++) in[i] = repeat_heads(&r->b, in[i], repeats);
     }
     return emit_like(&r->b, old, in);
