@@ -207,8 +207,7 @@ Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads) {
     return emit_with(p, old, by);
 }
 
-// Divides the node as its reader wants where its rule allows, and otherwise takes a share of the whole.
-static Node *make_on_demand(Partitioner *p, const Node *old, Spreads wanted) {
+Node *make_on_demand(Partitioner *p, const Node *old, Spreads wanted) {
     Division by[MESH_AXES] = {0};
     Spreads made = {0};
     for (int axis = 0; axis < MESH_AXES && !must_be_whole(p, old); axis++) {

@@ -94,9 +94,19 @@ static bool is_stale(Sharder *s, const Node *old) {
     return last->phase != s->current->phase || wait > REGATHER_AFTER;
 }
 
+static bool gathers_along_tp(const Sharder *s, const Node *old, Spreads wanted) {
+    return is_split(s->p.versions[old->id]->spreads.by[BY_TP]) && !wanted.by[BY_TP].split.over;
+}
+
+// A product's gradients read a value and its transpose, which then share one gather.
+static bool is_transposed_after_gathering(const Sharder *s, const Node *old, Spreads wanted) {
+    return old->op == &op_permute && gathers_along_tp(s, old, wanted) && s->p.versions[old->in[0]->id] &&
+           !s->routing[old->id];
+}
+
 // Activations that were gathered along --tp for the forward pass are gathered again for the backward one.
 static bool is_gathered_again(Sharder *s, const Node *old, Spreads wanted) {
-    if (!is_split(s->p.versions[old->id]->spreads.by[BY_TP]) || wanted.by[BY_TP].split.over) return false;
+    if (!gathers_along_tp(s, old, wanted)) return false;
     const Node *last = s->last_reader[old->id];
     s->last_reader[old->id] = s->current;
     return last && last->phase == PHASE_FORWARD && !last->in_chunk && s->current->phase == PHASE_BACKWARD;
@@ -106,6 +116,7 @@ static Node *supply(Partitioner *p, const Node *old, Spreads wanted) {
     Sharder *s = (Sharder *)p;
     bool is_stored = p->a.provenance[old->id] == FROM_ONE_PARAM;
     if (is_stored) own_shard(s, old);
+    if (is_transposed_after_gathering(s, old, wanted)) return make_on_demand(p, old, wanted);
     if (is_stored ? is_stale(s, old) : is_gathered_again(s, old, wanted)) p->versions[old->id]->next = NULL;
     const Version *made = p->versions[old->id], *known = find_version(p, old, wanted),
                   *unsharded = find_version(p, old, whole_along(made->spreads, BY_DATA));

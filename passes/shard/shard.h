@@ -130,6 +130,8 @@ Shape local_shape(Shape whole, Spreads spreads, Mesh mesh);
 Version *find_version(const Partitioner *p, const Node *old, Spreads spreads);
 Node *remember(Partitioner *p, const Node *old, Spreads spreads, Node *value);
 Node *value_of_node(Partitioner *p, const Node *old, Spreads wanted);
+// Divides the node as its reader wants where its rule allows, and otherwise takes a share of the whole.
+Node *make_on_demand(Partitioner *p, const Node *old, Spreads wanted);
 // The nodes to come stand for that one.
 void follow_divided(Partitioner *p, const Node *old);
 // Emits this peer's part of a node, as the analysis divided it. Sets how the result is spread.
