@@ -21,6 +21,8 @@ def sliding_pool(graph, x, lengths):
 
 def adaptive_pool(graph, x, lengths):
     sizes = [graph.rng.choice([1, 2, 5, n]) for n in lengths]
+    if 0 in sizes:
+        raise ValueError("PyTorch has no gradient for this")
     graph.add(f"adaptive_{graph.rng.choice(['max', 'avg'])}_pool{len(lengths)}d", x, output_size=sizes)
 
 
