@@ -74,7 +74,7 @@ class Trial:
         def step() -> float:
             logits = forward(self.batch["input_ids"]).logits
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), self.batch["targets"].flatten())
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
@@ -85,7 +85,7 @@ class Trial:
     def outside_optimizer_ms(self) -> float:
         """By the profile. The gradients' norm counts as outside."""
         flags = [f"-D{name}={size}" for name, size in self.dims.items()]
-        command = [
+        command: list[Any] = [
             TPCC,
             "bench",
             self.graph,
@@ -131,7 +131,7 @@ def mixture(rounds: int) -> None:
 def hybrid(rounds: int) -> None:
     # Inductor unrolls the delta rule's loops for minutes, into C++ that does not compile, so it has the rest.
     source: Any = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
-    source.torch_chunk_gated_delta_rule = torch.compiler.disable(source.torch_chunk_gated_delta_rule)  # type: ignore[no-untyped-call]
+    source.torch_chunk_gated_delta_rule = torch.compiler.disable(source.torch_chunk_gated_delta_rule)
     with ExitStack() as stack:
         trial = Trial(stack, "qwen3_5_text", 2, 1024, **HYBRID)
         peers = {"eager": trial.in_transformers(), "torch.compile": trial.in_transformers(compiled=True)}
@@ -162,7 +162,7 @@ def main() -> None:
     if "GLIBC_TUNABLES" not in os.environ:  # which are read only when a process starts
         tunables = ":".join(f"glibc.malloc.{setting}" for setting in TUNABLES)
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | {"GLIBC_TUNABLES": tunables})
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
     for name in args.parts:
         parts[name](args.rounds)
 
