@@ -30,9 +30,9 @@ typedef struct {
     Sequence *sequences; // by prompt
     // A stage generates at the lengths between two bounds, over which the model stays the same.
     int64_t least_length, most_length;
-    VEC(Sequence *) running; // in this stage
-    int64_t longest, needed; // positions: of those now, and by the stage's end
-    int64_t batch, capacity;
+    VEC(Sequence *) running;         // in this stage
+    int64_t longest, needed;         // positions: of those now, and by the stage's end
+    int64_t batch, capacity, window; // the last is of a prefill
     Executable *prefill, *decode;
     Sampler sampler;
     int32_t *tokens, *positions; // of the next step
@@ -189,7 +189,10 @@ static bool load_programs(Generator *g) {
     g->positions = NEW_ARRAY(&g->arena, int32_t, g->batch * window);
     g->samples = NEW_ARRAY(&g->arena, Sample, g->batch);
     Request prefill = request_at(g, sizes, window);
-    bool prefills = unread > 0 && g->decode->program->cache_bytes;
+    g->window = window;
+    int64_t cache_bytes = g->decode->program->cache_bytes; // of which a stage of a pipeline may have none
+    if (!ranks_largest(g->engine->device->ranks, &cache_bytes, g->error)) return false;
+    bool prefills = unread > 0 && cache_bytes;
     g->prefill = prefills ? engine_load(g->engine, &prefill, g->error) : NULL;
     return !g->error->status;
 }
@@ -233,7 +236,7 @@ static bool run_step(Generator *g, Executable *executable) {
 }
 
 static bool prefill(Generator *g, Sequence *const *batch, int64_t count) {
-    int64_t window = g->prefill->program->inputs.items[0].tensor.shape.dims[1], longest = 0;
+    int64_t window = g->window, longest = 0;
     for (int64_t i = 0; i < count; i++) longest = max64(longest, batch[i]->text.length);
     for (int64_t start = g->cached; start < longest - 1; start += window) {
         for (int64_t i = 0; i < g->batch * window; i++) {

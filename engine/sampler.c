@@ -12,7 +12,10 @@ static const Port *find_input(const Program *program, const char *name) {
     return NULL;
 }
 
-static bool samples_in_step(const Sampler *s) { return find_input(s->step->program, DRAWS_INPUT); }
+// Only the last stage of a pipeline has the inputs for it, but all have the tokens.
+static bool samples_in_step(const Sampler *s) {
+    return dtype_is_integer(s->step->program->results.items[0].tensor.dtype);
+}
 
 Sampler sampler_new(Executable *step, Sampling sampling, double penalty, Arena *arena) {
     Shape result = step->program->results.items[0].tensor.shape;

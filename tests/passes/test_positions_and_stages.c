@@ -30,6 +30,14 @@ static void a_pipeline_generates_alike(void **state) {
     const char *generate =
         "tpcc generate " GPT " --weights run --tokens 84,104,101 --max-tokens 6 --temperature 1";
     assert_string_equal(shell(0, "%s --pp 2", generate), shell(0, "%s", generate));
+    // The head is all of the second stage, which then has no cache.
+    const char *wide =
+        "tpcc generate \"$SOURCE/models/gpt-mini.json\" -D L=1 -D V=4096 -D T=14 --weights wide "
+        "--tokens 84,104,101 --max-tokens 6 --temperature 1";
+    shell(0, "tpcc train \"$SOURCE/models/gpt-mini.json\" -D L=1 -D V=4096 -D T=14 -D B=2 " TRAIN
+             " --steps 1 -o wide");
+    assert_string_equal(shell(0, "%s --pp 2 --repetition-penalty 1.3", wide),
+                        shell(0, "%s --repetition-penalty 1.3", wide));
 }
 
 // The first stage does not read the targets.
