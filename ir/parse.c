@@ -245,7 +245,7 @@ static void parse_value(Parser *p, SourcePos line) {
 
     // Errors point at this text, and the value then at its own source.
     Origin source = {p->b.origin.pos.file == line.file ? (SourcePos){0} : p->b.origin.pos,
-                     name ? name : call.op->name, p->b.origin.precision};
+                     name ? name : call.op->name, p->b.origin.precision, .stage = p->b.origin.stage};
     p->b.origin.pos = line;
     check_axes(p, &call);
     Node *node = emit(&p->b, call);
