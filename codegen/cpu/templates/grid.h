@@ -43,7 +43,7 @@ typedef struct {
     Range batches, rows, columns;
 } Cell;
 
-static Cell cell_of(const MatmulShape *shape, int part, int parts, Costs costs) {
+__attribute__((unused)) static Cell cell_of(const MatmulShape *shape, int part, int parts, Costs costs) {
     if (shape->block > 1) costs.row_unit = shape->block;
     const Grid grid = choose_grid(shape, parts, costs);
     return (Cell){share(shape->batch, 1, part / (grid.down * grid.across), grid.batch),

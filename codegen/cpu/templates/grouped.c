@@ -109,8 +109,9 @@ static Range overlap(Range a, Range b) { return (Range){larger(a.first, b.first)
 static void apply_experts(const Task *t, int part, int parts) {
     const GroupedShape *s = &t->call->shape;
     const i64 chosen = t->starts[s->experts], unchosen = s->rows * s->choices - chosen;
-    int down = parts;
-    while (down > 1 && (parts % down || chosen / down < FEWEST_OWN_CHOICES)) down--;
+    int down = 1;
+    for (int more = 2; more <= parts; more++)
+        if (parts % more == 0 && chosen / more >= FEWEST_OWN_CHOICES) down = more;
     const Range own = share(chosen, 1, part % down, down),
                 columns = share(s->outputs, WIDEST_TILE, part / down, parts / down);
     const Range zeros = share(unchosen, 1, part, parts);
