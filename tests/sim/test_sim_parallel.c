@@ -77,6 +77,15 @@ static void cumsum_is_shared_among_threads_and_blocks(void **state) {
     expect_launches("x:1,2049", node, "scan", 2 * 2);
 }
 
+// NVRTC 13.0 never finishes some forms of it.
+static void cumsum_compiles_beside_another_loop(void **state) {
+    write_json("model.json",
+               "{'tpcc': 1, 'inputs': {'x': {'shape': [2, 40], 'dtype': 'i64'}, 'w': {'shape': [7], 'dtype': 'f32'}},"
+               "'nodes': [{'out': 'y', 'op': 'cumsum', 'in': ['x'], 'dim': 1}, {'out': 'z', 'op': 'exp', 'in': ['w']}],"
+               "'outputs': ['y', 'z']}");
+    expect_contains(shell(0, "timeout 60 " TPCC_COMMAND " inspect model.json --target cuda:sm_90 --launches"), "batch of 2");
+}
+
 // The label's pack and the row's end take a loop of their own.
 static void a_label_may_be_anywhere_in_a_long_row(void **state) {
     expect_launches("x:6,17004",
@@ -94,6 +103,7 @@ int main(void) {
         cmocka_unit_test(topk_merges_the_best_of_each_run),
         cmocka_unit_test(sort_merges_runs),
         cmocka_unit_test(cumsum_is_shared_among_threads_and_blocks),
+        cmocka_unit_test(cumsum_compiles_beside_another_loop),
         cmocka_unit_test(a_label_may_be_anywhere_in_a_long_row),
     };
     return RUN_TESTS(tests);

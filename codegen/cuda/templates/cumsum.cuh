@@ -56,9 +56,13 @@ template <typename L, typename T, int TILES, u32 STRETCH> struct Stretch {
             __syncthreads();
             sums[team * L::ACROSS] = own;
             __syncthreads();
-            if (covered == L::DOWN) return teams ? sums[(teams - 1) * L::ACROSS] : Total<T>{};
+            if (covered == L::DOWN) break;
             if (team >= covered) own.add(sums[(team - covered) * L::ACROSS]);
         }
+        // Choosing between two structs with `?:` here makes NVRTC 13.0 hang when the loop is in a batch.
+        Total<T> total = {};
+        if (teams) total.add(sums[(teams - 1) * L::ACROSS]);
+        return total;
     }
 
     template <typename Term> MEMBER void total_tile(void *totals, Term term) const {
@@ -70,9 +74,10 @@ template <typename L, typename T, int TILES, u32 STRETCH> struct Stretch {
     template <typename Term> MEMBER void run(T *results, const void *totals, Term term) const {
         Total<T> total = sum_of_teams(sum(term), own_team<L>());
         if constexpr (TILES > 1) {
-            const bool fetches = own_team<L>() < tile && has_column();
-            total.add(sum_of_teams(
-                fetches ? ((const Total<T> *)totals)[slot * TILES + own_team<L>()] : Total<T>{}, tile));
+            Total<T> earlier = {};
+            if (own_team<L>() < tile && has_column())
+                earlier.add(((const Total<T> *)totals)[slot * TILES + own_team<L>()]);
+            total.add(sum_of_teams(earlier, tile));
         }
 #pragma unroll 1
         for (Index row = first; row < end; row++)
