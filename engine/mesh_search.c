@@ -160,16 +160,16 @@ static int by_promise(const void *left, const void *right, void *searcher) {
 static void plan(Searcher *s, Candidate *c, Error *refusal) {
     Device device;
     Engine other = engine_on_mesh(s->engine, c->mesh, &device);
-    Model *model = engine_lower(&other, &s->request, refusal);
+    Error cause = {0};
+    Model *model = engine_lower(&other, &s->request, &cause);
     c->bytes = INFINITY;
     if (model) {
         PlanCost cost = plan_cost(&other, model, s->request.goal, c->choices, s->machine);
-        if (cost.refusal.status)
-            *refusal = cost.refusal;
-        else
-            c->bytes = (double)cost.need.total;
+        cause = cost.refusal;
+        if (!cause.status) c->bytes = (double)cost.need.total;
         c->seconds = with_bubble(cost.time.computing + cost.time.communicating, *c);
     }
+    if (cause.status) *refusal = cause;
     model_free(model);
     model_free(other.partitioned);
 }

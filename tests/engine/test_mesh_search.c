@@ -43,6 +43,13 @@ static void what_cannot_be_is_refused(void **state) {
     expect_contains(shell(2, "tpcc inspect " GPT " --machine m.json"), "--machine needs --ranks");
 }
 
+// Each example depends on the others, so every plan with micro-batches is refused.
+static void one_refused_plan_does_not_end_the_search(void **state) {
+    const char *model = "\"$SOURCE/tests/golden/cases/model-batch-statistics/model.json\" --target cpu";
+    expect_contains(shell(2, "tpcc inspect %s --micro-batches 2", model), "mixes the examples");
+    assert_null(strstr(shell(0, "tpcc inspect %s --ranks 3", model), "--micro-batches"));
+}
+
 static void running_ranks_measure_and_agree(void **state) {
     if (lacks_mpi()) skip();
     const char *train = "tpcc train " GPT " -D T=16 --data \"$SOURCE/README.md\" --steps 2";
@@ -57,6 +64,7 @@ int main(void) {
         cmocka_unit_test(the_choice_fits_and_its_flags_pin_it),
         cmocka_unit_test(given_flags_stay),
         cmocka_unit_test(what_cannot_be_is_refused),
+        cmocka_unit_test(one_refused_plan_does_not_end_the_search),
         cmocka_unit_test(running_ranks_measure_and_agree),
     };
     return RUN_TESTS(tests);
