@@ -91,7 +91,7 @@ typedef struct {
     Nodes nodes;
     VEC(Root) roots;
     int random_keys;
-    bool scales_loss;     // in another stage of its pipeline, if not here
+    bool scales_loss;     // so a step that overflows is repeated, by every stage of a pipeline
     VEC(ModelCall) calls; // this and the next are only in the graph that the front end made
     VEC(LabelLoss) label_losses;
     Counts loop_turns; // by loop

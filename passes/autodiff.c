@@ -46,10 +46,11 @@ static Node **backpropagate(Builder *b, Node *loss, Node *scale, const bool *var
 static Node *loss_scale(Builder *b) {
     for (int id = 0; id < b->graph->nodes.count; id++) {
         const Node *node = b->graph->nodes.items[id];
-        if (node->op->narrow_operands && node->in[0]->dtype == F16)
-            return ir_stored(b, &op_setting, SETTING_LOSS_SCALE, (TensorSpec){"loss_scale", F32});
+        b->graph->scales_loss |= node->op->narrow_operands && node->in[0]->dtype == F16;
     }
-    return ir_full(b, SCALAR_SHAPE, F32, 1);
+    return b->graph->scales_loss
+               ? ir_stored(b, &op_setting, SETTING_LOSS_SCALE, (TensorSpec){"loss_scale", F32})
+               : ir_full(b, SCALAR_SHAPE, F32, 1);
 }
 
 Graph *autodiff(const Graph *graph, const PassContext *context) {
