@@ -185,11 +185,32 @@ bool ranks_largest(Ranks *r, int64_t *value, Error *error) {
     return ranks_broadcast(r, value, sizeof *value, error);
 }
 
+bool ranks_merge_bits(Ranks *r, BitMerge merge, void *data, int64_t bytes, Error *error) {
+    if (!r || !bytes) return true;
+    if (r->mesh.rank) return ranks_send(r, 0, data, bytes, error) && ranks_broadcast(r, data, bytes, error);
+    unsigned char *own = data, *theirs = must_realloc(NULL, (size_t)bytes);
+    bool ok = true;
+    for (int rank = 1; ok && rank < mesh_size(r->mesh); rank++) {
+        ok = ranks_receive(r, rank, theirs, bytes, error);
+        for (int64_t i = 0; ok && i < bytes; i++)
+            own[i] = merge == BITS_OR ? own[i] | theirs[i] : own[i] ^ theirs[i];
+    }
+    free(theirs);
+    return ok && ranks_broadcast(r, data, bytes, error);
+}
+
 bool all_ranks_succeed(Ranks *ranks, bool succeeded, Error *error) {
-    int64_t worst = succeeded ? STATUS_OK : error->status;
-    if (!ranks_largest(ranks, &worst, error)) return false;
-    if (worst != STATUS_OK) error_set(error, (Status)worst, "another rank has failed");
-    return worst == STATUS_OK;
+    if (!ranks) return succeeded;
+    int own = ranks->mesh.rank;
+    int64_t last_failed = succeeded ? -1 : own;
+    if (!ranks_largest(ranks, &last_failed, error)) return false;
+    if (last_failed < 0) return true;
+    Error cause = *error;
+    if (own && own == last_failed && !ranks_send(ranks, 0, &cause, sizeof cause, error)) return false;
+    if (!own && last_failed && !ranks_receive(ranks, (int)last_failed, &cause, sizeof cause, error))
+        return false;
+    if (ranks_broadcast(ranks, &cause, sizeof cause, error) && !error->status) *error = cause;
+    return false;
 }
 
 bool ranks_pool(Ranks *r, Peers over, char *data, int64_t bytes, int64_t each, Error *error) {

@@ -30,7 +30,11 @@ MUST_USE bool ranks_receive(Ranks *ranks, int from, void *data, int64_t bytes, E
 // on its own.
 MUST_USE bool ranks_broadcast(Ranks *ranks, void *data, int64_t bytes, Error *error);
 MUST_USE bool ranks_largest(Ranks *ranks, int64_t *value, Error *error);
-// Fails on every rank if `succeeded` is false on any, so that none is left waiting.
+// Gives every rank the bitwise or, or the exclusive or, of their data. It accepts NULL too.
+typedef enum { BITS_OR, BITS_XOR } BitMerge;
+MUST_USE bool ranks_merge_bits(Ranks *ranks, BitMerge merge, void *data, int64_t bytes, Error *error);
+// Fails on every rank if `succeeded` is false on any, so that none is left waiting. The others take that
+// one's error.
 MUST_USE bool all_ranks_succeed(Ranks *ranks, bool succeeded, Error *error);
 // Each peer has filled its share_of(bytes, each, place) of the data, and gets the rest.
 MUST_USE bool ranks_pool(Ranks *ranks, Peers over, char *data, int64_t bytes, int64_t each, Error *error);
