@@ -1,5 +1,7 @@
 #include "model/mesh.h"
 
+#include <string.h>
+
 const char *const peers_names[] = {"none",      "tp",        "fsdp", "dp", "data", "ep",
                                    "ep_groups", "ep_shards", "cp",   "pp", NULL};
 const char *const collective_names[] = {"all_gather", "reduce_scatter", "all_reduce", "all_to_all",
@@ -64,7 +66,15 @@ Span split_share(Split split, Mesh mesh) {
 }
 
 bool split_equal(Split a, Split b) {
-    return a.over == b.over && (!a.over || (a.axis == b.axis && a.units == b.units && a.inner == b.inner));
+    if (!a.over || !b.over) return a.over == b.over;
+    return a.over == b.over && a.axis == b.axis && a.units == b.units && a.inner == b.inner &&
+           !memcmp(a.widths, b.widths, sizeof a.widths);
+}
+
+int segment_count(Split split) {
+    int count = 0;
+    while (count < MOST_SEGMENTS && split.widths[count]) count++;
+    return count;
 }
 
 Shape split_shape(Shape whole, Split split, Mesh mesh) {

@@ -41,13 +41,20 @@ int peer_rank(Mesh mesh, Peers peers, int place);
 // The mesh as that peer sees it.
 Mesh as_peer(Mesh mesh, Peers peers, int place);
 
+enum { MOST_SEGMENTS = 4 };
+
 // One factor of an axis, whose size is some number of times `units` times `inner`. Peers get whole units, so
 // heads stay whole, and a fused QKV is divided segment by segment.
 typedef struct {
     Peers over; // PEERS_NONE for a whole tensor
     int axis;
     int64_t units, inner;
+    // If the segments differ in size, a unit's width in each. They add up to `inner`, and fill the axis.
+    int32_t widths[MOST_SEGMENTS];
 } Split;
+
+static inline bool has_segments(Split split) { return split.widths[0]; }
+int segment_count(Split split);
 
 // A tensor is divided along each of these independently. A stage of the pipeline has all of it, or none.
 enum { BY_TP, BY_CP, BY_DATA, MESH_AXES };

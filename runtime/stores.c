@@ -5,23 +5,31 @@
 
 enum { PIECE_ELEMENTS = 1 << 18 };
 
+// The elements around `at` that have each of a split's units once, in order.
+static Span segment_around(Shape shape, Split split, int64_t at) {
+    int64_t for_each_width = split.units * shape_span(shape, split.axis + 1, shape.rank);
+    Span segment = {at - at % (split.inner * for_each_width), split.inner * for_each_width};
+    for (int i = 0; i < segment_count(split); i++) {
+        segment.count = split.widths[i] * for_each_width;
+        if (at < segment.first + segment.count) break;
+        segment.first += segment.count;
+    }
+    return segment;
+}
+
 // Whether the rank has the element `at`. Lowers `end` to where that may change.
 static bool owns(const Variable *variable, Mesh mesh, int64_t at, int64_t *end) {
-    bool owned = stage_holds(variable, mesh);
-    for (int axis = 0; axis < MESH_AXES; axis++) {
+    if (!stage_holds(variable, mesh)) return false;
+    for (int axis = MESH_AXES - 1; axis >= 0; axis--) {
         Split split = variable->splits[axis];
         if (!split.over) continue;
-        Span share = split_share(split, mesh);
-        int64_t unit = split.inner *
-                       shape_span(variable->tensor.shape, split.axis + 1, variable->tensor.shape.rank),
-                place = at / unit % split.units,
-                next = place < share.first                 ? share.first
-                       : place < share.first + share.count ? share.first + share.count
-                                                           : split.units;
-        owned &= place >= share.first && place < share.first + share.count;
-        *end = min64(*end, (at / unit - place + next) * unit);
+        Span share = split_share(split, mesh), segment = segment_around(variable->tensor.shape, split, at);
+        int64_t unit = segment.count / split.units, first = segment.first + share.first * unit,
+                last = first + share.count * unit;
+        *end = min64(*end, at < first ? first : at < last ? last : segment.first + segment.count);
+        if (at < first || at >= last) return false;
     }
-    return owned;
+    return true;
 }
 
 typedef enum { ONLY_COUNT, FROM_PIECE, TO_PIECE } Direction;

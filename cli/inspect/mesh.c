@@ -52,6 +52,8 @@ static const char *split_words(const Variable *param, Mesh mesh, Arena *arena) {
                         split.axis);
         if (split.over && split.inner > 1)
             text_printf(&text, " in %" PRId64 " units of %" PRId64, split.units, split.inner);
+        for (int i = 0; i < segment_count(split); i++)
+            text_printf(&text, " %s %d", i ? "+" : "=", split.widths[i]);
     }
     if (param->why_whole)
         text_printf(&text, "%snot split by tp: %s", text.length ? "; " : "", param->why_whole);

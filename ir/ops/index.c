@@ -105,7 +105,8 @@ static int gather_factor(const Node *y, int slot, int axis) {
 // Each peer must have one run of the table's rows, and be able to answer for the others with zeros.
 bool table_allows(const Node *y, Split split) {
     if (split.axis != node_axis(y)) return true;
-    return y->dtype == F32 && split.units * split.inner == y->in[0]->shape.dims[split.axis];
+    return y->dtype == F32 && !has_segments(split) &&
+           split.units * split.inner == y->in[0]->shape.dims[split.axis];
 }
 
 const Op op_gather = {"gather",

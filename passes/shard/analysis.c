@@ -42,7 +42,9 @@ static void enter(Analysis *a, Flood *f, const Node *node, int slot, Split split
     Provenance provenance = a->provenance[node->id];
     if (provenance == FROM_CONSTANTS || (provenance == FROM_INPUTS && f->axis == BY_TP) || f->obstacle)
         return;
-    bool divides = divide(node, slot, split, a->arena, &d) && !collides(a, node, f->axis, &d);
+    bool divides = ((f->finds_segments && divide_from_segment(a, node, slot, split, &d)) ||
+                    divide(node, slot, split, a->arena, &d)) &&
+                   !collides(a, node, f->axis, &d);
     if (divides && node->op == &op_expand && !is_split(d.in[0])) return;
     // Every rank keeps the whole cache, since the programs that share it must agree on its layout.
     bool allowed = !writes_cache(node) && (!f->may_enter || f->may_enter(a, f, node, slot == RESULT));
@@ -63,10 +65,7 @@ static void enter_readers(Analysis *a, Flood *f, const Node *node, Split split) 
     }
 }
 
-void flood(Analysis *a, Flood *f, Seed seed) {
-    int next = f->divided.count;
-    enter(a, f, seed.node, RESULT, seed.split);
-    if (!f->strict) enter_readers(a, f, seed.node, seed.split);
+void flood_onwards(Analysis *a, Flood *f, int next) {
     for (; next < f->divided.count && !f->obstacle; next++) {
         const Node *node = f->divided.items[next];
         const Division *d = &a->by[f->axis][node->id];
@@ -74,6 +73,13 @@ void flood(Analysis *a, Flood *f, Seed seed) {
         for (int i = 0; i < node->count; i++)
             if (is_split(d->in[i])) enter(a, f, node->in[i], RESULT, d->in[i].split);
     }
+}
+
+void flood(Analysis *a, Flood *f, Seed seed) {
+    int next = f->divided.count;
+    enter(a, f, seed.node, RESULT, seed.split);
+    if (!f->strict) enter_readers(a, f, seed.node, seed.split);
+    flood_onwards(a, f, next);
 }
 
 // One example is not divided: every peer computes it, which takes no longer.

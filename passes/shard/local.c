@@ -105,9 +105,10 @@ Node *take_share(Partitioner *p, Node *x, Spreads from, Spreads to) {
         Span share = split_share(wanted.split, p->mesh);
         Shape shape = split_shape(x->shape, wanted.split, p->mesh);
         Shape around = around_factor(x->shape, from, axis, p->mesh);
+        x = order_by_units(b, x, wanted.split);
         x = p->in_loop ? share_of_turn(b, x, around, share.count)
                        : ir_slice(b, ir_reshape(b, x, around), 1, share.first, share.first + share.count);
-        x = ir_reshape(b, x, shape);
+        x = order_by_segments(b, ir_reshape(b, x, shape), wanted.split);
     }
     return x;
 }

@@ -41,8 +41,9 @@ static const char *describe_obstacle(const Chooser *c, const Node *obstacle, boo
 }
 
 static bool cuts_blocks(DType dtype, Shape shape, Split split) {
-    return dtype_has_blocks(dtype) && split.over && split.axis == shape.rank - 1 &&
-           split.inner % BLOCK_ELEMENTS;
+    bool are_whole = split.inner % BLOCK_ELEMENTS == 0;
+    for (int i = 0; i < segment_count(split); i++) are_whole &= split.widths[i] % BLOCK_ELEMENTS == 0;
+    return dtype_has_blocks(dtype) && split.over && split.axis == shape.rank - 1 && !are_whole;
 }
 
 static const Node *param_with_cut_blocks(const Chooser *c, const Flood *f) {
@@ -54,10 +55,10 @@ static const Node *param_with_cut_blocks(const Chooser *c, const Flood *f) {
 }
 
 // A factor that would cut a parameter's blocks is tried again in units that are twice as large.
-static void try_factor(Chooser *c, Seed seed) {
+static void try_factor(Chooser *c, Seed seed, bool finds_segments) {
     Division *by = c->a.by[BY_TP];
     if (by[seed.node->id].in || seed.split.units < 2) return;
-    Flood f = {BY_TP, .strict = true};
+    Flood f = {BY_TP, .strict = true, .finds_segments = finds_segments};
     flood(&c->a, &f, seed);
     const Node *obstacle = f.obstacle ? f.obstacle : defied_annotation(c, &f);
     const Node *cut = obstacle ? NULL : param_with_cut_blocks(c, &f);
@@ -72,7 +73,7 @@ static void try_factor(Chooser *c, Seed seed) {
     if (!cut || seed.split.units % 2) return;
     seed.split.units /= 2;
     seed.split.inner *= 2;
-    try_factor(c, seed);
+    try_factor(c, seed, finds_segments);
 }
 
 static void try_heads(Chooser *c, const Node *node) {
@@ -82,7 +83,9 @@ static void try_heads(Chooser *c, const Node *node) {
         if (!heads) continue;
         // One unit a rank leaves the heads within it for --cp to share out.
         int64_t units = mesh.cp > 1 && heads % mesh.tp == 0 ? mesh.tp : heads;
-        try_factor(c, (Seed){node, {PEERS_TP, axis, units, node->shape.dims[axis] / units}});
+        Seed seed = {node, {PEERS_TP, axis, units, node->shape.dims[axis] / units}};
+        try_factor(c, seed, false);
+        try_factor(c, seed, true);
     }
 }
 
@@ -103,7 +106,7 @@ static void choose_tp(Chooser *c) {
             VEC_PUSH(c->a.arena, axes, (Seed){node, {PEERS_TP, axis, node->shape.dims[axis], 1}});
     }
     if (axes.count) qsort(axes.items, (size_t)axes.count, sizeof(Seed), longest_first);
-    for (int i = 0; i < axes.count; i++) try_factor(c, axes.items[i]);
+    for (int i = 0; i < axes.count; i++) try_factor(c, axes.items[i], false);
     for (int id = 0; id < graph->nodes.count; id++)
         if (graph->nodes.items[id]->op == &op_param)
             spec_of(c, graph->nodes.items[id])->splits[BY_TP] = c->a.by[BY_TP][id].out.split;

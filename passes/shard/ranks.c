@@ -234,21 +234,35 @@ static void pend_owned_values(Sharder *s) {
                 a->by[axis][id] = (Division){{{peers_along[axis]}, &op_sum}, NEW(a->arena, Spread)};
 }
 
+static bool is_not_from_a_part(const Analysis *a, const Flood *f, const Node *node, bool from_reader) {
+    return node->op != (from_reader ? &op_slice : &op_cat);
+}
+
+// The parameters' splits are given. Only a whole knows its segments, so going from a part to it comes last.
+static void follow_param_splits(Sharder *s) {
+    Analysis *a = &s->p.a;
+    Seeds seeds = {0};
+    Flood f = {BY_TP, is_not_from_a_part};
+    for (Node **node = a->graph->nodes.items; node < END_OF(a->graph->nodes); node++) {
+        if (!is_variable(*node)) continue;
+        Split split = variable_of(s->signature, *node)->splits[BY_TP];
+        a->by[BY_TP][(*node)->id] = (Division){{split}, NEW(a->arena, Spread)};
+        if (split.over) VEC_PUSH(a->arena, seeds, (Seed){*node, split});
+        f.finds_segments |= has_segments(split);
+    }
+    for (int i = 0; i < seeds.count; i++) flood(a, &f, seeds.items[i]);
+    f.may_enter = NULL;
+    flood_onwards(a, &f, 0);
+    for (int i = 0; i < seeds.count; i++) flood(a, &f, seeds.items[i]);
+}
+
 static void divide_graph(Sharder *s, const Seeds *seeds, const PassContext *context) {
     bool has_sequences = !context->window.length;
     Analysis *a = &s->p.a;
     const Graph *graph = a->graph;
-    Flood by_tp = {BY_TP}, by_fsdp = {BY_DATA, may_hold_a_shard};
+    Flood by_fsdp = {BY_DATA, may_hold_a_shard};
     pend_owned_values(s);
-    // Parameters go first, since their splits are given.
-    for (int pass = 0; pass < 2; pass++)
-        for (int id = 0; id < graph->nodes.count; id++) {
-            const Node *node = graph->nodes.items[id];
-            if (!is_variable(node)) continue;
-            Split split = variable_behind(s->signature, node)->splits[BY_TP];
-            if (!pass) a->by[BY_TP][id] = (Division){{split}, NEW(a->arena, Spread)};
-            if (pass && split.over) flood(a, &by_tp, (Seed){node, split});
-        }
+    follow_param_splits(s);
     if (peers_count(s->p.mesh, PEERS_DATA) > 1)
         follow_batch(a, seeds ? *seeds : batch_seeds(a, s->signature));
     if (has_sequences && s->p.mesh.cp > 1 && !follow_context(a, s->p.mesh))

@@ -92,7 +92,8 @@ static Node *swap_splits(Sharder *s, const Node *old, Node *x, Spreads from, Spr
 // No kernel writes blocks, so they cannot be reordered.
 static bool can_swap(const Node *x, Spread from, Spread to) {
     return is_split(from) && is_split(to) && from.split.over == to.split.over &&
-           from.split.axis != to.split.axis && !dtype_has_blocks(x->dtype);
+           from.split.axis != to.split.axis && !dtype_has_blocks(x->dtype) && !has_segments(from.split) &&
+           !has_segments(to.split);
 }
 
 // Makes the value whole along one mesh axis, or goes straight to `to` where one collective will do that.
@@ -108,19 +109,18 @@ static Node *resolve(Sharder *s, const Node *old, Node *x, Spreads *spreads, int
     if (can_scatter(from, to) && !overlaps_others(to, *spreads, axis)) {
         spreads->by[axis] = to;
         Pieces p = pieces_of(s, old, *spreads, axis);
-        return units_back(b,
-                          reduce_scatter(s, units_first(b, x, p.around_whole), from, to.split.over, p.each),
-                          p.around_own, p.own);
+        x = units_first(b, order_by_units(b, x, to.split), p.around_whole);
+        x = reduce_scatter(s, x, from, to.split.over, p.each);
+        return order_by_segments(b, units_back(b, x, p.around_own, p.own), to.split);
     }
     Pieces p = from.pending ? (Pieces){0} : pieces_of(s, old, *spreads, axis);
     spreads->by[axis] = (Spread){0};
     if (from.pending)
         return ir_reshape(b, collective(s, ALL_REDUCE, from.split.over, from.pending, x, node_size(x), 0),
                           x->shape);
-    return units_back(b,
-                      collective(s, ALL_GATHER, from.split.over, NULL, units_first(b, x, p.around_own),
-                                 shape_size(p.whole), p.each),
-                      p.around_whole, p.whole);
+    x = units_first(b, order_by_units(b, x, from.split), p.around_own);
+    x = collective(s, ALL_GATHER, from.split.over, NULL, x, shape_size(p.whole), p.each);
+    return order_by_segments(b, units_back(b, x, p.around_whole, p.whole), from.split);
 }
 
 Node *respread(Sharder *s, const Node *old, Node *x, Spreads from, Spreads to) {

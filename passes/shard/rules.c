@@ -7,7 +7,11 @@ static bool through_reshape(Shape from, Shape to, Split *split) {
     for (int axis = 0; inner && axis < to.rank; axis++) {
         int64_t after = shape_span(to, axis + 1, to.rank);
         if (!after || inner % after || to.dims[axis] % (inner / after * split->units)) continue;
-        *split = (Split){split->over, axis, split->units, inner / after};
+        if (has_segments(*split) &&
+            (to.dims[axis] != from.dims[split->axis] || inner / after != split->inner))
+            return false;
+        split->axis = axis;
+        split->inner = inner / after;
         return true;
     }
     return false;
@@ -24,6 +28,11 @@ static bool carry(const Node *node, int from, int to, Split split, Spread *sprea
             *spread = (Spread){{split.over}, node->op->kind == KIND_REDUCE ? node->op : &op_sum};
         return true;
     }
+    if (has_segments(split)) {
+        spread->split = split;
+        spread->split.axis = axis;
+        return target.dims[axis] == source.dims[split.axis];
+    }
     int64_t inner = split.inner;
     // As a key head serves a group of query heads.
     if (node->op->kind == KIND_LIBRARY || node->op->kind == KIND_RESULT) {
@@ -37,7 +46,10 @@ static bool carry(const Node *node, int from, int to, Split split, Spread *sprea
 bool divide(const Node *node, int slot, Split split, Arena *arena, Division *division) {
     Division d = {{split}, NEW_ARRAY(arena, Spread, node->count + 1)};
     if (!shape_size(slot_shape(node, slot))) return false;
-    if (node->op == &op_reshape) {
+    bool meets_segments = has_segments(split) && cuts_or_joins(node, split.axis);
+    if (meets_segments) {
+        if (!divide_into_segments(node, slot, split, &d)) return false;
+    } else if (node->op == &op_reshape) {
         d.in[0].split = split;
         if (!through_reshape(slot_shape(node, slot), slot_shape(node, RESULT - slot),
                              slot == RESULT ? &d.in[0].split : &d.out.split))
@@ -47,8 +59,8 @@ bool divide(const Node *node, int slot, Split split, Arena *arena, Division *div
         for (int to = RESULT; to < node->count; to++)
             if (!carry(node, slot, to, split, to == RESULT ? &d.out : &d.in[to])) return false;
     }
-    if (node->op->allows_split && is_split(d.in[0]) && !node->op->allows_split(node, d.in[0].split))
-        return false;
+    bool is_restricted = !meets_segments && node->op->allows_split && is_split(d.in[0]);
+    if (is_restricted && !node->op->allows_split(node, d.in[0].split)) return false;
     *division = d;
     return true;
 }
@@ -60,6 +72,7 @@ bool spread_equal(Spread a, Spread b) {
 
 bool splits_overlap(Spread a, Spread b) {
     if (!is_split(a) || !is_split(b) || a.split.axis != b.split.axis) return false;
+    if (has_segments(a.split) || has_segments(b.split)) return true;
     return a.split.inner % (b.split.units * b.split.inner) && b.split.inner % (a.split.units * a.split.inner);
 }
 

@@ -69,6 +69,7 @@ typedef struct Flood {
     const Node *obstacle;                // a node that cannot divide so, or does otherwise already
     Nodes divided;
     const void *context; // for may_enter
+    bool finds_segments; // so it takes unequal parts of an axis for its segments
 } Flood;
 
 Analysis analyse(const Graph *graph, Arena *arena);
@@ -77,6 +78,8 @@ static inline bool is_on_demand(const Analysis *a, const Node *node) {
 }
 // Divides every node that the seed's factor reaches, along operands and readers alike.
 void flood(Analysis *a, Flood *f, Seed seed);
+// From the nodes that it has divided, starting with the one in that place.
+void flood_onwards(Analysis *a, Flood *f, int next);
 Seeds batch_seeds(const Analysis *a, const Signature *signature);
 bool may_hold_examples(const Analysis *a, const Flood *f, const Node *node, bool from_reader);
 void follow_batch(Analysis *a, Seeds seeds);
@@ -84,6 +87,18 @@ void follow_batch(Analysis *a, Seeds seeds);
 void defer_sums(Analysis *a, int axis);
 // Spreads each carry as its next value is, since they share their memory.
 void settle_carries(Analysis *a, int axis);
+
+// segments.c
+// Whether it is a slice or a cat along that axis.
+bool cuts_or_joins(const Node *node, int axis);
+// How such a node divides, given the split of the whole or that of one part. The second is false unless the
+// parts differ in size.
+bool divide_into_segments(const Node *node, int slot, Split split, Division *d);
+bool divide_from_segment(const Analysis *a, const Node *node, int slot, Split split, Division *d);
+// To an order in which each unit's elements are neighbours, and back. They take the whole or a share, and do
+// nothing for a split without segments.
+Node *order_by_units(Builder *b, Node *x, Split split);
+Node *order_by_segments(Builder *b, Node *x, Split split);
 
 // positions.c: for --cp, and for the parts of a tensor-parallel step that lie between its split products. The
 // splits by --tp must have been followed.

@@ -76,7 +76,11 @@ typedef struct {
 
 static bool holds_element(Split split, Mesh mesh, Shape whole, int64_t element) {
     if (!split.over) return true;
-    int64_t unit = element / shape_span(whole, split.axis + 1, whole.rank) / split.inner % split.units;
+    int64_t place = element / shape_span(whole, split.axis + 1, whole.rank) % whole.dims[split.axis];
+    int segment = 0;
+    while (has_segments(split) && place >= split.units * split.widths[segment])
+        place -= split.units * split.widths[segment++];
+    int64_t unit = place / (has_segments(split) ? split.widths[segment] : split.inner) % split.units;
     Span share = split_share(split, mesh);
     return unit >= share.first && unit < share.first + share.count;
 }
