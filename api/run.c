@@ -121,15 +121,18 @@ static Executable *executable_for(tpcc_plan *plan, const Request *request) {
 static bool copy_inputs(tpcc_plan *plan, Executable *executable) {
     tpcc_context *context = plan->context;
     for (int i = 0; i < executable->program->inputs.count; i++) {
-        const TensorSpec *port = &executable->program->inputs.items[i].tensor;
-        const tpcc_tensor *tensor = find_binding(plan, port->name);
+        const Port *port = &executable->program->inputs.items[i];
+        const TensorSpec *own = &port->tensor;
+        const tpcc_tensor *tensor = find_binding(plan, own->name);
         TensorSpec spec;
-        if (!tensor) return FAIL(&context->error, "the input '%s' is needed, but not bound", port->name);
-        if (!fit_tensor(context, tensor, port->shape, &spec)) return false;
+        if (!tensor) return FAIL(&context->error, "the input '%s' is needed, but not bound", own->name);
+        if (!fit_tensor(context, tensor, whole_shape(port), &spec)) return false;
         StoredTensor from = as_stored(spec, tensor->data);
-        if (!tensor_read(&from, 0, shape_size(port->shape), port->dtype, executable_input(executable, i),
-                         &context->error))
-            return false;
+        char *to = executable_input(executable, i);
+        for (int64_t at = 0; at < shape_size(own->shape); at += port_run(port))
+            if (!tensor_read(&from, port_place(port, at), port_run(port), own->dtype,
+                             to + dtype_size(own->dtype, at), &context->error))
+                return false;
     }
     return true;
 }

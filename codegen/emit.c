@@ -1,4 +1,5 @@
 #include "codegen/emit.h"
+#include "ir/build.h"
 
 #include <string.h>
 
@@ -301,14 +302,13 @@ static void emit_ports(Emitter *e, int loss_root) {
     program->scales_loss = graph->scales_loss;
     for (int id = 0; id < graph->nodes.count; id++) {
         const Node *node = graph->nodes.items[id];
-        program->scales_loss |=
-            node->op == &op_setting && e->f->uses[id] && node->attrs[SOURCE_VALUE].i == SETTING_LOSS_SCALE;
         if (node->op == &op_cache)
             program->cache_bytes =
                 max64(program->cache_bytes, node->attrs[SOURCE_VALUE].i + node_bytes(node));
         if (node->op != &op_input || !e->f->uses[id]) continue;
         Port port = port_for(e, e->signature->inputs.items[node->attrs[SOURCE_VALUE].i].tensor.name, node);
         port.bound = bounds[id];
+        port.rows = input_rows(node);
         VEC_PUSH(&program->arena, program->inputs, port);
     }
     for (int i = 0; i < graph->roots.count; i++) {

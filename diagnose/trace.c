@@ -43,23 +43,40 @@ static Program *compile_probes(Engine *engine, Trace *trace, Nodes *measured, Er
     return ok ? program : NULL;
 }
 
-// Loading may move the arena, so the inputs are carried across.
+typedef enum { FROM_PORTS, TO_PORTS } Direction;
+
+static void copy_input(const Executable *executable, const char *name, char *whole, Direction direction) {
+    for (int i = 0; i < executable->program->inputs.count; i++) {
+        const Port *port = &executable->program->inputs.items[i];
+        DType dtype = port->tensor.dtype;
+        if (strcmp(port->tensor.name, name) != 0) continue;
+        char *own =
+            direction == TO_PORTS ? executable_input((Executable *)executable, i) : executable->inputs[i];
+        for (int64_t at = 0; at < shape_size(port->tensor.shape); at += port_run(port)) {
+            char *in_port = own + dtype_size(dtype, at),
+                 *in_whole = whole + dtype_size(dtype, port_place(port, at));
+            memcpy(direction == TO_PORTS ? in_port : in_whole, direction == TO_PORTS ? in_whole : in_port,
+                   (size_t)dtype_size(dtype, port_run(port)));
+        }
+    }
+}
+
+// Loading may move the arena, so the inputs are carried across. Probes may read more of them than this rank
+// had. What no rank had cannot have mattered, and is zero.
 static Executable *load_with_inputs_of(Engine *engine, const Program *program, const Executable *last,
-                                       Arena *arena, Error *error) {
-    Map inputs = {0};
-    for (int i = 0; i < last->program->inputs.count; i++) {
-        const TensorSpec *tensor = &last->program->inputs.items[i].tensor;
-        map_put(arena, &inputs, tensor->name,
-                arena_copy(arena, last->inputs[i], (size_t)tensor_bytes(tensor)));
+                                       Model *model, Error *error) {
+    const InputSpec *inputs = model->signature.inputs.items;
+    int count = model->signature.inputs.count;
+    char **values = NEW_ARRAY(&model->arena, char *, count);
+    for (int i = 0; i < count; i++) {
+        int64_t bytes = tensor_bytes(&inputs[i].tensor);
+        values[i] = arena_alloc(&model->arena, (size_t)bytes);
+        copy_input(last, inputs[i].tensor.name, values[i], FROM_PORTS);
+        if (!ranks_merge_bits(engine->device->ranks, BITS_OR, values[i], bytes, error)) return NULL;
     }
     Executable *executable = device_load(engine->device, program, error);
-    for (int i = 0; executable && i < program->inputs.count; i++) {
-        const TensorSpec *tensor = &program->inputs.items[i].tensor;
-        const void *values = map_get(&inputs, tensor->name);
-        size_t bytes = (size_t)tensor_bytes(tensor);
-        // An input that `last` had optimised away cannot have mattered.
-        memcpy(executable_input(executable, i), values ? values : arena_alloc(arena, bytes), bytes);
-    }
+    for (int i = 0; executable && i < count; i++)
+        copy_input(executable, inputs[i].tensor.name, values[i], TO_PORTS);
     return executable;
 }
 
@@ -70,7 +87,7 @@ bool trace_step(Engine *engine, const Request *request, const Executable *last, 
     Arena *arena = &trace->model->arena;
     Nodes measured = {0};
     const Program *program = compile_probes(engine, trace, &measured, error);
-    Executable *executable = program ? load_with_inputs_of(engine, program, last, arena, error) : NULL;
+    Executable *executable = program ? load_with_inputs_of(engine, program, last, trace->model, error) : NULL;
     if (!executable || !device_run(engine->device, executable, settings, false, error)) return false;
     int fault = executable_fault(executable);
     if (fault >= 0) return FAIL(error, "%s: an index is out of range", program->checks.items[fault].where);

@@ -215,60 +215,12 @@ Shape feeder_result_shape(const Feeder *feeder, int64_t count, int result) {
     return variant->padded == count ? shape : shape_with(shape, 0, shape.dims[0] / variant->padded * count);
 }
 
-// Each rank reads its own rows and passes them on, since a mean's divisor or a check of indices needs them
-// all. If one cannot, they all read every row, and so fail alike. `to` is null on a rank whose program has no
-// use for the input, as when it gets none of the rows.
-static bool read_together(Feeder *feeder, int input, DType dtype, const int64_t *rows, int64_t count,
-                          int64_t size, char *to, Error *error) {
-    const Device *device = feeder->engine->device;
-    int peers = peers_count(device->mesh, PEERS_DATA);
-    int64_t alone = !device->ranks || peers == 1 || !feeder->data.columns[input].batched,
-            each = ceil_div(count, peers), bytes = size * dtype_bytes(dtype);
-    if (!alone) {
-        Span own = share_of(count, each, peers_place(device->mesh, PEERS_DATA));
-        alone = !to || !dataset_read(&feeder->data, input, dtype, rows + own.first, own.count, size,
-                                     to + own.first * bytes, &(Error){0});
-        if (!ranks_largest(device->ranks, &alone, error)) return false;
-    }
-    return alone ? !to || dataset_read(&feeder->data, input, dtype, rows, count, size, to, error)
-                 : ranks_pool(device->ranks, PEERS_DATA, to, count * bytes, each * bytes, error);
-}
-
-static bool read_input(Feeder *feeder, Executable *executable, int input, const int64_t *rows, int64_t count,
-                       Error *error) {
-    const InputSpec *spec = &feeder->model->signature.inputs.items[input];
-    const Column *column = &feeder->data.columns[input];
-    const char *dim = spec->axis_dims[1];
-    int64_t size = feeder->buckets.dim && feeder->length && dim && !strcmp(dim, feeder->buckets.dim)
-                       ? column->row_size / feeder->buckets.longest * feeder->length
-                       : column->row_size;
-    for (int i = 0; i < executable->program->inputs.count; i++) {
-        const TensorSpec *tensor = &executable->program->inputs.items[i].tensor;
-        if (strcmp(tensor->name, spec->tensor.name) != 0) continue;
-        if (shape_size(tensor->shape) != size * (column->batched ? count : 1))
-            return FAIL(error,
-                        "the input '%s' depends on the batch size beyond its first axis, so the rows must "
-                        "fill whole batches",
-                        tensor->name);
-        return read_together(feeder, input, tensor->dtype, rows, count, size, executable_input(executable, i),
-                             error);
-    }
-    return read_together(feeder, input, spec->tensor.dtype, rows, count, size, NULL, error);
-}
-
-static bool read_batch(Feeder *feeder, Executable *executable, const int64_t *rows, int64_t count,
-                       Error *error) {
-    for (int i = 0; i < feeder->model->signature.inputs.count; i++)
-        if (!read_input(feeder, executable, i, rows, count, error)) return false;
-    return true;
-}
-
 // A batch that cannot be read now is read again in its turn, and reported then.
 static void read_early(void *context) {
     Feeder *feeder = context;
     Error later = {0};
     feeder->has_early = feeder->look_ahead(feeder->context, feeder->early_rows) &&
-                        read_batch(feeder, feeder->full, feeder->early_rows, feeder->batch, &later);
+                        feeder_read(feeder, feeder->full, feeder->early_rows, feeder->batch, &later);
 }
 
 static bool row_holds(Feeder *feeder, int64_t row, int64_t wanted) {
@@ -307,7 +259,7 @@ const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settin
          early = full && feeder->has_early &&
                  !memcmp(feeder->rows, feeder->early_rows, (size_t)count * sizeof(int64_t));
     feeder->has_early = false;
-    if (!early && !read_batch(feeder, executable, feeder->rows, padded, error)) return NULL;
+    if (!early && !feeder_read(feeder, executable, feeder->rows, padded, error)) return NULL;
     if (full && feeder->look_ahead) feeder->engine->device->errand = (Errand){read_early, feeder};
     if (engine_step(feeder->engine, executable, settings, error)) return executable;
     int fault = executable_fault(executable);

@@ -46,6 +46,9 @@ Request feeder_request(Feeder *feeder, int64_t count);
 Executable *feeder_program(Feeder *feeder, int64_t count, Error *error);
 // The shape of that result's part which is not padding.
 Shape feeder_result_shape(const Feeder *feeder, int64_t count, int result);
+// read_batch.c: fills the program's inputs from those rows of the data. It fails on all ranks or on none.
+MUST_USE bool feeder_read(Feeder *feeder, Executable *executable, const int64_t *rows, int64_t count,
+                          Error *error);
 // Runs the first `count` of `feeder->rows`. Returns the executable, whose results stay until anything else
 // runs or loads.
 const Executable *feeder_run(Feeder *feeder, int64_t count, StepSettings *settings, Error *error);

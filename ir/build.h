@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ir/builder.h"
+#include "model/batch_rows.h"
 
 // A set of axes, with bit i for axis i.
 typedef uint32_t Axes;
@@ -12,6 +13,9 @@ Axes reduced_axes(const Node *reduction);
 
 // `op` is op_input, op_param, op_state or op_setting.
 Node *ir_stored(Builder *b, const Op *op, int index, TensorSpec spec);
+// One rank's rows of an input, and which rows a node of op_input has.
+Node *ir_input_rows(Builder *b, const Node *whole, BatchRows rows, int64_t runs);
+BatchRows input_rows(const Node *input);
 // What generation keeps from one step to the next.
 Node *ir_cache(Builder *b, int64_t offset, Shape shape, DType dtype);
 Node *ir_full_scalar(Builder *b, Shape shape, DType dtype, Scalar value);

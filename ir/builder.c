@@ -33,6 +33,14 @@ void builder_follow(Builder *b, const Node *node) {
     b->recomputed = node->recomputed;
 }
 
+Node builder_place(const Builder *b) {
+    return (Node){.origin = b->origin,
+                  .phase = b->phase,
+                  .section = b->section,
+                  .in_chunk = b->in_chunk,
+                  .recomputed = b->recomputed};
+}
+
 Node *reject(Builder *b, const char *format, ...) {
     char cause[1024];
     va_list arguments;

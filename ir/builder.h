@@ -30,6 +30,8 @@ Graph *builder_finish(Builder *b);
 
 // The nodes to come stand for that one, of this graph or an earlier.
 void builder_follow(Builder *b, const Node *node);
+// A node that only serves to come back here, through builder_follow.
+Node builder_place(const Builder *b);
 
 // Reports an error at the current origin, and returns the placeholder.
 PRINTF_LIKE(2) __attribute__((returns_nonnull)) Node *reject(Builder *b, const char *format, ...);

@@ -43,3 +43,15 @@ void program_free(Program *program) {
     arena_free(&program->arena);
     free(program);
 }
+
+static int64_t row_size(const Port *input) {
+    return shape_span(input->tensor.shape, 1, input->tensor.shape.rank);
+}
+
+int64_t port_run(const Port *input) {
+    return input->rows.batch ? input->rows.run * row_size(input) : shape_size(input->tensor.shape);
+}
+
+int64_t port_place(const Port *input, int64_t at) {
+    return row_in_batch(input->rows, at / row_size(input)) * row_size(input);
+}

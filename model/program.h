@@ -3,12 +3,13 @@
 #pragma once
 
 #include "model/attention.h"
+#include "model/batch_rows.h"
 #include "model/gemm.h"
 #include "model/mesh.h"
 #include "model/target.h"
 
 // Changes whenever programs from an earlier build would no longer run correctly. They are then rebuilt.
-#define PROGRAM_ABI TPCC_VERSION "/15"
+#define PROGRAM_ABI TPCC_VERSION "/16"
 
 typedef enum {
     SPACE_NONE,  // a null pointer
@@ -87,9 +88,19 @@ typedef enum { ROLE_PLAIN, ROLE_LOSS, ROLE_GRADIENT } Role;
 typedef struct {
     TensorSpec tensor;
     int64_t offset;
-    int64_t bound; // of an input: unless it is 0, random data should be from 0 to just under this
-    Role role;     // of a result
+    int64_t bound;  // of an input: unless it is 0, random data should be from 0 to just under this
+    BatchRows rows; // of an input, which may have several ports
+    Role role;      // of a result
 } Port;
+
+// That of the input for all the ranks.
+static inline Shape whole_shape(const Port *input) {
+    return input->rows.batch ? shape_with(input->tensor.shape, 0, input->rows.batch) : input->tensor.shape;
+}
+
+// It is read in runs of this many elements. The one that begins at its element `at` lies there in the whole.
+int64_t port_run(const Port *input);
+int64_t port_place(const Port *input, int64_t at);
 
 // What a kernel writes when an index is out of range. There is one for each IndexCheck.
 typedef struct {

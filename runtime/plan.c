@@ -104,6 +104,7 @@ static void code_port(Codec *c, Port *port) {
     code_shape(c, &port->tensor.shape);
     code_number(c, &port->offset);
     code_number(c, &port->bound);
+    code_raw(c, &port->rows, sizeof port->rows);
     port->role = (Role)code_up_to(c, port->role, ROLE_GRADIENT);
 }
 

@@ -87,7 +87,7 @@ static bool run_fed(Batches *batches, bool more, StepSettings *settings, Batch *
 
 static int64_t tokens_taken(const Program *program) {
     for (const Port *input = program->inputs.items; input < END_OF(program->inputs); input++)
-        if (!strcmp(input->tensor.name, TOKENS_INPUT)) return shape_size(input->tensor.shape);
+        if (!strcmp(input->tensor.name, TOKENS_INPUT)) return shape_size(whole_shape(input));
     return 0;
 }
 

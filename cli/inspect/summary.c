@@ -122,7 +122,7 @@ static void describe_needs(const Inspection *in, Text *out) {
                         i < MOST_NAMES ? program->results.items[i].tensor.name : "...");
         if (program->inputs.count)
             text_printf(&line, " from %s%s", program->inputs.items[0].tensor.name,
-                        phrase_shape(program->inputs.items[0].tensor.shape).text);
+                        phrase_shape(whole_shape(program->inputs.items)).text);
         const char *entry = text_finish(&line, &scratch).data;
         if (strings_find(&seen, entry) >= 0) continue;
         text_printf(out, "%-13s%s\n", seen.count ? "" : "compiled in", entry);
@@ -189,6 +189,28 @@ static void print_optimizers(const TrainSpec *train, Text *out) {
     }
 }
 
+static void print_inputs(const Signature *signature, const Program *program, Text *out) {
+    const char *heading = "inputs";
+    for (const InputSpec *input = signature->inputs.items; input < END_OF(signature->inputs); input++) {
+        const Port *last = NULL;
+        int64_t own_rows = 0;
+        bool is_whole = false;
+        for (const Port *port = program->inputs.items; port < END_OF(program->inputs); port++) {
+            if (strcmp(port->tensor.name, input->tensor.name) != 0) continue;
+            last = port;
+            is_whole |= !port->rows.batch;
+            if (port->rows.batch) own_rows += port->tensor.shape.dims[0];
+        }
+        if (!last) continue;
+        text_printf(out, "%-13s%s: %s%s", heading, last->tensor.name, dtype_names[last->tensor.dtype],
+                    phrase_shape(whole_shape(last)).text);
+        if (!is_whole)
+            text_printf(out, ", of which rank 0 holds %" PRId64 " row%s", own_rows, plural(own_rows));
+        text_put(out, "\n");
+        heading = "";
+    }
+}
+
 void describe_summary(const Inspection *in, Text *out) {
     const Signature *signature = in->signature;
     const Program *program = in->program;
@@ -196,11 +218,7 @@ void describe_summary(const Inspection *in, Text *out) {
     bool trains = in->anatomy.trains;
     text_printf(out, "%s: one %s on %s\n\n", signature->name, trains ? "training step" : "forward pass",
                 program->target);
-    for (int i = 0; i < program->inputs.count; i++) {
-        const TensorSpec *input = &program->inputs.items[i].tensor;
-        text_printf(out, "%-13s%s: %s%s\n", i ? "" : "inputs", input->name, dtype_names[input->dtype],
-                    phrase_shape(input->shape).text);
-    }
+    print_inputs(signature, program, out);
     text_printf(out, "parameters   %s in %d tensor%s, %s trainable\n",
                 phrase_count(signature_parameter_count(signature)).text, signature->params.count,
                 plural(signature->params.count), phrase_count(trainable_count(signature)).text);

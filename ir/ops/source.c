@@ -15,7 +15,28 @@ static Node *emit_source(Builder *b, const Op *op, Shape shape, DType dtype, Att
     return emit(b, (Call){op, ATTRS(shape_attr(&shape), int_attr(dtype), value)});
 }
 
-const Op op_input = {"input", KIND_STORED, TAKES(TYPE_ATTRS, {"index"}), .infer = infer_source};
+enum { INPUT_BATCH = SOURCE_VALUE + 1, INPUT_FIRST, INPUT_RUN, INPUT_STRIDE };
+
+BatchRows input_rows(const Node *input) {
+    const Attr *attrs = input->attrs;
+    return (BatchRows){attrs[INPUT_BATCH].i, attrs[INPUT_FIRST].i, attrs[INPUT_RUN].i, attrs[INPUT_STRIDE].i};
+}
+
+static bool infer_input(Builder *b, Node *node) {
+    if (!infer_source(b, node)) return false;
+    BatchRows rows = input_rows(node);
+    if (!rows.batch) return true;
+    bool are_sane = node->shape.rank && rows.first >= 0 && rows.run > 0 && rows.stride >= 0 &&
+                    max64(rows.first, rows.stride) < min64(rows.batch, INT32_MAX) &&
+                    node->shape.dims[0] <= min64(rows.batch, INT32_MAX);
+    return (are_sane && row_in_batch(rows, node->shape.dims[0] - 1) < rows.batch) ||
+           REJECT(b, "these rows are not in the batch");
+}
+
+const Op op_input = {"input", KIND_STORED,
+                     TAKES(TYPE_ATTRS, {"index"}, {"of_batch", .internal = true}, {"first", .internal = true},
+                           {"run", .internal = true}, {"stride", .internal = true}),
+                     .infer = infer_input};
 const Op op_param = {
     "param", KIND_STORED,
     TAKES({"shape", ATTR_INTS, .required = true}, {"dtype", ATTR_WORD, F32, .words = dtype_names}, {"index"}),
@@ -31,6 +52,14 @@ Node *ir_cache(Builder *b, int64_t offset, Shape shape, DType dtype) {
 
 Node *ir_stored(Builder *b, const Op *op, int index, TensorSpec spec) {
     return node_name(emit_source(b, op, spec.shape, spec.dtype, int_attr(index)), spec.name);
+}
+
+Node *ir_input_rows(Builder *b, const Node *whole, BatchRows rows, int64_t runs) {
+    Shape shape = shape_with(whole->shape, 0, runs * rows.run);
+    Call call = {&op_input, ATTRS(shape_attr(&shape), int_attr(whole->dtype), whole->attrs[SOURCE_VALUE],
+                                  int_attr(rows.batch), int_attr(rows.first), int_attr(rows.run),
+                                  int_attr(rows.stride))};
+    return node_name(emit(b, call), whole->name);
 }
 
 static void evaluate_constant(const Evaluation *e) {

@@ -157,11 +157,7 @@ void follow_divided(Partitioner *p, const Node *old) {
 
 static Node *emit_with(Partitioner *p, const Node *old, const Division *by) {
     Builder *b = &p->r.b;
-    const Node reader = {.origin = b->origin,
-                         .phase = b->phase,
-                         .section = b->section,
-                         .in_chunk = b->in_chunk,
-                         .recomputed = b->recomputed};
+    const Node reader = builder_place(b);
     Node **in = NEW_ARRAY(&p->r.scratch, Node *, old->count + 1);
     for (int i = 0; i < old->count; i++)
         in[i] = old->op->kind == KIND_RESULT ? p->versions[old->in[0]->id]->value
@@ -190,20 +186,22 @@ static Division divide_further_result(Partitioner *p, const Node *old, int axis)
     return division;
 }
 
-static Division division_as_emitted(Partitioner *p, const Node *old, int axis) {
-    if (old->op->kind == KIND_RESULT) return divide_further_result(p, old, axis);
-    return must_be_whole(p, old) ? (Division){0} : p->a.by[axis][old->id];
+static void divide_as_emitted(Partitioner *p, const Node *old, Division by[MESH_AXES]) {
+    for (int axis = 0; axis < MESH_AXES; axis++)
+        by[axis] = old->op->kind == KIND_RESULT ? divide_further_result(p, old, axis)
+                   : must_be_whole(p, old)      ? (Division){0}
+                                                : p->a.by[axis][old->id];
 }
 
 Spreads spreads_as_emitted(Partitioner *p, const Node *old) {
     Division by[MESH_AXES];
-    for (int axis = 0; axis < MESH_AXES; axis++) by[axis] = division_as_emitted(p, old, axis);
+    divide_as_emitted(p, old, by);
     return spreads_in(by, RESULT);
 }
 
 Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads) {
     Division by[MESH_AXES];
-    for (int axis = 0; axis < MESH_AXES; axis++) by[axis] = division_as_emitted(p, old, axis);
+    divide_as_emitted(p, old, by);
     *spreads = spreads_in(by, RESULT);
     return emit_with(p, old, by);
 }
@@ -211,6 +209,9 @@ Node *emit_divided(Partitioner *p, const Node *old, Spreads *spreads) {
 Node *make_on_demand(Partitioner *p, const Node *old, Spreads wanted) {
     Division by[MESH_AXES] = {0};
     Spreads made = {0};
+    Spread by_data = wanted.by[BY_DATA];
+    Node *rows = p->own_rows && is_split(by_data) ? p->own_rows(p, old, by_data.split) : NULL;
+    if (rows) return take_share(p, rows, (Spreads){.by[BY_DATA] = by_data}, wanted);
     for (int axis = 0; axis < MESH_AXES && !must_be_whole(p, old); axis++) {
         if (!is_split(wanted.by[axis]) ||
             !divide(old, RESULT, wanted.by[axis].split, &p->r.scratch, &by[axis]))

@@ -306,17 +306,9 @@ static void check_inputs(Sharder *s) {
     }
 }
 
-// All stages must repeat a step that overflowed, even one that has no gradients.
-static void note_loss_scaling(Sharder *s) {
-    for (Node **node = s->p.a.graph->nodes.items; node < END_OF(s->p.a.graph->nodes); node++)
-        s->p.r.b.graph->scales_loss |= (*node)->op == &op_setting && s->p.a.uses[(*node)->id] &&
-                                       (*node)->attrs[SOURCE_VALUE].i == SETTING_LOSS_SCALE;
-}
-
 static void follow_timetable(Sharder *s, Events events) {
     const Event *event = events.items;
     check_inputs(s);
-    note_loss_scaling(s);
     for (; event < END_OF(events) && is_variable(event->node); event++) cross_stages(s, event->node);
     post_small_params(s);
     for (; event < END_OF(events); event++) {
@@ -333,6 +325,7 @@ Graph *split_among_ranks(const Graph *graph, const PassContext *context, const M
     s.p.a = analyse(graph, scratch);
     s.p.versions = NEW_ARRAY(scratch, Version *, graph->nodes.count);
     s.p.supply = supply;
+    s.p.own_rows = context->window.length ? NULL : take_own_rows; // generation's inputs are a few numbers
     s.last_reader = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
     s.read_in = NEW_ARRAY(scratch, Stages, graph->nodes.count);
     s.routing = NEW_ARRAY(scratch, const Node *, graph->nodes.count);

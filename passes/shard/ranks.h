@@ -57,6 +57,9 @@ void send_waiting(Sharder *s);
 // Of a parameter, or of one that is narrowed.
 Node *own_shard(Sharder *s, const Node *old);
 
+// own_rows.c: a Partitioner's `own_rows`.
+Node *take_own_rows(Partitioner *p, const Node *old, Split split);
+
 // timetable.c
 typedef struct {
     const Node *node;

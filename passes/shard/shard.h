@@ -119,6 +119,8 @@ typedef struct Partitioner {
     // A computed or stored value, spread as wanted.
     Node *(*supply)(struct Partitioner *p, const Node *old, Spreads wanted);
     void (*on_input)(struct Partitioner *p, const Node *part, Split split); // optional
+    // Optional: this peer's share of a value straight from an input, or NULL if that cannot be had.
+    Node *(*own_rows)(struct Partitioner *p, const Node *old, Split split);
     bool among_ranks;
     bool in_loop; // so it stands for the first peer in the first turn, the second in the next, and so on
 } Partitioner;

@@ -169,6 +169,40 @@ static void every_rank_stops_at_a_bad_index(void **state) {
             "index 256 is out of range: it must be from 0 to 255 (row 1");
 }
 
+// Four micro-batches are a loop of three and a short one. The faults are in the last rank's rows.
+static void a_rank_holds_only_its_own_rows(void **state) {
+    write_json(
+        "m.json",
+        "{'tpcc': 1, 'dims': {'B': 14}, 'batch': 'B', 'inputs': {'x': {'shape': ['B', 4, 1000]}, 'n': "
+        "{'shape': "
+        "['B'], 'dtype': 'i32'}}, 'params': {'w': {'shape': [1000], 'init': 'ones'}}, 'nodes': ["
+        "{'out': 'y', 'op': 'mul', 'in': ['x', 'w']}, {'out': 'y', 'op': 'sum', 'in': ['y'], 'dim': [1, 2]},"
+        "{'out': 'y', 'op': 'mul', 'in': ['y', 'n']}, {'out': 'y', 'op': 'mul', 'in': ['y', 'y']}, {'out': "
+        "'loss', 'op': 'mean', 'in': ['y']}],"
+        "'outputs': ['y'], 'loss': 'loss'}");
+    double *x = random_values(14 * 4000L, 0, 1), *n = random_values(14, 9, 2);
+    WRITE_TENSORS("in.safetensors", {"x", F32, SHAPE(14, 4, 1000), x}, {"n", I64, SHAPE(14), n});
+    shell(0, "tpcc run m.json --inputs in.safetensors --grads -o whole.safetensors");
+    static const char *const meshes[] = {"--dp 2", "--fsdp 2 --micro-batches 4", "--dp 2 --cp 2",
+                                         "--dp 2 --micro-batches 2 --pp 2"};
+    for (int i = 0; i < COUNT_OF(meshes); i++) {
+        if (!strstr(meshes[i], "--pp"))
+            expect_contains(shell(0, "tpcc inspect m.json %s", meshes[i]),
+                            "x: f32[14, 4, 1000], of which rank 0 holds 7 rows");
+        run_with(FORMAT("--grads %s", meshes[i]));
+        expect_same_tensors("out.safetensors", "whole.safetensors", 1e-5);
+    }
+
+    x[14 * 4000 - 1] = NAN;
+    WRITE_TENSORS("in.safetensors", {"x", F32, SHAPE(14, 4, 1000), x}, {"n", I64, SHAPE(14), n});
+    const char *train = "tpcc train m.json --data in.safetensors --no-shuffle --steps 1 --dp 2 -o rows";
+    expect_contains(shell(1, "%s", train), "the input 'x' holds NaN");
+    n[13] = 0x1p40;
+    WRITE_TENSORS("in.safetensors", {"x", F32, SHAPE(14, 4, 1000), x}, {"n", I64, SHAPE(14), n});
+    expect_contains(shell(2, "tpcc run m.json --inputs in.safetensors --dp 2 -o out.safetensors"),
+                    "1099511627776");
+}
+
 int main(void) {
     if (lacks_mpi()) return EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
@@ -181,6 +215,7 @@ int main(void) {
         cmocka_unit_test(a_run_resumes_on_any_mesh),
         cmocka_unit_test(large_parameters_are_gathered_and_scattered),
         cmocka_unit_test(every_rank_stops_at_a_bad_index),
+        cmocka_unit_test(a_rank_holds_only_its_own_rows),
     };
     return RUN_TESTS(tests);
 }

@@ -1,5 +1,7 @@
 #include "support/simulation.h"
 
+#include "ir/build.h"
+
 #include "ir/interpret.h"
 
 void simulation_open(Simulation *s, const EngineOptions *options, Goal goal) {
@@ -101,9 +103,18 @@ static const Scalar *own_part(const Rank *rank, const Node *source, const Scalar
     return part;
 }
 
+static const Scalar *own_rows(const Rank *rank, const Node *input, const Scalar *values) {
+    Scalar *own = NEW_ARRAY(rank->arena, Scalar, node_size(input));
+    int64_t size = node_size(input) / input->shape.dims[0];
+    for (int64_t i = 0; i < node_size(input); i++)
+        own[i] = values[row_in_batch(input_rows(input), i / size) * size + i % size];
+    return own;
+}
+
 static const Scalar *feed_rank(void *context, const Node *source) {
     const Rank *rank = context;
-    return own_part(rank, source, feed_whole(rank->simulation, source));
+    bool has_own_rows = source->op == &op_input && input_rows(source).batch;
+    return (has_own_rows ? own_rows : own_part)(rank, source, feed_whole(rank->simulation, source));
 }
 
 static const double *as_numbers(const Scalar *values, const Node *node, Arena *arena) {
