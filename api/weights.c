@@ -209,7 +209,7 @@ static bool read_param(tpcc_context *context, const tpcc_tensor *to) {
     TensorSpec spec;
     Engine *owner = find_param(context, to, &param, &spec);
     return owner &&
-           store_visit(owner->device, param, (PieceHandler){copy_piece, &(Copy){spec, to->data}},
+           store_visit(owner->device, param, FIRST_RANK, (PieceHandler){copy_piece, &(Copy){spec, to->data}},
                        &context->error) &&
            ranks_broadcast(owner->device->ranks, to->data, tensor_bytes(&spec), &context->error);
 }

@@ -33,3 +33,7 @@ Phrase digest_hex(Digest digest) {
 uint32_t checksum(uint32_t running, const void *data, size_t length) {
     return length ? (uint32_t)crc32_z(running, data, length) : running;
 }
+
+uint32_t checksum_term(const void *piece, size_t length, int64_t bytes_after) {
+    return (uint32_t)crc32_combine(checksum(0, piece, length), 0, bytes_after);
+}

@@ -28,3 +28,5 @@ Phrase digest_hex(Digest digest);
 
 // CRC-32, continuing from `running` (0 to start).
 uint32_t checksum(uint32_t running, const void *data, size_t length);
+// The exclusive or of its pieces' terms is the CRC-32 of a whole, in whatever order they are found.
+uint32_t checksum_term(const void *piece, size_t length, int64_t bytes_after);

@@ -40,6 +40,22 @@ bool new_file_open(NewFile *file, const char *path, Error *error) {
     return file->descriptor >= 0 || fail_io(error, "write", path);
 }
 
+bool new_file_join(NewFile *file, const char *path, const char *temporary_name) {
+    Arena scratch = {0};
+    int descriptor =
+        open(path_join(&scratch, path_folder(&scratch, path), temporary_name), O_WRONLY | O_CLOEXEC);
+    arena_free(&scratch);
+    if (descriptor < 0) return false;
+    *file = (NewFile){descriptor, .joined = true};
+    text_put(&file->path, path);
+    return true;
+}
+
+bool new_file_set_size(NewFile *file, int64_t bytes, Error *error) {
+    return !file->temporary.length || !ftruncate(file->descriptor, bytes) ||
+           fail_io(error, "write", file->path.data);
+}
+
 bool new_file_write(NewFile *file, int64_t offset, const void *data, size_t length, Error *error) {
     for (size_t done = 0; done < length;) {
         const char *rest = (const char *)data + done;
@@ -64,7 +80,8 @@ static bool sync_folder_of(const char *path) {
 
 bool new_file_sync(NewFile *file, Error *error) {
     file->durable = true;
-    return !file->temporary.length || !fsync(file->descriptor) || fail_io(error, "write", file->path.data);
+    bool is_regular = file->temporary.length || file->joined;
+    return !is_regular || !fsync(file->descriptor) || fail_io(error, "write", file->path.data);
 }
 
 bool new_file_close(NewFile *file, bool complete, Error *error) {

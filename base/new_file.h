@@ -8,9 +8,13 @@ typedef struct {
     int descriptor;
     Text path, temporary;
     bool durable;
+    bool joined; // so another process publishes it
 } NewFile;
 
 MUST_USE bool new_file_open(NewFile *file, const char *path, Error *error);
+// Opens the one that another process is writing for `path`, under that temporary name, if it is there.
+MUST_USE bool new_file_join(NewFile *file, const char *path, const char *temporary_name);
+MUST_USE bool new_file_set_size(NewFile *file, int64_t bytes, Error *error);
 MUST_USE bool new_file_write(NewFile *file, int64_t offset, const void *data, size_t length, Error *error);
 // Makes the file, and then its name, survive a power cut; call it before new_file_close.
 MUST_USE bool new_file_sync(NewFile *file, Error *error);

@@ -65,13 +65,12 @@ bool checkpoint_save(const char *path, const Signature *signature, Device *devic
     for (int i = 0; i < progress->sum_names.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "sum/%s", progress->sum_names.items[i]), "%.17g",
                     progress->sums[i]);
-    for (int i = 0; i < variables.count; i++) {
-        uint32_t sum;
-        if (!checksum_variable(device, &variables.items[i], &sum, error))
-            return writer_finish(&writer, false, error);
+    uint32_t *sums = NEW_ARRAY(&writer.arena, uint32_t, variables.count);
+    if (!checksum_variables(device, variables.items, variables.count, sums, error))
+        return writer_finish(&writer, false, error);
+    for (int i = 0; i < variables.count; i++)
         writer_note(&writer, arena_format(&writer.arena, "crc32/%s", variables.items[i].tensor.name),
-                    "%" PRIu32, sum);
-    }
+                    "%" PRIu32, sums[i]);
     return write_variables(device, variables.items, variables.count, &writer, path, error);
 }
 

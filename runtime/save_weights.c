@@ -1,4 +1,7 @@
-// From the device's stores to a file.
+// From the device's stores to a file. Each rank writes what it holds, in its place in the one file.
+#include <limits.h>
+#include <stdio.h>
+
 #include "runtime/weights.h"
 
 typedef struct {
@@ -6,10 +9,36 @@ typedef struct {
     int number;
 } Destination;
 
+typedef struct {
+    Destination to;
+    bool ok;
+} PieceWriter;
+
+// A rank that cannot write goes on taking pieces, so that no other is left waiting.
 static bool write_piece(void *context, const Variable *variable, Piece piece, Error *error) {
-    const Destination *to = context;
+    PieceWriter *w = context;
     int64_t width = dtype_bytes(variable->tensor.dtype);
-    return writer_put(to->writer, to->number, piece.first * width, piece.data, piece.count * width, error);
+    w->ok = w->ok && writer_put(w->to.writer, w->to.number, piece.first * width, piece.data,
+                                piece.count * width, error);
+    return true;
+}
+
+// The other ranks open the file that the first has begun. Unless all can, as when it lies on the first one's
+// own disk, that one has to write everything.
+static bool share_file(Device *device, TensorWriter *writer, int count, const char *path, Visitor *visitor,
+                       Error *error) {
+    char name[NAME_MAX + 1] = "";
+    snprintf(name, sizeof name, "%s", path_name(text_string(&writer->file.temporary)));
+    int64_t *offsets = NEW_ARRAY(&writer->arena, int64_t, count);
+    for (int i = 0; i < count; i++) offsets[i] = writer->tensors.items[i].offset;
+    if (!ranks_broadcast(device->ranks, name, sizeof name, error) ||
+        !ranks_broadcast(device->ranks, offsets, count * (int64_t)sizeof *offsets, error))
+        return false;
+    for (int i = 0; i < count; i++) writer->tensors.items[i].offset = offsets[i];
+    int64_t any_cannot = device->mesh.rank && !(*name && new_file_join(&writer->file, path, name));
+    if (!ranks_largest(device->ranks, &any_cannot, error)) return false;
+    *visitor = any_cannot ? FIRST_RANK : A_HOLDER;
+    return true;
 }
 
 static TensorSpec as_copied(const StoredTensor *tensor) {
@@ -35,16 +64,25 @@ static bool copy_tensor(const StoredTensor *tensor, Destination to, Error *error
 // The first rank adds `copied` from their files.
 static bool write_all(Device *device, const Variable *variables, int count, StoredTensors copied,
                       TensorWriter *writer, const char *path, Error *error) {
-    bool writes = !device->mesh.rank;
+    bool leads = !device->mesh.rank;
     for (int i = 0; i < count; i++) writer_declare(writer, unpacked(variables[i]).tensor);
     for (int i = 0; i < copied.count; i++) writer_declare(writer, as_copied(&copied.items[i]));
-    bool ok = !writes || writer_begin(writer, path, error);
-    for (int i = 0; ok && i < count; i++)
-        ok =
-            store_visit(device, &variables[i], (PieceHandler){write_piece, &(Destination){writer, i}}, error);
-    for (int i = 0; ok && writes && i < copied.count; i++)
-        ok = copy_tensor(&copied.items[i], (Destination){writer, count + i}, error);
-    return writer_finish(writer, ok && new_file_sync(&writer->file, error), error);
+    bool begun =
+        !leads || (writer_begin(writer, path, error) && (!device->ranks || writer_set_size(writer, error)));
+    Visitor visitor = FIRST_RANK;
+    if (!all_ranks_succeed(device->ranks, begun, error) ||
+        !share_file(device, writer, count, path, &visitor, error))
+        return writer_finish(writer, false, error);
+
+    PieceWriter own = {{writer}, .ok = true};
+    for (; own.to.number < count; own.to.number++)
+        if (!store_visit(device, &variables[own.to.number], visitor, (PieceHandler){write_piece, &own},
+                         error))
+            return writer_finish(writer, false, error);
+    for (int i = 0; own.ok && leads && i < copied.count; i++)
+        own.ok = copy_tensor(&copied.items[i], (Destination){writer, count + i}, error);
+    bool complete = all_ranks_succeed(device->ranks, own.ok && new_file_sync(&writer->file, error), error);
+    return writer_finish(writer, complete, error);
 }
 
 bool write_variables(Device *device, const Variable *variables, int count, TensorWriter *writer,

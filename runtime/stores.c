@@ -95,21 +95,38 @@ static bool speaks(const Variable *variable, Mesh mesh) {
     return stage_holds(variable, mesh);
 }
 
+static int64_t bytes_spoken_for(const Variable *variable, Mesh mesh, int rank, Piece piece) {
+    mesh.rank = rank;
+    return speaks(variable, mesh) ? copy_owned(variable, mesh, piece, NULL, ONLY_COUNT) : 0;
+}
+
+// Ranks that each have some of several pieces take turns with them. This rank must have some of it.
+static int choose_holder(const Variable *variable, Mesh mesh, Piece piece) {
+    int holders = 0;
+    for (int rank = 0; rank < mesh_size(mesh); rank++)
+        holders += rank == mesh.rank || bytes_spoken_for(variable, mesh, rank, piece);
+    int64_t passed_over = piece.first / PIECE_ELEMENTS % max64(holders, 1);
+    for (int rank = 0;; rank++)
+        if (bytes_spoken_for(variable, mesh, rank, piece) && !passed_over--) return rank;
+}
+
 static bool collect_from_others(Device *device, const Variable *variable, Piece piece, char *inbox,
                                 Error *error) {
-    for (Mesh other = device->mesh; ++other.rank < mesh_size(other);) {
-        if (!speaks(variable, other)) continue;
-        if (!ranks_receive(device->ranks, other.rank, inbox,
-                           copy_owned(variable, other, piece, NULL, ONLY_COUNT), error))
-            return false;
+    Mesh other = device->mesh;
+    for (other.rank = 0; other.rank < mesh_size(other); other.rank++) {
+        int64_t bytes = bytes_spoken_for(variable, other, other.rank, piece);
+        if (!bytes || other.rank == device->mesh.rank) continue;
+        if (!ranks_receive(device->ranks, other.rank, inbox, bytes, error)) return false;
         copy_owned(variable, other, piece, inbox, TO_PIECE);
     }
     return true;
 }
 
-bool store_visit(Device *device, const Variable *variable, PieceHandler consume, Error *error) {
+bool store_visit(Device *device, const Variable *variable, Visitor visitor, PieceHandler consume,
+                 Error *error) {
     Mesh mesh = device->mesh;
-    if (mesh.rank && !speaks(variable, mesh)) return true;
+    bool takes_all = visitor == FIRST_RANK && !mesh.rank;
+    if (!takes_all && !speaks(variable, mesh)) return true;
     char *part = (char *)device_read(device, variable_space(variable), variable->offset,
                                      variable_part_bytes(variable, mesh), error),
          *inbox = piece_buffer(variable);
@@ -118,10 +135,16 @@ bool store_visit(Device *device, const Variable *variable, PieceHandler consume,
     for (int64_t size = shape_size(variable->tensor.shape); ok && piece.first < size;
          piece.first += piece.count) {
         piece.count = min64(PIECE_ELEMENTS, size - piece.first);
-        int64_t own = copy_owned(variable, mesh, piece, part, mesh.rank ? ONLY_COUNT : TO_PIECE);
-        ok = mesh.rank ? ranks_send(device->ranks, 0, part, own, error)
-                       : collect_from_others(device, variable, piece, inbox, error) &&
-                             handle(consume, CONSUMES, variable, piece, error);
+        int64_t own = copy_owned(variable, mesh, piece, NULL, ONLY_COUNT);
+        if (!own && !takes_all) continue;
+        int taker = visitor == FIRST_RANK ? 0 : choose_holder(variable, mesh, piece);
+        if (taker == mesh.rank) {
+            copy_owned(variable, mesh, piece, part, TO_PIECE);
+            ok = collect_from_others(device, variable, piece, inbox, error) &&
+                 handle(consume, CONSUMES, variable, piece, error);
+        } else {
+            ok = ranks_send(device->ranks, taker, part, own, error);
+        }
         part += own;
     }
     free(piece.data);

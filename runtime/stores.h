@@ -24,5 +24,8 @@ static inline Variable unpacked(Variable variable) {
 
 // `produce` writes each piece that this rank has some of.
 MUST_USE bool store_fill(Device *device, const Variable *variable, PieceHandler produce, Error *error);
-// Every rank must call it, but only the first one's `consume` runs.
-MUST_USE bool store_visit(Device *device, const Variable *variable, PieceHandler consume, Error *error);
+// Whose `consume` gets a piece. With A_HOLDER, a piece that one rank has all of does not travel.
+typedef enum { FIRST_RANK, A_HOLDER } Visitor;
+// Every rank must call it.
+MUST_USE bool store_visit(Device *device, const Variable *variable, Visitor visitor, PieceHandler consume,
+                          Error *error);

@@ -61,13 +61,19 @@ bool checksum_tensor(const StoredTensor *tensor, DType held, uint32_t *sum, Erro
 
 static bool sum_piece(void *context, const Variable *variable, Piece piece, Error *error) {
     uint32_t *sum = context;
-    *sum = checksum(*sum, piece.data, (size_t)(piece.count * dtype_bytes(variable->tensor.dtype)));
+    int64_t width = dtype_bytes(variable->tensor.dtype),
+            after = shape_size(variable->tensor.shape) - piece.first - piece.count;
+    *sum ^= checksum_term(piece.data, (size_t)(piece.count * width), after * width);
     return true;
 }
 
-bool checksum_variable(Device *device, const Variable *variable, uint32_t *sum, Error *error) {
-    *sum = 0;
-    return store_visit(device, variable, (PieceHandler){sum_piece, sum}, error);
+bool checksum_variables(Device *device, const Variable *variables, int count, uint32_t *sums, Error *error) {
+    for (int i = 0; i < count; i++) {
+        sums[i] = 0;
+        if (!store_visit(device, &variables[i], A_HOLDER, (PieceHandler){sum_piece, &sums[i]}, error))
+            return false;
+    }
+    return ranks_merge_bits(device->ranks, BITS_XOR, sums, count * (int64_t)sizeof *sums, error);
 }
 
 bool all_ranks_can_load(Device *device, bool this_one_can, Error *error) {
@@ -395,7 +401,7 @@ static bool lies_in(const StoredTensor *tensor, const char *folder, Arena *scrat
 static bool is_as_stored(Device *device, const Variable *param, const StoredTensor *tensor, bool *same,
                          Error *error) {
     uint32_t held, stored = 0;
-    if (!checksum_variable(device, param, &held, error) ||
+    if (!checksum_variables(device, param, 1, &held, error) ||
         (!device->mesh.rank && !checksum_tensor(tensor, param->tensor.dtype, &stored, error)))
         return false;
     *same = held == stored;

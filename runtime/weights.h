@@ -33,8 +33,9 @@ bool open_if_adapters_alone(TensorFile *file, const char *path);
 // in `run_folder` will be replaced, and so are no base. Every rank must call it.
 MUST_USE bool find_base(const Signature *signature, Device *device, const Strings *sources,
                         const char *run_folder, Base *base, Error *error);
-// The CRC-32 of a variable's values, on the first rank. Every rank must call it.
-MUST_USE bool checksum_variable(Device *device, const Variable *variable, uint32_t *sum, Error *error);
+// The CRC-32 of each variable's values. Every rank must call it.
+MUST_USE bool checksum_variables(Device *device, const Variable *variables, int count, uint32_t *sums,
+                                 Error *error);
 // Every rank must call it before it overwrites anything, so that either all load or none does.
 MUST_USE bool all_ranks_can_load(Device *device, bool this_one_can, Error *error);
 // The CRC-32 of the tensor's values in that type.
@@ -44,8 +45,7 @@ MUST_USE bool checksum_frozen_weights(const Signature *signature, const Strings 
                                       Error *error);
 // A PieceHandler that reads from a StoredTensor, without leaving the file in memory.
 MUST_USE bool read_piece(void *stored_tensor, const Variable *variable, Piece piece, Error *error);
-// Every rank must call it. The first writes the file, after any notes that `writer` has, and all free their
-// writers.
+// Every rank must call it. The file has any notes of the first one's `writer`, and all free their writers.
 MUST_USE bool write_variables(Device *device, const Variable *variables, int count, TensorWriter *writer,
                               const char *path, Error *error);
 // The adapter that a saved weight has, going by the file's metadata.

@@ -173,6 +173,13 @@ bool writer_begin(TensorWriter *writer, const char *path, Error *error) {
     return ok;
 }
 
+bool writer_set_size(TensorWriter *writer, Error *error) {
+    int64_t end = 0;
+    for (const DeclaredTensor *t = writer->tensors.items; t < END_OF(writer->tensors); t++)
+        end = max64(end, t->offset + tensor_bytes(&t->tensor));
+    return !end || new_file_set_size(&writer->file, end, error);
+}
+
 bool writer_put(TensorWriter *writer, int tensor, int64_t byte_offset, const void *data, int64_t bytes,
                 Error *error) {
     const DeclaredTensor *declared = &writer->tensors.items[tensor];

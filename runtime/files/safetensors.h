@@ -28,6 +28,9 @@ void writer_long_note(TensorWriter *writer, const char *key, const char *value);
 // Adds a checksum of the header, for check_seal.
 void writer_seal(TensorWriter *writer);
 MUST_USE bool writer_begin(TensorWriter *writer, const char *path, Error *error);
+// Gives the file its full size at once. Hosts that share a file may otherwise zero each other's ends of a
+// page.
+MUST_USE bool writer_set_size(TensorWriter *writer, Error *error);
 MUST_USE bool writer_put(TensorWriter *writer, int tensor, int64_t byte_offset, const void *data,
                          int64_t bytes, Error *error);
 // Publishes the file if `complete`, and frees the writer either way.

@@ -57,6 +57,37 @@ static void a_stalled_collective_times_out(void **state) {
                     "timed out: another rank did not take part");
 }
 
+#define SAVE                                                                                                 \
+    " train \"$SOURCE/models/gpt-mini.json\" -D L=1 -D T=4 -D B=2 -D V=5000 --data \"$SOURCE/README.md\" "   \
+    "--lr 0"
+
+// The embedding is several pieces, which lie on one rank or across two.
+static void ranks_write_one_file_together(void **state) {
+    shell(0, "tpcc" SAVE " --steps 1 -o alone");
+    static const char *const meshes[] = {"--fsdp 3", "--tp 2 --pp 2"};
+    for (int i = 0; i < COUNT_OF(meshes); i++) {
+        shell(0, "tpcc" SAVE " --steps 1 %s --overwrite -o together", meshes[i]);
+        shell(0, "cmp alone/model.safetensors together/model.safetensors");
+        shell(0, "tpcc" SAVE " --steps 2 --resume -o together"); // which checks every tensor's sum
+    }
+}
+
+static void a_rank_that_cannot_write_leaves_the_last_checkpoint(void **state) {
+    shell(0, "tpcc" SAVE " --steps 1 --fsdp 2 -o limited && cp limited/checkpoint.safetensors before");
+    const char *resume = TPCC_COMMAND SAVE " --steps 2 --fsdp 2 --resume -o limited";
+    expect_contains(
+        shell(3, MPIRUN " --mca btl tcp,self -n 1 %s : -n 1 prlimit --fsize=1000000 %s", resume, resume),
+        "File too large");
+    shell(0, "cmp before limited/checkpoint.safetensors && ! ls -a limited | grep partial");
+}
+
+static void only_the_first_rank_need_see_the_folder(void **state) {
+    const char *train = TPCC_COMMAND SAVE " --steps 1 --fsdp 2 -o run";
+    shell(0, "mkdir first second && " MPIRUN " -n 1 -wdir first %s : -n 1 -wdir second %s", train, train);
+    shell(0, "tpcc" SAVE
+             " --steps 1 -o one && cmp one/model.safetensors first/run/model.safetensors && rmdir second");
+}
+
 int main(void) {
     if (lacks_mpi()) return EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
@@ -66,6 +97,9 @@ int main(void) {
         cmocka_unit_test(an_mpirun_that_outlives_its_ranks_is_ended),
         cmocka_unit_test(a_killed_launcher_leaves_no_ranks),
         cmocka_unit_test(a_stalled_collective_times_out),
+        cmocka_unit_test(ranks_write_one_file_together),
+        cmocka_unit_test(a_rank_that_cannot_write_leaves_the_last_checkpoint),
+        cmocka_unit_test(only_the_first_rank_need_see_the_folder),
     };
     return RUN_TESTS(tests);
 }
