@@ -35,6 +35,15 @@ static PlanCost search(const Engine *engine, Model *model, Goal goal) {
     return least;
 }
 
+// The least part of the forward pass that will do in place of all of it.
+static MemoryChoices recompute_less(const Engine *engine, Model *model, Goal goal, MemoryChoices fitting) {
+    for (int quarters = 1; quarters < ALL_QUARTERS; quarters++) {
+        MemoryChoices less = recomputing(fitting, quarters);
+        if (plan_cost(engine, model, goal, less, NULL).need.total <= engine->how.memory_limit) return less;
+    }
+    return fitting;
+}
+
 // Advice is tried before it is given.
 
 typedef struct {
@@ -152,5 +161,7 @@ bool fit_memory(const Engine *engine, Model *model, Goal goal, MemoryChoices *ch
         *error = least.refusal;
     else if (least.need.total > engine->how.memory_limit)
         refuse(engine, model, goal, &least, error);
+    else if (choices->recomputes && !engine->how.recompute)
+        *choices = recompute_less(engine, model, goal, *choices);
     return least.need.total <= engine->how.memory_limit;
 }

@@ -85,6 +85,8 @@ static void recomputing_and_micro_batches_save_memory(void **state) {
 static void a_memory_limit_is_met_or_explained(void **state) {
     assert_int_equal(figure("--memory-limit 1GiB", "micro_batches"), 1);
     assert_true(figure("--memory-limit 30MB", "peak_bytes") <= 30e6);
+    double with_half = figure("--micro-batches 1 --recompute 1/2", "peak_bytes");
+    assert_true(figure(FORMAT("--micro-batches 1 --memory-limit %.0f", with_half), "peak_bytes") == with_half);
     const char *refusal = shell(3, "tpcc compile " GPT " --memory-limit 8M");
     expect_contains(refusal, "does not fit in --memory-limit 8.0 MiB");
     expect_contains(refusal, "optimizer state");
