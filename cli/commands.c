@@ -8,6 +8,7 @@
 #include "diagnose/divergence.h"
 #include "engine/import.h"
 #include "engine/merge.h"
+#include "engine/mesh_search.h"
 #include "engine/run.h"
 
 static bool required(const Arguments *arguments, bool given, const char *flag, Error *error) {
@@ -26,6 +27,9 @@ static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments
     Engine engine;
     Text out = {0};
     bool ok = engine_open(&engine, &options, error) && guard_inputs(arguments, &engine, error);
+    if (ok && options.will_run && engine.search && engine_leads(&engine) && !arguments->quiet)
+        fprintf(stderr, "--ranks %" PRId64 " chose %s\n", options.ranks,
+                pinning_flags(engine.search->best[0], &arguments->arena));
     if (ok && needs_tokenizer(&engine, arguments))
         ok = hand_to_python(commands[GENERATE].name, arguments->words, error);
     else if (ok && options.will_run && engine_needs_ranks(&engine))

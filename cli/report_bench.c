@@ -1,5 +1,6 @@
 // What `bench` prints.
 #include "cli/cli.h"
+#include "cli/inspect/inspect.h"
 
 static double gflop_per_second(const BenchResult *result) {
     const Program *program = result->program;
@@ -32,6 +33,7 @@ static void print_as_json(const Engine *engine, const BenchResult *result, Text 
         json_add_f32(object, "first_loss", result->first_loss);
         json_add_f32(object, "last_loss", result->last_loss);
     }
+    if (engine->search) search_as_json(engine->search, json_add_object(object, "search"));
     if (result->profile.program) profile_as_json(&result->profile, object);
     json_print_line(out, object);
     json_free(object);

@@ -90,6 +90,7 @@ bool engine_options(const Arguments *arguments, EngineOptions *options, Error *e
     options->path = arguments->path;
     options->will_run = arguments->command != COMPILE && arguments->command != INSPECT;
     options->intent = intent_of(arguments);
+    options->generates = arguments->command == GENERATE;
     options->weights = arguments->train.weights;
     if (arguments->dump_folder && !options->dump) options->dump = "all";
     if (!options->dump || !strcmp(options->dump, "all")) return true;

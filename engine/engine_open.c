@@ -123,7 +123,7 @@ static bool search_for_mesh(Engine *engine, const EngineOptions *options, Error 
     if (options->will_run && engine_needs_ranks(engine)) return true;
     MeshSearch *search = NEW(&engine->plan.arena, MeshSearch);
     bool found = find_machine(engine, options->machine, &search->machine, error) &&
-                 (!engine_leads(engine) || search_meshes(engine, (int)options->ranks, search, error));
+                 (!engine_leads(engine) || search_meshes(engine, options, search, error));
     if (!all_ranks_succeed(device->ranks, found, error) ||
         !ranks_broadcast(device->ranks, search->best, sizeof *search->best, error))
         return false;

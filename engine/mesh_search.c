@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "engine/flags.h"
 #include "engine/plan_cost.h"
 
 enum {
@@ -27,6 +28,7 @@ typedef struct {
     Engine *engine;
     Request request;
     const Machine *machine;
+    bool generates; // so it splits no positions, and takes no micro-batches
     Whole whole;
     Arena arena;
     VEC(Candidate) candidates;
@@ -106,7 +108,7 @@ static void add_memory_choices(Searcher *s, Mesh mesh) {
     const How *how = &s->engine->how;
     int64_t most = min64(ceil_div((int64_t)s->whole.batch, (int64_t)mesh.fsdp * mesh.dp),
                          mesh.pp > 1 ? LONGEST_PIPELINE * mesh.pp : MOST_MICRO_BATCHES);
-    if (how->micro_batches) most = how->micro_batches;
+    if (how->micro_batches || s->generates) most = max64(how->micro_batches, 1);
     for (int64_t turns = max64(how->micro_batches, 1);; turns = min64(2 * turns, most)) {
         for (int quarters = 0; quarters <= ALL_QUARTERS; quarters++) {
             if (how->recompute ? strcmp(how->recompute, recompute_names[quarters]) != 0
@@ -139,9 +141,10 @@ static void add_data_axes(Searcher *s, Mesh mesh, int ranks) {
 
 static void add_meshes(Searcher *s, int ranks) {
     const How *how = &s->engine->how;
+    int64_t given_cp = s->generates ? max64(how->cp, 1) : how->cp;
     for (int tp = 1; tp <= ranks; tp++)
         for (int cp = 1; ranks % tp == 0 && allows(how->tp, tp) && cp <= ranks / tp; cp++)
-            for (int pp = 1; ranks / tp % cp == 0 && allows(how->cp, cp) && pp <= MOST_STAGES; pp++)
+            for (int pp = 1; ranks / tp % cp == 0 && allows(given_cp, cp) && pp <= MOST_STAGES; pp++)
                 if (ranks / tp / cp % pp == 0 && allows(how->pp, pp))
                     add_data_axes(s, (Mesh){.tp = tp, .cp = cp, .pp = pp}, ranks / tp / cp / pp);
 }
@@ -228,8 +231,9 @@ static double plan_the_promising(Searcher *s, MeshSearch *search, Error *refusal
     return least;
 }
 
-bool search_meshes(Engine *engine, int ranks, MeshSearch *search, Error *error) {
-    Searcher s = {engine, .machine = &search->machine};
+bool search_meshes(Engine *engine, const EngineOptions *options, MeshSearch *search, Error *error) {
+    int ranks = (int)options->ranks;
+    Searcher s = {engine, .machine = &search->machine, .generates = options->generates};
     if (!engine_main_request(engine, &s.request, error)) return false;
     if (engine->intent == NEVER_TRAINS) s.request.goal = GOAL_FORWARD;
     if (!plan_whole(&s, error)) return false;
@@ -260,4 +264,14 @@ How flags_of_candidate(Candidate c) {
                  .ep = unless_one(c.mesh.ep),
                  .micro_batches = unless_one(c.choices.micro_batches),
                  .recompute = c.choices.recomputes ? recompute_names[recomputed_quarters(c.choices)] : NULL};
+}
+
+const char *pinning_flags(Candidate candidate, Arena *arena) {
+    How how = flags_of_candidate(candidate);
+    Text text = {0};
+    for (const Flag *flag = all_flags; flag->name; flag++) {
+        Strings values = flag->is_how ? how_values(&how, flag, arena) : (Strings){0};
+        if (values.count) text_printf(&text, "%s%s %s", text.length ? " " : "", flag->name, values.items[0]);
+    }
+    return text_finish(&text, arena).data;
 }

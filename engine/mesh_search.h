@@ -19,6 +19,7 @@ typedef struct MeshSearch {
 } MeshSearch;
 
 // Flags that the engine was given stay as they are.
-MUST_USE bool search_meshes(Engine *engine, int ranks, MeshSearch *search, Error *error);
+MUST_USE bool search_meshes(Engine *engine, const EngineOptions *options, MeshSearch *search, Error *error);
 // The flags that pin it.
 How flags_of_candidate(Candidate candidate);
+const char *pinning_flags(Candidate candidate, Arena *arena);

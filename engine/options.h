@@ -34,7 +34,8 @@ typedef struct {
 #include "engine/flags.def"
     How how;
     Intent intent;
-    bool will_run; // so the target must be one that this machine can run
+    bool will_run;  // so the target must be one that this machine can run
+    bool generates; // and does nothing else
     DumpSink dumps;
     Sink warnings;
     bool alone;           // so the plan's mesh is ignored

@@ -1,16 +1,5 @@
 // What `inspect` says of the meshes that --ranks considered.
 #include "cli/inspect/inspect.h"
-#include "engine/flags.h"
-
-static const char *pinning_flags(Candidate candidate, Arena *arena) {
-    How how = flags_of_candidate(candidate);
-    Text text = {0};
-    for (const Flag *flag = all_flags; flag->name; flag++) {
-        Strings values = flag->is_how ? how_values(&how, flag, arena) : (Strings){0};
-        if (values.count) text_printf(&text, "%s%s %s", text.length ? " " : "", flag->name, values.items[0]);
-    }
-    return text_finish(&text, arena).data;
-}
 
 void describe_search(const MeshSearch *search, Text *out) {
     Arena arena = {0};

@@ -267,6 +267,9 @@ static void divide_graph(Sharder *s, const Seeds *seeds, const PassContext *cont
         follow_batch(a, seeds ? *seeds : batch_seeds(a, s->signature));
     if (has_sequences && s->p.mesh.cp > 1 && !follow_context(a, s->p.mesh))
         sink_printf(context->warnings, "--cp finds no positions to split, so its ranks all do the same work");
+    if (!has_sequences && s->p.mesh.cp > 1)
+        sink_printf(context->warnings,
+                    "generation splits no positions, so --cp's ranks all do the same work in it");
     if (has_sequences && s->p.mesh.tp > 1) {
         defer_sums(a, BY_TP); // so that a sum of several products is scattered once
         follow_sequence(a, s->p.mesh);
