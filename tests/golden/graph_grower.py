@@ -305,6 +305,23 @@ class Graph:
             "attention", q, k, v, mask, *sinks, causal=rng.random() < 0.4, softcap=rng.choice([0, 0, 1.5])
         )
 
+    def fused_attention(self):
+        """One product gives the queries, keys and values, whose sizes may differ."""
+        rng = self.rng
+        batch, length, width, key_heads = (rng.randint(1, n) for n in (4, 9, 7, 3))
+        heads, size, value_size = key_heads * rng.randint(1, 3), rng.randint(1, 4), rng.randint(1, 4)
+        segments = [(heads, size), (key_heads, size), (key_heads, value_size)]
+        total = sum(count * each for count, each in segments)
+        operands = [self.fresh([batch, length, width]), self.fresh([total, width], 0.5), self.fresh([total])]
+        fused, start, parts = self.add("linear", *operands[: rng.randint(2, 3)]), 0, []
+        fused = self.add("silu", fused) if rng.random() < 0.3 else fused
+        for count, each in segments:
+            part = self.add("slice", fused, dim=-1, start=start, end=start + count * each)
+            part = self.add("reshape", part, shape=[batch, length, count, each])
+            parts.append(self.add("transpose", part, dim0=1, dim1=2))
+            start += count * each
+        self.add("attention", *parts, causal=rng.random() < 0.5)
+
     def grow(self):
         rng = self.rng
         self.source(torch.randn([self.size() for _ in range(rng.randint(1, 2))], dtype=torch.float32), True)
@@ -320,6 +337,8 @@ class Graph:
             except (RuntimeError, ValueError, IndexError, ZeroDivisionError, TypeError):
                 continue
         self.add_masks(rng.randint(0, 1))
+        if rng.random() < 0.25:
+            self.fused_attention()
 
     def add_masks(self, count):
         for _ in range(count):

@@ -42,6 +42,8 @@ DIVISIONS = [
     "--cp 2 --tp 2",
     "--pp 2 --fsdp 2",
     "--pp 2 --cp 2",
+    "--ranks 3",
+    "--dp 2 --cp 2 --recompute 1/4",
 ]
 
 
