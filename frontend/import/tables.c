@@ -124,14 +124,21 @@ static void define(Importer *im, Json *dims, const char *name, Json value) {
     dims_define(&im->dims, name, json_get(dims, name));
 }
 
+// A row's key may be a list of synonyms.
+static const char *spelling_in_config(const Importer *im, const Json *key) {
+    if (key->string) return key->string;
+    for (const Json *synonym = key->items; synonym < END_OF(*key); synonym++)
+        if (json_get(im->config, synonym->string)) return synonym->string;
+    return key->items[0].string;
+}
+
 // A size that is worked out from others becomes a number, so that -D changes one size at a time.
 static void settle_size(Importer *im, Json *dims, const Json *row) {
     double size = dim_value(im, row->key);
     const Json *value = json_get(dims, row->key), *key = json_get(row, "key");
     if (!(size >= 1 && size <= 0x1p53 && size == floor(size)) && key)
         error_set_at(im->error, value->string ? im->config->pos : value->pos,
-                     "'%s' must be a positive whole number, not %g",
-                     key->string ? key->string : key->items[0].string, size);
+                     "'%s' must be a positive whole number, not %g", spelling_in_config(im, key), size);
     json_set(&im->arena, dims, row->key, json_number(size));
 }
 
@@ -193,9 +200,15 @@ static Json read_list(Importer *im, const Json *row, const Json *list) {
 static Json read_layer_numbers(Importer *im, const Json *list) {
     Text any = {0};
     text_put(&any, "max(0, 0");
-    for (const Json *layer = list->items; layer < END_OF(*list); layer++)
-        if (json_expect(layer, JSON_NUMBER, arena_format(&im->arena, "each of '%s'", list->key), im->error))
-            text_printf(&any, ", layer == %s", phrase_double(layer->number).text);
+    for (const Json *layer = list->items; layer < END_OF(*list); layer++) {
+        if (!json_expect(layer, JSON_NUMBER, arena_format(&im->arena, "each of '%s'", list->key), im->error))
+            break;
+        Phrase number = phrase_double(layer->number);
+        text_printf(&any, ", layer == %s", number.text);
+        if (layer->number < 0 || layer->number >= dim_value(im, "L") || layer->number != floor(layer->number))
+            sink_printf(im->warnings, "'%s' lists %s, which is no layer of this model and so has no effect",
+                        list->key, number.text);
+    }
     text_put(&any, ")");
     return json_string(text_finish(&any, &im->arena).data);
 }

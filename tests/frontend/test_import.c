@@ -119,12 +119,14 @@ static void a_feature_that_tpcc_lacks_is_named(void **state) {
         {"gemma4_text", "'rope_scaling': {'factor': 2}", "does not implement 'rope_scaling'"},
         {"mistral", "'sliding_window': -3", "a window cannot be negative"},
         {"llava", "'text_config': {'model_type': 'olmo2'}", "knows 'olmo2', but not within 'llava'"},
+        {"qwen3_moe", "'num_experts': 0", "'num_experts' must be a positive whole number"},
         {"opt", "'layerdrop': 0.1", "does not implement 'layerdrop'"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++)
         expect_contains(import_llama(2, cases[i][0], cases[i][1]), cases[i][2]);
     expect_contains(import_llama(0, "llama", "'novelty': 3"),
                     "warning: the config's 'novelty' means nothing");
+    expect_contains(import_llama(0, "qwen3_moe", "'mlp_only_layers': [0, 2]"), "lists 2, which is no layer");
 }
 
 static void the_tie_flag_must_agree_with_the_checkpoint(void **state) {
