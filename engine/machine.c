@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "engine/rates.h"
+#include "model/h100.h"
 #include "runtime/pages.h"
 
 // An H100 SXM in a host of eight, with NVLink and a 400 Gb/s link for each card. The rates are those of
@@ -11,16 +12,29 @@
 // CUDA's libraries.
 static Machine nominal_gpu(const Engine *engine) {
     Precision precision = precision_of(&engine->how);
-    double peak = precision.autocast ? 989e12 : engine->how.tf32 ? 495e12 : 67e12;
-    return (Machine){76 * 0x1p30, 0.7 * peak, 0.9 * 3.35e12, 8, 450e9, 50e9, 10e-6, true, "a nominal H100"};
+    double peak = 1e12 * (precision.autocast ? H100_HALF : engine->how.tf32 ? H100_TF32 : H100_F32);
+    return (Machine){.memory = 76 * 0x1p30,
+                     .flops = 0.7 * peak,
+                     .memory_bandwidth = 0.9 * 1e9 * H100_BYTES_PER_NANOSECOND,
+                     .host_ranks = 8,
+                     .within_host = 450e9,
+                     .between_hosts = 50e9,
+                     .latency = 10e-6,
+                     .overlaps = true,
+                     .source = "a nominal H100"};
 }
 
 // All the ranks are on this host.
 static Machine nominal_cpu(const Engine *engine) {
     double ranks = mesh_size(engine->device->mesh), threads = engine->device->threads;
-    return (Machine){
-        (double)machine_memory() / ranks, 100e9 * threads, 10e9 * threads, ranks, 4e9, 1e9, 10e-6,
-        .source = "a nominal processor"};
+    return (Machine){.memory = (double)machine_memory() / ranks,
+                     .flops = 100e9 * threads,
+                     .memory_bandwidth = 10e9 * threads,
+                     .host_ranks = ranks,
+                     .within_host = 4e9,
+                     .between_hosts = 1e9,
+                     .latency = 10e-6,
+                     .source = "a nominal processor"};
 }
 
 // The least time of one way, between the first rank and `other`.

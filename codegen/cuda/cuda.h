@@ -4,6 +4,7 @@
 #include "codegen/backend.h"
 #include "codegen/body.h"
 #include "codegen/cuda/templates/geometry.h"
+#include "model/h100.h"
 
 void print_attention(Printer *p, KernelInfo *info);
 void print_mask_blocks(Printer *p, KernelInfo *info);
@@ -19,8 +20,6 @@ void add_scratch_arg(Kernel *k, int64_t bytes, Arena *arena);
 // The head of a kernel that takes its arguments one by one.
 void print_entry(Printer *p, const KernelInfo *info);
 
-// Dense TFLOP/s of an H100 SXM, from NVIDIA's data sheet.
-enum { H100_F32 = 67, H100_TF32 = 495, H100_HALF = 989, H100_FP8 = 1979 };
 // Each raises the kernel's modelled time to what one limit allows. The first is its bytes and FLOPs, on as
 // much of the card as its grid fills.
 void model_time(KernelInfo *info, int64_t teraflops);

@@ -2,7 +2,6 @@
 // guesses at what a launch and a trip to memory cost.
 #include "codegen/cuda/cuda.h"
 
-enum { H100_MULTIPROCESSORS = 132, H100_BYTES_PER_NANOSECOND = 3350 };
 enum { LAUNCH_NANOSECONDS = 2000, ROUND_TRIP_NANOSECONDS = 500 };
 
 static void take_at_least(KernelInfo *info, int64_t nanoseconds) {
