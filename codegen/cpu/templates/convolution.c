@@ -3,6 +3,7 @@
 #include "convolution.h"
 
 #include "convolution_blocking.h"
+#include "inner_product.h"
 #include "lookahead.h"
 
 // Where a window's first tap lies, which may be in the padding.
@@ -182,21 +183,9 @@ static void fold_strip(void *const *args, i64 top, i64 bottom, i64 left, i64 rig
     }
 }
 
-static void operands_are_in_place(void *const *args, u64 batch, Factors *main, Factors *addend) {}
-
 static void multiply(const Task *t, i64 rows, i64 columns, Factors factors, Body *epilogue, Destination d) {
-    const Stream results = {1, {d.row_stride * (i64)sizeof(float), sizeof(float)}};
-    const MatmulShape shape = {.batch = 1,
-                               .rows = rows,
-                               .columns = columns,
-                               .block = 1,
-                               .multiplier = t->call->multiplier,
-                               .main = factors,
-                               .operands = operands_are_in_place,
-                               .epilogue = epilogue,
-                               .stream_count = epilogue == store_strip,
-                               .streams = &results};
-    run_matmul(&shape, (void *[]){&d, d.to}, 0, 1, t->for_matmul);
+    multiply_within(run_matmul, t->call->multiplier, rows, columns, factors,
+                    (Delivery){epilogue, &d, d.to, d.row_stride, epilogue == store_strip}, t->for_matmul);
 }
 
 static void make_response(Task t, int part, int parts) {

@@ -3,6 +3,7 @@
 #include "grouped.h"
 
 #include "grid.h"
+#include "inner_product.h"
 
 enum { FEWEST_OWN_CHOICES = 96 }; // with fewer, packing the same weights again would outweigh a part's sums
 enum { STORE_COST = 16 }; // writing an expert's sums takes as long as adding this many choices to them
@@ -38,21 +39,10 @@ static void put_strip(void *const *args, i64 top, i64 bottom, i64 left, i64 righ
     }
 }
 
-static void operands_are_in_place(void *const *args, u64 batch, Factors *main, Factors *addend) {}
-
 static void multiply(const Task *t, i64 rows, i64 columns, Factors factors, Destination d) {
-    const Stream results = {1, {d.row_stride * (i64)sizeof(float), sizeof(float)}};
-    const MatmulShape shape = {.batch = 1,
-                               .rows = rows,
-                               .columns = columns,
-                               .block = 1,
-                               .multiplier = t->call->multiplier,
-                               .main = factors,
-                               .operands = operands_are_in_place,
-                               .epilogue = put_strip,
-                               .stream_count = !d.rows,
-                               .streams = &results};
-    (shape.multiplier ? run_matmul : run_thin_matmul)(&shape, (void *[]){&d, d.to}, 0, 1, t->for_matmul);
+    const Multiplier *multiplier = t->call->multiplier;
+    multiply_within(multiplier ? run_matmul : run_thin_matmul, multiplier, rows, columns, factors,
+                    (Delivery){put_strip, &d, d.to, d.row_stride, !d.rows}, t->for_matmul);
 }
 
 // Those columns of an operand, for some places in the order.
