@@ -194,9 +194,8 @@ class Tuning(unittest.TestCase):
         weighed = [{"messages": [*turns[:3], turns[3] | {"weight": weight}]} for weight in (0, 0.5, 3)]
         Path("mixed.jsonl").write_text(Path("chats.jsonl").read_text() + "\n".join(map(json.dumps, weighed)))
         losses = []
-        for how in ("", "--micro-batches 3 --recompute all", "--fsdp 2")[
-            : 3 if shutil.which("mpirun") else 2
-        ]:
+        meshes = ["--fsdp 2", "--ranks 2", "--pp 2"] if shutil.which("mpirun") else []
+        for how in ["", "--micro-batches 3 --recompute all", *meshes]:
             command(
                 f"{TUNE} --data mixed.jsonl --eval-share 0.2 --epochs 1 --lr 0.01 "
                 f"--log how.jsonl --overwrite -o how {how}"

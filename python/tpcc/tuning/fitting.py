@@ -15,6 +15,7 @@ from tpcc.session import Array, Session
 from tpcc.tuning.packing import Ladder, Packing, Part, Shape
 
 SMALLEST_UNIT = 16
+TURNS_A_STAGE = 4  # with fewer micro-batches, the stages of a pipeline wait for much of a step
 SAMPLED_STEPS = 256
 SHARE_OF_FREE_MEMORY = 0.9
 # A CPU is no faster on rows longer than this, so it saves memory with more, unless their ends waste too much.
@@ -44,6 +45,7 @@ class Wishes:
 
     data_ranks: int
     micro_batches: int | None
+    stages: int
     recompute: str | None
     memory_limit: int | None
     packs: bool
@@ -120,6 +122,8 @@ class Fitter:
         wishes = self._wishes
         most = math.ceil(min(self._course.batch_size, len(self._course.training.rows)) / wishes.data_ranks)
         doubling = [min(2**power, most) for power in range((most - 1).bit_length() + 1)]
+        if wishes.stages > 1:
+            doubling = [turns for turns in doubling if turns >= min(TURNS_A_STAGE * wishes.stages, most)]
         for recompute in [wishes.recompute] if wishes.recompute else ["none", "all"]:
             yield from (
                 (turns, recompute) for turns in ([wishes.micro_batches] if wishes.micro_batches else doubling)

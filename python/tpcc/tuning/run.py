@@ -89,12 +89,18 @@ class Run:
         """A checkpoint may hold a copy of a tied head."""
         return f'"{name.removesuffix(".weight")}"' in self._graph.read_text()
 
+    def _usual_step(self) -> dict[str, int]:
+        """The dims that --ranks chooses its mesh for."""
+        length = self._corpus.training.data.sequences["length"].mean()
+        return {"B": self._options.get("batch_size", BATCH_SIZE), "T": math.ceil(length)}
+
     def _open(self) -> None:
         """The first plan owns the weights. It is never run, since how to run depends on what it tells."""
         if self._trains_part() and self._may_hold_in_bf16():
             self._flags.setdefault("quantize", "bf16")
         flags = self._flags | {"weights": self._sources}
-        self._first, names = self._session.compile(str(self._graph), compile_words(flags, self._dims()))
+        dims = self._dims() | (self._usual_step() if "ranks" in flags else {})
+        self._first, names = self._session.compile(str(self._graph), compile_words(flags, dims))
         self._trained: list[str] = names["trainable"]
         self._parameters: list[str] = names["parameters"]
         self._compiled = dict(self._session.flags(self._first))
@@ -141,9 +147,11 @@ class Run:
 
     def _fit(self) -> None:
         compiled = self._compiled
+        turns = self._flags.get("micro_batches")  # not those that --ranks chose for a usual step
         wishes = Wishes(
             data_ranks=int(compiled.get("--fsdp", 1)) * int(compiled.get("--dp", 1)),
-            micro_batches=int(compiled["--micro-batches"]) if "--micro-batches" in compiled else None,
+            micro_batches=int(turns) if turns else None,
+            stages=int(compiled.get("--pp", 1)),
             recompute=self._flags.get("recompute"),
             memory_limit=int(compiled["--memory-limit"]) if "--memory-limit" in compiled else None,
             packs="no_packing" not in self._options,
