@@ -51,15 +51,6 @@ static bool merge_flags(Engine *engine, const EngineOptions *options, Error *err
     return read_how(plan, &engine->how, &engine->dims, error);
 }
 
-static Mesh mesh_of(const How *how) {
-    return (Mesh){.tp = (int)how->tp,
-                  .fsdp = (int)how->fsdp,
-                  .dp = (int)how->dp,
-                  .ep = (int)min64(how->ep, INT32_MAX),
-                  .cp = (int)how->cp,
-                  .pp = (int)how->pp};
-}
-
 static bool wants_search(const Engine *engine, const EngineOptions *options) {
     return options->ranks > 0 && !options->alone && !engine->owner &&
            how_ranks(&engine->how) != (double)options->ranks;

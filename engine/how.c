@@ -134,3 +134,12 @@ Precision precision_of(const How *how) {
                        .frozen = float_named(how->quantize),
                        .fp8 = fp8};
 }
+
+Mesh mesh_of(const How *how) {
+    return (Mesh){.tp = (int)how->tp,
+                  .fsdp = (int)how->fsdp,
+                  .dp = (int)how->dp,
+                  .ep = (int)min64(how->ep, INT32_MAX),
+                  .cp = (int)how->cp,
+                  .pp = (int)how->pp};
+}

@@ -17,4 +17,6 @@ Strings how_values(const How *how, const Flag *flag, Arena *arena);
 void describe_how(const How *how, Text *out);
 // The ranks that the flags ask for, or 0 if they do not say. It may be too many for an integer.
 double how_ranks(const How *how);
+// The flags must have been checked.
+Mesh mesh_of(const How *how);
 Precision precision_of(const How *how);

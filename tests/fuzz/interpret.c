@@ -1,8 +1,12 @@
 // Writes interpreted.safetensors: what the f64 interpreter makes of the results and gradients of the case in
 // this folder. Nothing that decides how to compute them takes part.
+//
+// Given a mesh's flags, it also interprets each rank's graph, and fails unless they agree with the whole
+// step.
 #include "ir/interpret.h"
 
-#include "support/support.h"
+#include "engine/arguments.h"
+#include "support/simulation.h"
 
 static const Scalar *feed(void *context, const Node *source) {
     const Signature *signature = context;
@@ -18,7 +22,29 @@ static const Scalar *feed(void *context, const Node *source) {
     return values;
 }
 
-int main(void) {
+static void interpret_mesh(const char *const *flags, Goal goal) {
+    Error error = {0};
+    Arguments arguments;
+    EXPECT(parse_arguments(COMPILE, "tpcc-interpret", flags, &arguments, &error), &error);
+    const How *how = &arguments.engine.how;
+    MemoryChoices memory = {(int)how->micro_batches, .keeps_gathered = how->keep_gathered};
+    if (how->recompute) memory = recomputing(memory, word_index(recompute_names, how->recompute));
+
+    Simulation s;
+    simulation_open(&s, &(EngineOptions){"model.json", .target = "cpu"}, goal);
+    s.folder = ".";
+    s.step = build_step(s.model->builder.graph, &s.context);
+    simulation_run_whole(&s);
+    expect_division_agrees(&s, mesh_of(how), memory);
+    simulation_close(&s);
+    arena_free(&arguments.arena);
+}
+
+int main(int count, char **words) {
+    if (count > 1) {
+        interpret_mesh((const char *const *)words + 1, GOAL_GRADIENTS);
+        interpret_mesh((const char *const *)words + 1, GOAL_TRAIN);
+    }
     Error error = {0};
     Engine engine;
     EXPECT(engine_open(&engine, &(EngineOptions){"model.json", .target = "cpu"}, &error), &error);

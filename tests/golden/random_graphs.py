@@ -1,11 +1,14 @@
 #!/usr/bin/env python3
 """Hold tpcc against its f64 interpreter and PyTorch on random graphs: results, gradients and an update.
 
-    random_graphs.py TPCC [--first SEED] [--count N] [--keep DIR] [--divide] [--masks] [--jobs N]
+    random_graphs.py TPCC [--first SEED] [--count N] [--keep DIR] [--divide | --no-kernels]
+                          [--masks] [--jobs N]
 
 The values that a graph outputs, and its thread count, vary with the seed, and so do fusion and the reuse of
-memory. With --divide, each graph gets a batch dim and one of several meshes. A failing graph is shrunk and
-kept in DIR, in the layout of cases/. Needs torch, safetensors and, beside TPCC, tpcc-interpret.
+memory. With --divide, each graph gets a batch dim and one of several meshes. With --no-kernels it gets a
+mesh that is drawn from all the axes, and its ranks' graphs are interpreted, which is many times as quick.
+A failing graph is shrunk and kept in DIR, in the layout of cases/.
+Needs torch, safetensors and, beside TPCC, tpcc-interpret.
 """
 
 import argparse
@@ -13,6 +16,7 @@ import copy
 import json
 import math
 import multiprocessing
+import random
 import shutil
 import statistics
 import subprocess
@@ -47,6 +51,15 @@ DIVISIONS = [
 ]
 
 
+def draw_mesh(seed):
+    rng, sizes = random.Random(seed), {}
+    while not 1 < math.prod(sizes.values()) <= 12:
+        sizes = {axis: rng.choice([1, 1, 2, 3]) for axis in ("--fsdp", "--dp", "--tp", "--cp", "--pp")}
+    sizes["--micro-batches"] = rng.choice([1, 1, 2, 3])
+    sizes["--recompute"] = rng.choice(["none", "none", "1/4", "1/2", "3/4", "all"])
+    return [str(word) for pair in sizes.items() for word in pair]
+
+
 def declare_batch(model):
     """The commonest first size among the inputs becomes the batch, whatever the graph does with it."""
     shapes = [spec["shape"] for spec in model["inputs"].values() if spec["shape"] and spec["shape"][0] > 1]
@@ -77,14 +90,29 @@ def errors(got, want):
             )
 
 
-def check(tpcc, seed, graph, case, divide):
-    """Returns what is wrong, or None."""
+def write_case(graph, case, divide):
     shutil.rmtree(case)
     case.mkdir()
     model = declare_batch(graph.model) if divide else graph.model
     (case / "model.json").write_text(json.dumps(model).replace('{"out"', '\n{"out"'))
     save_file(graph.weights, case / "weights.safetensors")
     save_file(graph.inputs, case / "inputs.safetensors")
+
+
+def check_interpreted_ranks(tpcc, seed, graph, case, divide):
+    """Returns what is wrong, or None. A graph that refuses micro-batches is tried without them."""
+    write_case(graph, case, divide=True)
+    command = [tpcc.with_name("tpcc-interpret"), *draw_mesh(seed)]
+    done = subprocess.run(command, cwd=case, capture_output=True, text=True, check=False)
+    if "cannot be divided into micro-batches" in done.stderr:
+        command[command.index("--micro-batches") + 1] = "1"
+        done = subprocess.run(command, cwd=case, capture_output=True, text=True, check=False)
+    return f"{' '.join(command[1:])}: {done.stderr[-500:]}" if done.returncode else None
+
+
+def check(tpcc, seed, graph, case, divide):
+    """Returns what is wrong, or None."""
+    write_case(graph, case, divide)
     want = {
         name: value.detach()
         for name, value in reference.run(graph.model, graph.weights, graph.inputs).items()
@@ -181,7 +209,8 @@ def try_seed(args, seed):
     (graph.grow_masks if args.masks else graph.grow)()
     graph.finish()
     with tempfile.TemporaryDirectory() as case:
-        fault_of = partial(check, args.tpcc.resolve(), seed, case=Path(case), divide=args.divide)
+        judge = check_interpreted_ranks if args.no_kernels else check
+        fault_of = partial(judge, args.tpcc.resolve(), seed, case=Path(case), divide=args.divide)
         if not fault_of(graph):
             return None
         while smaller := next(filter(fault_of, smaller_graphs(graph)), None):
@@ -202,6 +231,7 @@ def main():
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--keep", type=Path)
     parser.add_argument("--divide", action="store_true")
+    parser.add_argument("--no-kernels", action="store_true", help="interpret the ranks of a random mesh")
     parser.add_argument("--masks", action="store_true", help="grow only attention under random masks")
     args = parser.parse_args()
     torch.set_default_dtype(torch.float64)

@@ -1,7 +1,6 @@
 #include "support/simulation.h"
 
 #include "ir/build.h"
-
 #include "ir/interpret.h"
 
 void simulation_open(Simulation *s, const EngineOptions *options, Goal goal) {
@@ -21,11 +20,8 @@ void simulation_close(Simulation *s) {
 static int64_t index_of(const Node *source) { return source->attrs[SOURCE_VALUE].i; }
 
 static const Scalar *setting_value(const Node *source) {
-    static const double settings[SETTING_FIRST_RANDOM_KEY] = {[SETTING_STEP] = 3,
-
-                                                              [SETTING_LR] = 0.1,
-                                                              [SETTING_WEIGHT_DECAY] = 0.1,
-                                                              [SETTING_LOSS_SCALE] = 1};
+    static const double settings[SETTING_FIRST_RANDOM_KEY] = {
+        [SETTING_STEP] = 3, [SETTING_LR] = 0.1, [SETTING_WEIGHT_DECAY] = 0.1, [SETTING_LOSS_SCALE] = 1};
     int64_t index = index_of(source);
     double number = index < SETTING_FIRST_RANDOM_KEY ? settings[index] : 1000003 * (double)index;
     Scalar value = scalar_cast((Scalar){.f = number}, F32, source->dtype);
