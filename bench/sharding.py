@@ -16,7 +16,16 @@ from workloads import ROOT, figures
 TPCC = ROOT / "build" / "tpcc"
 OPT = ROOT / "models" / "opt-125m-postnorm.json"
 # The last is a control: one rank that rounds differently.
-MESHES = ["--fsdp 2", "--fsdp 4", "--tp 2", "--tp 4", "--fsdp 2 --tp 2", "--target cpu:sse2"]
+MESHES = [
+    "--fsdp 2",
+    "--fsdp 4",
+    "--tp 2",
+    "--tp 4",
+    "--fsdp 2 --tp 2",
+    "--cp 2",
+    "--pp 2",
+    "--target cpu:sse2",
+]
 
 
 def tpcc(*words: object) -> None:

@@ -104,7 +104,7 @@ static const char *needs_of(const Inspection *in, Arena *arena) {
                : arena_format(arena, "a GPU of sm_%d or later, with a driver and cuBLASLt for CUDA %" PRId64,
                               target.sm, in->program->toolkit);
     if (mesh_size(in->signature->mesh) == 1) return machine;
-    return arena_format(arena, "%s; Open MPI%s", machine, target.cpu ? "" : " and NCCL");
+    return arena_format(arena, "%s; MPI%s", machine, target.cpu ? "" : " and NCCL");
 }
 
 // Whatever else is asked of a plan needs a compiler.
