@@ -74,6 +74,7 @@ static void update_averages(const Step *step, const ParamUpdate *updates, int co
         if (!is_trained(&params->items[i])) continue;
         Node *weight = ir_stored(step->b, &op_param, i, params->items[i].tensor);
         step->b->origin = weight->origin;
+        step->b->origin.stage = params->items[i].stage; // which a node that is new here does not know
         step->b->phase = PHASE_UPDATE;
         update_average(step, &params->items[i], next[i] ? next[i] : ir_cast(step->b, weight, F32));
     }

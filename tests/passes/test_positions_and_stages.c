@@ -97,6 +97,19 @@ static void a_model_without_positions_is_warned_of(void **state) {
     expect_contains(shell(0, "tpcc inspect \"$SOURCE/models/mlp.json\" --cp 2"), "no positions to split");
 }
 
+// No node reads `unused`, so nothing else says which stage it is in.
+static void an_average_is_updated_in_its_own_stage(void **state) {
+    write_json("m.json",
+               "{'tpcc': 1, 'inputs': {'x': {'shape': [8, 999]}}, 'params': {'a': {'shape': [999, 999]},"
+               "'unused': {'shape': [3]}, 'b': {'shape': [999, 999]}},"
+               "'nodes': [{'out': 'y', 'op': 'linear', 'in': ['x', 'a']},"
+               "{'out': 'y', 'op': 'linear', 'in': ['y', 'b']}, {'out': 'loss', 'op': 'mean', 'in': ['y']}],"
+               "'loss': 'loss', 'train': {'ema': 0.7}}");
+    const char *report = shell(0, "tpcc inspect m.json --pp 2");
+    expect_contains(report, "send to stage 1 of f32[7992]");
+    assert_null(strstr(report, "of f32[3]"));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_run_moves_from_stages_to_positions_to_one_rank),
@@ -106,6 +119,7 @@ int main(void) {
         cmocka_unit_test(stages_are_even_and_keep_few_micro_batches),
         cmocka_unit_test(each_quarter_that_is_recomputed_saves_memory),
         cmocka_unit_test(a_model_without_positions_is_warned_of),
+        cmocka_unit_test(an_average_is_updated_in_its_own_stage),
     };
     return RUN_TESTS(tests);
 }
