@@ -27,7 +27,7 @@ static bool with_engine(Arguments *arguments, bool (*action)(Engine *, Arguments
     Engine engine;
     Text out = {0};
     bool ok = engine_open(&engine, &options, error) && guard_inputs(arguments, &engine, error);
-    if (ok && options.will_run && engine.search && engine_leads(&engine) && !arguments->quiet)
+    if (ok && options.will_run && engine.search && engine_leads(&engine))
         fprintf(stderr, "--ranks %" PRId64 " chose %s\n", options.ranks,
                 pinning_flags(engine.search->best[0], &arguments->arena));
     if (ok && needs_tokenizer(&engine, arguments))

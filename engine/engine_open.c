@@ -65,7 +65,9 @@ static bool choose_mesh(Engine *engine, const EngineOptions *options, Error *err
     if (wants_search(engine, options)) {
         engine->own_device.mesh = (Mesh){.dp = (int)options->ranks};
         return options->ranks % max64((int64_t)ranks, 1) == 0 ||
-               FAIL(error, "--ranks %" PRId64 " is no multiple of the %g that the mesh's other flags give",
+               FAIL(error,
+                    "--ranks %" PRId64
+                    " is no multiple of the %g that the mesh's other flags give, a plan's own among them",
                     options->ranks, ranks);
     }
     if (options->embedded && ranks == 0 && options->ranks <= 0 && !find_task().foreign_launcher) {

@@ -100,6 +100,8 @@ static bool take_description(const Json *file, Machine *machine, Error *error) {
         if (!figure) continue;
         if (figure->kind != JSON_NUMBER || !(figure->number > 0) || isinf(figure->number))
             return FAIL_AT(error, figure->pos, "a machine's %s must be a positive number", keys[i]);
+        if (figures[i] == &machine->host_ranks && figure->number != floor(figure->number))
+            return FAIL_AT(error, figure->pos, "a machine's host_ranks must be a whole number");
         *figures[i] = figure->number;
     }
     machine->source = "the described machine";

@@ -40,6 +40,8 @@ static void what_cannot_be_is_refused(void **state) {
     expect_contains(shell(2, "tpcc inspect " GPT " --ranks 2 --machine m.json"), "flops");
     shell(0, "echo '{\"flops\": 0}' >m.json");
     expect_contains(shell(2, "tpcc inspect " GPT " --ranks 2 --machine m.json"), "must be a positive number");
+    shell(0, "echo '{\"host_ranks\": 1.5}' >m.json");
+    expect_contains(shell(2, "tpcc inspect " GPT " --ranks 2 --machine m.json"), "must be a whole number");
     expect_contains(shell(2, "tpcc inspect " GPT " --machine m.json"), "--machine needs --ranks");
 }
 
