@@ -42,12 +42,13 @@ static void enter(Analysis *a, Flood *f, const Node *node, int slot, Split split
     Provenance provenance = a->provenance[node->id];
     if (provenance == FROM_CONSTANTS || (provenance == FROM_INPUTS && f->axis == BY_TP) || f->obstacle)
         return;
+    // Every rank keeps the whole cache, since the programs that share it must agree on its layout.
+    bool allowed = !writes_cache(node) && (!f->may_enter || f->may_enter(a, f, node, slot == RESULT));
+    if (!f->strict && (own->in || !allowed)) return;
     bool divides = ((f->finds_segments && divide_from_segment(a, node, slot, split, &d)) ||
                     divide(node, slot, split, a->arena, &d)) &&
                    !collides(a, node, f->axis, &d);
     if (divides && node->op == &op_expand && !is_split(d.in[0])) return;
-    // Every rank keeps the whole cache, since the programs that share it must agree on its layout.
-    bool allowed = !writes_cache(node) && (!f->may_enter || f->may_enter(a, f, node, slot == RESULT));
     if (own->in || !divides || !allowed) {
         if (f->strict && !(own->in && spread_equal(spread_at(own, slot), (Spread){split})))
             f->obstacle = node;
