@@ -130,8 +130,9 @@ static Node *index_own_rows(Partitioner *p, const Node *old, Node **in, int64_t 
 static Node *emit_part(Partitioner *p, const Node *old, Node **in, Spreads first, Shape shape) {
     Builder *b = &p->r.b;
     bool sums_nothing =
-        old->op->kind == KIND_RESULT && !node_size(in[0]); // as a peer with no query heads does
-    if (!shape_size(shape) || sums_nothing) return ir_full(b, shape, old->dtype, 0);
+        old->op->kind == KIND_RESULT && !node_size(in[0]);   // as a peer with no query heads does
+    bool is_empty = !shape_size(shape) && !is_variable(old); // which stays, to be the target of its update
+    if (is_empty || sums_nothing) return ir_full(b, shape, old->dtype, 0);
     if (old->op->resize) return old->op->resize(b, old, in, shape);
     if (old->op == &op_slice && old->attrs[SLICE_STEP].i == 1) {
         int axis = node_axis(old);

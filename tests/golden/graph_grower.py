@@ -75,7 +75,7 @@ class Graph:
         results = reference.OPS[op](*values, **attributes)
         result = results[0] if isinstance(results, tuple) else results
         if (
-            (op == "rope" and not result.numel())
+            (op in ("rope", "interpolate") and not result.numel())
             or result.numel() > LARGEST
             or result.ndim > 6
             or not result.isfinite().all()

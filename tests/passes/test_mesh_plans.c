@@ -86,7 +86,8 @@ static void a_memory_limit_is_met_or_explained(void **state) {
     assert_int_equal(figure("--memory-limit 1GiB", "micro_batches"), 1);
     assert_true(figure("--memory-limit 30MB", "peak_bytes") <= 30e6);
     double with_half = figure("--micro-batches 1 --recompute 1/2", "peak_bytes");
-    assert_true(figure(FORMAT("--micro-batches 1 --memory-limit %.0f", with_half), "peak_bytes") == with_half);
+    assert_true(figure(FORMAT("--micro-batches 1 --memory-limit %.0f", with_half), "peak_bytes") ==
+                with_half);
     const char *refusal = shell(3, "tpcc compile " GPT " --memory-limit 8M");
     expect_contains(refusal, "does not fit in --memory-limit 8.0 MiB");
     expect_contains(refusal, "optimizer state");
@@ -123,6 +124,16 @@ static void micro_batches_are_refused_where_examples_mix(void **state) {
                     "'mean1'");
 }
 
+static void an_empty_parameter_trains_in_micro_batches_on_a_mesh(void **state) {
+    write_json("m.json",
+               "{'tpcc': 1, 'dims': {'B': 4}, 'batch': 'B', 'inputs': {'x': {'shape': ['B', 0]}}, 'params': "
+               "{'a': {'shape': [2]},"
+               "'empty': {'shape': [0]}}, 'nodes': [{'out': 'y', 'op': 'mul', 'in': ['x', 'empty']},"
+               "{'out': 'y', 'op': 'sum', 'in': ['y']}, {'out': 'y', 'op': 'add', 'in': ['y', 'a']},"
+               "{'out': 'loss', 'op': 'mean', 'in': ['y']}], 'loss': 'loss'}");
+    expect_contains(shell(0, "tpcc inspect m.json --dp 2 --micro-batches 2"), "2 ranks");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_shards_add_up_to_the_parameters),
@@ -133,6 +144,7 @@ int main(void) {
         cmocka_unit_test(a_memory_limit_is_met_or_explained),
         cmocka_unit_test(a_refusal_gives_the_least_and_flags_that_fit),
         cmocka_unit_test(micro_batches_are_refused_where_examples_mix),
+        cmocka_unit_test(an_empty_parameter_trains_in_micro_batches_on_a_mesh),
     };
     return RUN_TESTS(tests);
 }
