@@ -1,6 +1,7 @@
 #include "engine/plan_cost.h"
 
 #include "codegen/emit.h"
+#include "passes/shard/shard.h"
 
 static double total_seconds(ModelledTime time) { return time.computing + time.communicating; }
 
@@ -26,6 +27,8 @@ PlanCost plan_cost(const Engine *engine, Model *model, Goal goal, MemoryChoices 
     PassContext context = engine_pass_context(engine, model, goal, &cost.refusal);
     context.memory = choices;
     context.only_sizes = true;
+    DividedStep divided = {0};
+    context.divided = &divided;
     for (int stage = 0; stage < peers_count(own, PEERS_PP) && !cost.refusal.status; stage++) {
         signature->mesh.rank = stage * stage_size(own);
         signature_lay_out(signature);
@@ -39,6 +42,7 @@ PlanCost plan_cost(const Engine *engine, Model *model, Goal goal, MemoryChoices 
         fusion_free(fusion);
         program_free(program);
     }
+    divided_step_free(&divided);
     if (cost.refusal.status) cost.need.total = INT64_MAX;
     signature->mesh = own;
     signature_lay_out(signature);

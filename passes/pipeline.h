@@ -75,7 +75,8 @@ typedef struct {
     bool only_sizes;   // so kernels are not compiled
     bool keeps_values; // so no memory is reused
     Observer observer;
-    EmitNotes *notes; // optional
+    EmitNotes *notes;            // optional
+    struct DividedStep *divided; // optional: kept from one rank's planning for the next's, of the same step
     Fp8Use fp8;
 } PassContext;
 

@@ -320,19 +320,34 @@ static void follow_timetable(Sharder *s, Events events) {
     }
 }
 
+static void find_division(Sharder *s, const PassContext *context, const MicroBatches *turns) {
+    const Graph *graph = s->p.r.from;
+    DividedStep *kept = turns ? context->divided : NULL;
+    if (kept && kept->analysis.graph) {
+        s->p.a = kept->analysis;
+        s->routing = kept->routing;
+        return;
+    }
+    Arena *arena = kept ? &kept->arena : &s->p.r.scratch;
+    s->p.a = analyse(graph, arena);
+    s->routing = NEW_ARRAY(arena, const Node *, graph->nodes.count);
+    divide_graph(s, turns ? &turns->seeds : NULL, context);
+    if (!kept) return;
+    kept->analysis = s->p.a;
+    kept->routing = s->routing;
+}
+
 Graph *split_among_ranks(const Graph *graph, const PassContext *context, const MicroBatches *turns) {
     Sharder s = {partitioner_new(graph, context->signature->mesh, context->error), context->signature,
                  context->memory.keeps_gathered, .stage = peers_place(context->signature->mesh, PEERS_PP)};
     Arena *scratch = &s.p.r.scratch;
     s.p.among_ranks = true;
-    s.p.a = analyse(graph, scratch);
     s.p.versions = NEW_ARRAY(scratch, Version *, graph->nodes.count);
     s.p.supply = supply;
     s.p.own_rows = context->window.length ? NULL : take_own_rows; // generation's inputs are a few numbers
     s.last_reader = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
     s.read_in = NEW_ARRAY(scratch, Stages, graph->nodes.count);
-    s.routing = NEW_ARRAY(scratch, const Node *, graph->nodes.count);
-    divide_graph(&s, turns ? &turns->seeds : NULL, context);
+    find_division(&s, context, turns);
     follow_timetable(&s, make_timetable(&s, turns ? turns->starts : (Counts){0}));
     go_to_section(&s, last_section(graph));
     add_roots(&s);

@@ -17,13 +17,20 @@ Graph *expand_mixing_ops(const Graph *graph, const PassContext *context) {
 // One pass, because ranks divide each micro-batch, and so must be told where those begin.
 Graph *shard(const Graph *graph, const PassContext *context) {
     if (context->memory.micro_batches < 2) return split_among_ranks(graph, context, NULL);
-    Arena arena = {0};
-    MicroBatches batches = {0};
-    Graph *turns = split_into_micro_batches(graph, context, &batches, &arena), *own = turns;
-    if (turns && mesh_size(context->signature->mesh) > 1) {
-        own = split_among_ranks(turns, context, &batches);
-        graph_free(turns);
+    DividedStep own = {0};
+    if (mesh_size(context->signature->mesh) == 1) {
+        Graph *in_turns = split_into_micro_batches(graph, context, &own.turns, &own.arena);
+        divided_step_free(&own);
+        return in_turns;
     }
-    arena_free(&arena);
-    return own;
+    DividedStep *step = context->divided ? context->divided : &own;
+    if (!step->graph) step->graph = split_into_micro_batches(graph, context, &step->turns, &step->arena);
+    Graph *of_rank = step->graph ? split_among_ranks(step->graph, context, &step->turns) : NULL;
+    divided_step_free(&own);
+    return of_rank;
+}
+
+void divided_step_free(DividedStep *step) {
+    graph_free(step->graph);
+    arena_free(&step->arena);
 }

@@ -168,6 +168,18 @@ typedef struct {
     Counts starts; // unless they are a loop: the id of each one's first node, and then of the first after all
 } MicroBatches;
 
+// A step in micro-batches, and how the ranks divide it, which is the same for all of them. Zeroed, it is
+// empty.
+typedef struct DividedStep {
+    Arena arena;
+    Graph *graph;
+    MicroBatches turns;
+    Analysis analysis;
+    const Node **routing;
+} DividedStep;
+
+void divided_step_free(DividedStep *step);
+
 // The passes. `turns` is NULL if the batch is whole.
 Graph *split_into_micro_batches(const Graph *graph, const PassContext *context, MicroBatches *turns,
                                 Arena *arena);
