@@ -49,6 +49,7 @@ static Node *join_parts(Turns *m, const Node *old) {
     Nodes parts = m->parts[old->id];
     Spreads spreads = {.by[BY_DATA] = own_spread(m, old)};
     if (spreads.by[BY_DATA].pending) return parts.items[0];
+    if (!node_size(old)) return ir_full(b, old->shape, old->dtype, 0);
     Shape around = around_factor(old->shape, spreads, BY_DATA, m->p.mesh);
     if (m->loop) parts.items[0] = join_turns(b, parts.items[0], m->loop, around);
     for (int i = 0; i < parts.count; i++)

@@ -134,6 +134,14 @@ static void an_empty_parameter_trains_in_micro_batches_on_a_mesh(void **state) {
     expect_contains(shell(0, "tpcc inspect m.json --dp 2 --micro-batches 2"), "2 ranks");
 }
 
+static void an_empty_result_is_joined_from_micro_batches(void **state) {
+    write_json("m.json", "{'tpcc': 1, 'dims': {'B': 4}, 'batch': 'B', 'inputs': {'x': {'shape': ['B', 2]}}, "
+                         "'params': {'a': {'shape': [2]}},"
+                         "'nodes': [{'out': 'y', 'op': 'mul', 'in': ['x', 'a']},"
+                         "{'out': 'y', 'op': 'slice', 'in': ['y'], 'dim': 1, 'end': 0}], 'outputs': ['y']}");
+    expect_contains(shell(0, "tpcc inspect m.json --micro-batches 2"), "forward pass");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_shards_add_up_to_the_parameters),
@@ -145,6 +153,7 @@ int main(void) {
         cmocka_unit_test(a_refusal_gives_the_least_and_flags_that_fit),
         cmocka_unit_test(micro_batches_are_refused_where_examples_mix),
         cmocka_unit_test(an_empty_parameter_trains_in_micro_batches_on_a_mesh),
+        cmocka_unit_test(an_empty_result_is_joined_from_micro_batches),
     };
     return RUN_TESTS(tests);
 }
