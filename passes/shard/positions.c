@@ -1,7 +1,9 @@
 // Divides a sequence by its positions: everywhere under --cp, and under --tp wherever nothing else is split.
 //
 // Attention and recurrences need every position, so under --cp they are divided by heads instead. Each rank
-// then has as much causal work as any other, and masks, packed documents and states need no care.
+// then has as much causal work as any other, and masks, packed documents and states need no care. A causal
+// convolution is divided by channels.
+#include "ir/ops/gated.h"
 #include "passes/shard/shard.h"
 
 enum { MIXER_RANK = 4 }; // batch, then heads and positions in either order, and size
@@ -50,9 +52,30 @@ static void divide_by_heads(Analysis *a, const Node *mixer) {
               (Seed){mixer, {PEERS_CP, axis, heads / together, together}});
 }
 
+// A causal convolution, or the padding that its gradient begins with.
+static bool shifts_positions(const Analysis *a, const Node *node) {
+    bool pads = node->op == &op_cat && node_axis(node) == 1 && node->phase == PHASE_BACKWARD;
+    return (node->op == &op_causal_taps || pads) && node->shape.rank == 3 && node->shape.dims[2] > 1 &&
+           a->provenance[node->id] == COMPUTED;
+}
+
+static bool has_same_origin(const Analysis *a, const Flood *f, const Node *node, bool from_reader) {
+    const Node *seed = f->context;
+    return node->origin.label == seed->origin.label && node->phase == seed->phase && node->shape.rank == 3 &&
+           may_hold_examples(a, f, node, from_reader);
+}
+
+static void divide_by_channels(Analysis *a, const Node *shifter) {
+    flood(a, &(Flood){BY_CP, has_same_origin, .context = shifter},
+          (Seed){shifter, {PEERS_CP, 2, shifter->shape.dims[2], 1}});
+}
+
 bool follow_context(Analysis *a, Mesh mesh) {
-    for (Node **node = a->graph->nodes.items; node < END_OF(a->graph->nodes); node++)
-        if (a->uses[(*node)->id] && axis_of_heads(*node)) divide_by_heads(a, *node);
+    for (Node **node = a->graph->nodes.items; node < END_OF(a->graph->nodes); node++) {
+        if (!a->uses[(*node)->id]) continue;
+        if (axis_of_heads(*node)) divide_by_heads(a, *node);
+        if (shifts_positions(a, *node)) divide_by_channels(a, *node);
+    }
     flood_positions(a, mesh, PEERS_CP);
     for (int id = 0; id < a->graph->nodes.count; id++)
         if (a->by[BY_CP][id].in) return true;

@@ -71,6 +71,8 @@ static void each_rank_keeps_only_its_positions(void **state) {
     double whole = activations("llama-135m", "-D B=1 -D T=16384 --dp 2");
     assert_true(activations("llama-135m", "-D B=1 -D T=16384 --cp 4") < 0.35 * whole);
     assert_true(activations("llama-135m", "-D B=1 -D T=16384 --tp 3") < 0.36 * whole);
+    double hybrid = activations("hybrid-mini", "-D B=1 -D T=16384 --dp 2");
+    assert_true(activations("hybrid-mini", "-D B=1 -D T=16384 --cp 4") < 0.35 * hybrid);
 }
 
 static void stages_are_even_and_keep_few_micro_batches(void **state) {
