@@ -181,6 +181,11 @@ static void parse_attrs(Parser *p, Call *call, const TensorSpec *type, Variable 
     }
 }
 
+// A rank may read an input as several sets of rows.
+static bool are_alike(const TensorSpec *a, const TensorSpec *b) {
+    return !strcmp(a->name, b->name) && a->dtype == b->dtype && shape_equal(a->shape, b->shape);
+}
+
 // Those that the text leaves out, being unused, stay as empty entries.
 static void declare(Parser *p, const Node *node, Variable param, bool batched) {
     const TensorSpec unused = {"", F32, SHAPE(0)};
@@ -193,6 +198,7 @@ static void declare(Parser *p, const Node *node, Variable param, bool batched) {
         reject(&p->b, "this needs a name, and an index from 0 to %d", LAST_INDEX);
     } else if (node->op == &op_input) {
         while (signature->inputs.count <= index) VEC_PUSH(arena, signature->inputs, (InputSpec){unused});
+        if (input_rows(node).batch) param.tensor.shape.dims[0] = input_rows(node).batch;
         if (!*signature->inputs.items[index].tensor.name)
             signature->inputs.items[index] = (InputSpec){param.tensor, batched};
         slot = &signature->inputs.items[index].tensor;
@@ -203,7 +209,8 @@ static void declare(Parser *p, const Node *node, Variable param, bool batched) {
         if (!*list->items[index].tensor.name) list->items[index] = param;
         slot = &list->items[index].tensor;
     }
-    if (slot != &unused && slot->name != param.tensor.name)
+    bool is_same_input = node->op == &op_input && slot != &unused && are_alike(slot, &param.tensor);
+    if (slot != &unused && slot->name != param.tensor.name && !is_same_input)
         reject(&p->b, "another %s has the index %" PRId64, node->op->name, index);
 }
 
