@@ -59,7 +59,10 @@ static void running_ranks_measure_and_agree(void **state) {
     expect_contains(shell(0, "%s --ranks 2 -o ranks", train), "--ranks 2 chose --");
     expect_tensor("ranks/model.safetensors", read_tensor("alone/model.safetensors", "wte.weight"), 1e-4);
     const char *generate = "tpcc generate " GPT " -D T=16 --weights alone --tokens 84,104 --max-tokens 2";
-    expect_contains(shell(0, "%s -D B=1 --ranks 2", generate), "--ranks 2 chose --tp 2\n");
+    write_json("fixed.json",
+               "{'flops': 1e9, 'memory_bandwidth': 1e10, 'within_host': 1e12, 'latency': 1e-9}");
+    expect_contains(shell(0, "%s -D B=1 --ranks 2 --machine fixed.json", generate),
+                    "--ranks 2 chose --tp 2\n");
     expect_contains(shell(0, "%s --cp 2", generate), "generation splits no positions");
 }
 
