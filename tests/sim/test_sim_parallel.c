@@ -79,11 +79,13 @@ static void cumsum_is_shared_among_threads_and_blocks(void **state) {
 
 // NVRTC 13.0 never finishes some forms of it.
 static void cumsum_compiles_beside_another_loop(void **state) {
-    write_json("model.json",
-               "{'tpcc': 1, 'inputs': {'x': {'shape': [2, 40], 'dtype': 'i64'}, 'w': {'shape': [7], 'dtype': 'f32'}},"
-               "'nodes': [{'out': 'y', 'op': 'cumsum', 'in': ['x'], 'dim': 1}, {'out': 'z', 'op': 'exp', 'in': ['w']}],"
-               "'outputs': ['y', 'z']}");
-    expect_contains(shell(0, "timeout 60 " TPCC_COMMAND " inspect model.json --target cuda:sm_90 --launches"), "batch of 2");
+    write_json("model.json", "{'tpcc': 1, 'inputs': {'x': {'shape': [2, 40], 'dtype': 'i64'}, 'w': {'shape': "
+                             "[7], 'dtype': 'f32'}},"
+                             "'nodes': [{'out': 'y', 'op': 'cumsum', 'in': ['x'], 'dim': 1}, {'out': 'z', "
+                             "'op': 'exp', 'in': ['w']}],"
+                             "'outputs': ['y', 'z']}");
+    expect_contains(shell(0, "timeout 60 " TPCC_COMMAND " inspect model.json --target cuda:sm_90 --launches"),
+                    "batch of 2");
 }
 
 // The label's pack and the row's end take a loop of their own.
