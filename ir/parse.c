@@ -183,7 +183,7 @@ static void parse_attrs(Parser *p, Call *call, const TensorSpec *type, Variable 
 
 // A rank may read an input as several sets of rows.
 static bool are_alike(const TensorSpec *a, const TensorSpec *b) {
-    return !strcmp(a->name, b->name) && a->dtype == b->dtype && shape_equal(a->shape, b->shape);
+    return b->name && !strcmp(a->name, b->name) && a->dtype == b->dtype && shape_equal(a->shape, b->shape);
 }
 
 // Those that the text leaves out, being unused, stay as empty entries.
