@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -25,10 +26,15 @@ FACTS = {"a graph": "the plan", "each op": "one kernel", "the loss": "a scalar",
 TUNE = "tune base --data chats.jsonl --batch-size 4 --threads 1 --autocast none"
 
 
-def make_base(folder, **more):
+def make_base(folder, layers=1, **more):
     torch.manual_seed(0)
     save_tokenizer("llama2", folder)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 2,
+    }
     config = transformers.AutoConfig.for_model(
         "mistral",
         vocab_size=SIZE,
@@ -203,6 +209,21 @@ class Tuning(unittest.TestCase):
             losses.append(logged("how.jsonl") + logged("how.jsonl", "eval_loss"))
         for other in losses[1:]:
             np.testing.assert_allclose(other, losses[0], rtol=1e-4)
+
+    def test_it_recomputes_no_more_than_it_must(self):
+        make_base("deep", layers=8)
+        write_rows("long.jsonl", [{"prompt": "a", "completion": "a rank " * 200}])
+
+        def planned(flags):
+            words = f"tune deep --data long.jsonl --steps 1 --threads 1 --overwrite -o fitted {flags}"
+            said = subprocess.run([TPCC, *words.split()], capture_output=True, text=True, check=True).stderr
+            return re.search(r"recompute (\S+),", said)[1], float(re.search(r"(\S+) MiB at most", said)[1])
+
+        (_, most), (_, least) = planned(""), planned("--recompute all")
+        limit = (most + least) / 2
+        recompute, taken = planned(f"--memory-limit {int(limit * 1024)}K")
+        self.assertIn(recompute, ["1/4", "1/2", "3/4"])
+        self.assertLessEqual(taken, limit)
 
     def test_a_signal_saves_and_resuming_needs_nothing_said_twice(self):
         words = f"{TUNE} --lora all-linear --lr 0.02 --schedule constant --warmup 3".split()

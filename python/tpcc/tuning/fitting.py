@@ -124,10 +124,11 @@ class Fitter:
         doubling = [min(2**power, most) for power in range((most - 1).bit_length() + 1)]
         if wishes.stages > 1:
             doubling = [turns for turns in doubling if turns >= min(TURNS_A_STAGE * wishes.stages, most)]
-        for recompute in [wishes.recompute] if wishes.recompute else ["none", "all"]:
-            yield from (
-                (turns, recompute) for turns in ([wishes.micro_batches] if wishes.micro_batches else doubling)
-            )
+        counts = [wishes.micro_batches] if wishes.micro_batches else doubling
+        yield from ((turns, wishes.recompute or "none") for turns in counts)
+        if not wishes.recompute:
+            yield from ((counts[-1], share) for share in ["1/4", "1/2", "3/4"])
+            yield from ((turns, "all") for turns in counts)
 
     def fit(self, flops_each: Shape) -> Fit:
         """`flops_each` is about what one more token costs, and one more target."""
