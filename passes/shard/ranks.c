@@ -253,6 +253,7 @@ static void follow_param_splits(Sharder *s) {
     for (int i = 0; i < seeds.count; i++) flood(a, &f, seeds.items[i]);
     f.may_enter = NULL;
     flood_onwards(a, &f, 0);
+    // That went on from what had been divided, which leaves out a cat that reads a parameter itself.
     for (int i = 0; i < seeds.count; i++) flood(a, &f, seeds.items[i]);
 }
 

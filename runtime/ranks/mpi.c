@@ -91,8 +91,7 @@ Ranks *ranks_join(Mesh mesh, double timeout, Error *error) {
     if (task.foreign_launcher) {
         error_set(error, STATUS_ENVIRONMENT,
                   "these %d tasks were started by %s, but tpcc's ranks talk through MPI; use the mpirun of "
-                  "Open MPI or "
-                  "MPICH, or srun --mpi=pmix",
+                  "Open MPI or MPICH, or srun --mpi=pmix",
                   mesh_size(mesh), task.foreign_launcher);
         return NULL;
     }
