@@ -49,7 +49,9 @@ static int64_t earliest_tick(const Sharder *s, const Node *node, Counts turn_sta
     if (node->phase == PHASE_UPDATE) return 2 * long_after;
     if (node->phase == PHASE_CLIP || turn == turn_starts.count - 1) return long_after;
     if (turn < 0) return 0;
-    return 2 * (int64_t)turn + (node->phase == PHASE_FORWARD ? stage : 2 * stages - 1 - stage);
+    // A chunk of logits is made just before its gradient, or all the chunks would be alive at once.
+    bool goes_forward = node->phase == PHASE_FORWARD && !node->in_chunk;
+    return 2 * (int64_t)turn + (goes_forward ? stage : 2 * stages - 1 - stage);
 }
 
 static int by_time(const void *left, const void *right) {

@@ -109,6 +109,19 @@ static void a_loss_that_needs_every_row_is_left_alone(void **state) {
     expect_same_as_whole("");
 }
 
+static double peak_of_gpt(const char *flags) {
+    const char *gpt = "\"$SOURCE/models/gpt-mini.json\" --target cpu -D L=2 -D V=32768 -D T=1024";
+    return json_figure(shell(0, "tpcc inspect %s %s --json", gpt, flags), "peak_bytes");
+}
+
+static void a_pipeline_takes_chunks(void **state) {
+    assert_true(peak_of_gpt("-D B=4 --pp 2") < peak_of_gpt("-D B=4"));
+    if (lacks_mpi()) skip();
+    write_model(cross_entropy);
+    expect_same_as_whole("--pp 2");
+    expect_same_as_whole("--pp 2 --micro-batches 2");
+}
+
 static void ranks_exchange_no_more_for_chunks(void **state) {
     if (lacks_mpi()) skip();
     write_model(cross_entropy);
@@ -126,6 +139,7 @@ int main(void) {
         cmocka_unit_test(grpo_takes_chunks),
         cmocka_unit_test(a_loss_on_sequences_takes_them_whole),
         cmocka_unit_test(a_loss_that_needs_every_row_is_left_alone),
+        cmocka_unit_test(a_pipeline_takes_chunks),
         cmocka_unit_test(ranks_exchange_no_more_for_chunks),
     };
     return cmocka_run_group_tests(tests, write_inputs, leave_scratch_folder);
