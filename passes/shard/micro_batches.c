@@ -14,6 +14,47 @@ static void note_seed(Partitioner *p, const Node *part, Split split) {
     if (split.units > 1) VEC_PUSH(m->turns.arena, *m->seeds, (Seed){part, split});
 }
 
+static bool only_adds_up(const Node *node) {
+    bool moves = node->op == &op_pin || node->op == &op_permute || node->op == &op_reshape;
+    return (moves || node->op == &op_add) && node->dtype == F32 && node->phase < PHASE_CLIP;
+}
+
+// By id: how many sums over the batch the value adds up, if nothing else reads them; or 0.
+static int *count_terms(const Analysis *a) {
+    int *terms = NEW_ARRAY(a->arena, int, a->graph->nodes.count);
+    for (int id = 0; id < a->graph->nodes.count; id++) {
+        const Node *node = a->graph->nodes.items[id];
+        const Division *d = &a->by[BY_DATA][id];
+        if (d->in) terms[id] = d->out.pending == &op_sum && !is_on_demand(a, node);
+        if (d->in || !a->uses[id] || !only_adds_up(node)) continue;
+        bool are_terms = true;
+        for (int i = 0; i < node->count; i++) {
+            const Node *in = node->in[i];
+            are_terms &= terms[in->id] && a->uses[in->id] == 1 && in->origin.stage == node->origin.stage;
+        }
+        for (int i = 0; are_terms && i < node->count; i++) terms[id] += terms[node->in[i]->id];
+    }
+    return terms;
+}
+
+// A gradient has a term for each chunk of logits, and for each use of its weight. Added up within a turn,
+// they need one running sum, and not one each. Two would save nothing, since their sum needs a place as well.
+static void add_terms_within_turns(Analysis *a) {
+    const int *terms = count_terms(a);
+    bool *is_wanted = NEW_ARRAY(a->arena, bool, a->graph->nodes.count);
+    const Spread term = {{PEERS_DATA}, &op_sum};
+    for (int id = a->graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = a->graph->nodes.items[id];
+        if (a->by[BY_DATA][id].in || !(is_wanted[id] || (node->op == &op_add && terms[id] > 2))) continue;
+        Spread *in = NEW_ARRAY(a->arena, Spread, node->count);
+        for (int i = 0; i < node->count; i++) {
+            in[i] = term;
+            is_wanted[node->in[i]->id] = true;
+        }
+        a->by[BY_DATA][id] = (Division){term, in};
+    }
+}
+
 static const char *label_or_op(const Node *node) {
     return node->origin.label ? node->origin.label : node->op->name;
 }
@@ -29,6 +70,7 @@ Graph *split_into_micro_batches(const Graph *graph, const PassContext *context, 
     // The stages of a pipeline interleave their turns. Loops do not nest, and a recurrence will become one.
     m.turns.may_loop = context->signature->mesh.pp < 2 && !has_recurrence(graph);
     follow_batch(&p->a, batch_seeds(&p->a, context->signature));
+    add_terms_within_turns(&p->a);
     const Node *reader = assign_stages(&m.turns);
     if (!reader) {
         Graph *in_turns = take_turns(&m.turns, (int)min64(context->memory.micro_batches, batch), batch);

@@ -122,6 +122,13 @@ static void a_pipeline_takes_chunks(void **state) {
     expect_same_as_whole("--pp 2 --micro-batches 2");
 }
 
+// One example fills a micro-batch, so only the running sums of the gradients come on top of its peak.
+static void micro_batches_keep_one_sum_for_all_the_chunks(void **state) {
+    const double table_bytes = 4.0 * 32768 * 1024;
+    double with_one = peak_of_gpt("-D D=1024 -D B=1");
+    assert_true(peak_of_gpt("-D D=1024 -D B=4 --micro-batches 4") < with_one + 2 * table_bytes);
+}
+
 static void ranks_exchange_no_more_for_chunks(void **state) {
     if (lacks_mpi()) skip();
     write_model(cross_entropy);
@@ -140,6 +147,7 @@ int main(void) {
         cmocka_unit_test(a_loss_on_sequences_takes_them_whole),
         cmocka_unit_test(a_loss_that_needs_every_row_is_left_alone),
         cmocka_unit_test(a_pipeline_takes_chunks),
+        cmocka_unit_test(micro_batches_keep_one_sum_for_all_the_chunks),
         cmocka_unit_test(ranks_exchange_no_more_for_chunks),
     };
     return cmocka_run_group_tests(tests, write_inputs, leave_scratch_folder);

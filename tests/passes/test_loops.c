@@ -108,6 +108,18 @@ static void the_text_of_a_loop_reads_back(void **state) {
         "|| exit 1; done");
 }
 
+static void expect_what_one_batch_gives(void) {
+    WRITE_TENSORS("x.safetensors", {"x", F32, SHAPE(7, 300), random_values(2100, 0, 1)});
+    const char *ways[] = {"", "--micro-batches 4", "--micro-batches 7", "--micro-batches 4 --fsdp 3",
+                          "--micro-batches 3 --tp 2"};
+    for (int i = 0; i < COUNT_OF(ways) - (lacks_mpi() ? 2 : 0); i++) {
+        shell(0, "tpcc run m.json --inputs x.safetensors --grads -o out%d %s", i, ways[i]);
+        shell(0, "tpcc train m.json --data x.safetensors --steps 2 --quiet --overwrite -o run%d %s", i,
+              ways[i]);
+        shell(0, "tpcc diff out0 out%d --tolerance 1e-5 && tpcc diff run0 run%d --tolerance 1e-5", i, i);
+    }
+}
+
 // With dropout, an example's own parameters, rows picked from the batch, a maximum and whole-number outputs.
 static void turns_give_what_one_batch_does(void **state) {
     write_json(
@@ -124,14 +136,22 @@ static void turns_give_what_one_batch_does(void **state) {
         "{'out': 'loss', 'op': 'mean', 'in': ['h']}, {'out': 'extra', 'op': 'sum', 'in': ['apart']},"
         "{'out': 'loss', 'op': 'add', 'in': ['loss', 'extra']}], 'outputs': ['guess', 'across', 'picked'],"
         "'loss': 'loss', 'metrics': ['top'], 'train': {'optimizer': 'sgd', 'lr': 1, 'weight_decay': 0.1}}");
-    WRITE_TENSORS("x.safetensors", {"x", F32, SHAPE(7, 300), random_values(2100, 0, 1)});
-    const char *ways[] = {"", "--micro-batches 4", "--micro-batches 7", "--micro-batches 4 --fsdp 3",
-                          "--micro-batches 3 --tp 2"};
-    for (int i = 0; i < COUNT_OF(ways) - (lacks_mpi() ? 2 : 0); i++) {
-        shell(0, "tpcc run m.json --inputs x.safetensors --grads -o out%d %s", i, ways[i]);
-        shell(0, "tpcc train m.json --data x.safetensors --steps 2 --quiet -o run%d %s", i, ways[i]);
-        shell(0, "tpcc diff out0 out%d --tolerance 1e-5 && tpcc diff run0 run%d --tolerance 1e-5", i, i);
-    }
+    expect_what_one_batch_gives();
+}
+
+static void a_weight_of_many_uses_keeps_one_running_sum(void **state) {
+    const char *use =
+        "{'out': 'x', 'op': 'linear', 'in': ['x', 'w']}, {'out': 'x', 'op': 'sin', 'in': ['x']},";
+    write_json("m.json",
+               FORMAT("{'tpcc': 1, 'dims': {'B': 7}, 'batch': 'B', 'inputs': {'x': {'shape': ['B', 300]}}, "
+                      "'params': {'w': {'shape': [300, 300], 'init': {'normal': 0.1}}}, 'nodes': [%s%s%s%s"
+                      "{'out': 'loss', 'op': 'mean', 'in': ['x']}], 'loss': 'loss', "
+                      "'train': {'optimizer': 'sgd', 'lr': 1}}",
+                      use, use, use, use));
+    assert_string_equal(
+        shell(0, "tpcc inspect m.json --micro-batches 7 --dump-ir shard | grep -cF '[300, 300] = carry'"),
+        "1\n");
+    expect_what_one_batch_gives();
 }
 
 int main(void) {
@@ -141,6 +161,7 @@ int main(void) {
         cmocka_unit_test(the_plan_does_not_grow_with_the_turns),
         cmocka_unit_test(the_text_of_a_loop_reads_back),
         cmocka_unit_test(turns_give_what_one_batch_does),
+        cmocka_unit_test(a_weight_of_many_uses_keeps_one_running_sum),
     };
     return RUN_TESTS(tests);
 }
