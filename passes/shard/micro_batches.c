@@ -55,6 +55,30 @@ static void add_terms_within_turns(Analysis *a) {
     }
 }
 
+// By id: whether a gradient or a layer depends on the value. Those are what micro-batches are for.
+static bool *find_needed_in_turns(const Analysis *a) {
+    bool *is_needed = NEW_ARRAY(a->arena, bool, a->graph->nodes.count);
+    for (int id = a->graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = a->graph->nodes.items[id];
+        bool reads_param = false;
+        for (int i = 0; i < node->count; i++) reads_param |= a->provenance[node->in[i]->id] == FROM_ONE_PARAM;
+        is_needed[id] |=
+            a->uses[id] && a->by[BY_DATA][id].in && (reads_param || node->phase == PHASE_BACKWARD);
+        for (int i = 0; i < node->count; i++) is_needed[node->in[i]->id] |= is_needed[id];
+    }
+    return is_needed;
+}
+
+// A result that is only reported, such as a batch's deviation from its mean, can wait until the turns have
+// ended. Returns a node that needs every turn and cannot wait, or NULL.
+static const Node *assign_stages_or_wait(Turns *m) {
+    const bool *is_needed = find_needed_in_turns(&m->p.a);
+    const Node *reader;
+    while ((reader = assign_stages(m)) && !is_needed[reader->id])
+        m->p.a.by[BY_DATA][reader->id] = (Division){0};
+    return reader;
+}
+
 static const char *label_or_op(const Node *node) {
     return node->origin.label ? node->origin.label : node->op->name;
 }
@@ -71,7 +95,7 @@ Graph *split_into_micro_batches(const Graph *graph, const PassContext *context, 
     m.turns.may_loop = context->signature->mesh.pp < 2 && !has_recurrence(graph);
     follow_batch(&p->a, batch_seeds(&p->a, context->signature));
     add_terms_within_turns(&p->a);
-    const Node *reader = assign_stages(&m.turns);
+    const Node *reader = assign_stages_or_wait(&m.turns);
     if (!reader) {
         Graph *in_turns = take_turns(&m.turns, (int)min64(context->memory.micro_batches, batch), batch);
         turns->starts = m.turns.starts;

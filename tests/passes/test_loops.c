@@ -154,6 +154,20 @@ static void a_weight_of_many_uses_keeps_one_running_sum(void **state) {
     expect_what_one_batch_gives();
 }
 
+static void what_is_only_reported_may_mix_the_examples(void **state) {
+    write_json("m.json",
+               "{'tpcc': 1, 'dims': {'B': 7}, 'batch': 'B', 'inputs': {'x': {'shape': ['B', 300]}}, "
+               "'params': {'w': {'shape': [4, 300], 'init': {'normal': 0.1}}}, 'nodes': ["
+               "{'out': 'y', 'op': 'linear', 'in': ['x', 'w']}, {'out': 'spread', 'op': 'std', 'in': ['y']},"
+               "{'out': 'place', 'op': 'argmax', 'in': ['y']},"
+               "{'out': 'shares', 'op': 'softmax', 'in': ['y'], 'dim': 0},"
+               "{'out': 'likeness', 'op': 'linear', 'in': ['y', 'y']},"
+               "{'out': 'y', 'op': 'sin', 'in': ['y']}, {'out': 'loss', 'op': 'mean', 'in': ['y']}], "
+               "'outputs': ['spread', 'place', 'shares', 'likeness'], 'loss': 'loss', 'metrics': ['spread'], "
+               "'train': {'optimizer': 'sgd', 'lr': 1}}");
+    expect_what_one_batch_gives();
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(loops_carry_and_stack_their_values),
@@ -162,6 +176,7 @@ int main(void) {
         cmocka_unit_test(the_text_of_a_loop_reads_back),
         cmocka_unit_test(turns_give_what_one_batch_does),
         cmocka_unit_test(a_weight_of_many_uses_keeps_one_running_sum),
+        cmocka_unit_test(what_is_only_reported_may_mix_the_examples),
     };
     return RUN_TESTS(tests);
 }
