@@ -69,14 +69,43 @@ static bool *find_needed_in_turns(const Analysis *a) {
     return is_needed;
 }
 
-// A result that is only reported, such as a batch's deviation from its mean, can wait until the turns have
-// ended. Returns a node that needs every turn and cannot wait, or NULL.
-static const Node *assign_stages_or_wait(Turns *m) {
-    const bool *is_needed = find_needed_in_turns(&m->p.a);
-    const Node *reader;
-    while ((reader = assign_stages(m)) && !is_needed[reader->id])
-        m->p.a.by[BY_DATA][reader->id] = (Division){0};
-    return reader;
+// By id: whether the value needs no product and nothing that is trained, as the total of class weights does.
+static bool *find_light(const Analysis *a, const Signature *signature) {
+    const bool *varies = find_varying(a->graph, signature, a->arena);
+    bool *is_light = NEW_ARRAY(a->arena, bool, a->graph->nodes.count);
+    for (int id = 0; id < a->graph->nodes.count; id++) {
+        const Node *node = a->graph->nodes.items[id];
+        is_light[id] = !varies[id] && !node->op->narrow_operands;
+        for (int i = 0; i < node->count; i++) is_light[id] &= is_light[node->in[i]->id];
+    }
+    return is_light;
+}
+
+static void leave_whole_up_to(Analysis *a, const Node *last) {
+    bool *leads_there = NEW_ARRAY(a->arena, bool, last->id + 1);
+    leads_there[last->id] = true;
+    for (int id = last->id; id >= 0; id--) {
+        const Node *node = a->graph->nodes.items[id];
+        if (!leads_there[id]) continue;
+        a->by[BY_DATA][id] = (Division){0};
+        for (int i = 0; i < node->count; i++) leads_there[node->in[i]->id] = true;
+    }
+}
+
+// Work that needs every example is done on the whole batch: after the turns if its result is only reported,
+// or before them if it is light. Returns a node for which neither will do, or NULL.
+static const Node *assign_stages_around_mixing(Turns *m, const Signature *signature) {
+    Analysis *a = &m->p.a;
+    const bool *is_needed = find_needed_in_turns(a), *is_light = find_light(a, signature);
+    for (const Node *reader; (reader = assign_stages(m));) {
+        if (!is_needed[reader->id])
+            a->by[BY_DATA][reader->id] = (Division){0};
+        else if (is_light[m->mixer[reader->id]->id])
+            leave_whole_up_to(a, m->mixer[reader->id]);
+        else
+            return reader;
+    }
+    return NULL;
 }
 
 static const char *label_or_op(const Node *node) {
@@ -95,7 +124,7 @@ Graph *split_into_micro_batches(const Graph *graph, const PassContext *context, 
     m.turns.may_loop = context->signature->mesh.pp < 2 && !has_recurrence(graph);
     follow_batch(&p->a, batch_seeds(&p->a, context->signature));
     add_terms_within_turns(&p->a);
-    const Node *reader = assign_stages_or_wait(&m.turns);
+    const Node *reader = assign_stages_around_mixing(&m.turns, context->signature);
     if (!reader) {
         Graph *in_turns = take_turns(&m.turns, (int)min64(context->memory.micro_batches, batch), batch);
         turns->starts = m.turns.starts;

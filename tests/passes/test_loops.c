@@ -168,6 +168,22 @@ static void what_is_only_reported_may_mix_the_examples(void **state) {
     expect_what_one_batch_gives();
 }
 
+// The loss is divided by the total weight of the batch's labels, which every gradient therefore needs.
+static void class_weights_are_totalled_before_the_turns(void **state) {
+    write_json("m.json",
+               "{'tpcc': 1, 'dims': {'B': 7}, 'batch': 'B', 'inputs': {'x': {'shape': ['B', 300]}}, "
+               "'params': {'w': {'shape': [300, 300], 'init': {'normal': 0.1}}, "
+               "'worth': {'shape': [300], 'init': {'normal': 1}, 'trainable': false}}, 'nodes': ["
+               "{'out': 'y', 'op': 'linear', 'in': ['x', 'w']},"
+               "{'out': 'labels', 'op': 'argmax', 'in': ['x'], 'dim': 1},"
+               "{'out': 'worth', 'op': 'exp', 'in': ['worth']},"
+               "{'out': 'loss', 'op': 'cross_entropy', 'in': ['y', 'labels', 'worth']}], 'loss': 'loss', "
+               "'train': {'optimizer': 'sgd', 'lr': 1}}");
+    expect_contains(shell(0, "tpcc inspect m.json --micro-batches 7 --dump-ir shard"),
+                    "f32[1, 300] = matmul");
+    expect_what_one_batch_gives();
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(loops_carry_and_stack_their_values),
@@ -177,6 +193,7 @@ int main(void) {
         cmocka_unit_test(turns_give_what_one_batch_does),
         cmocka_unit_test(a_weight_of_many_uses_keeps_one_running_sum),
         cmocka_unit_test(what_is_only_reported_may_mix_the_examples),
+        cmocka_unit_test(class_weights_are_totalled_before_the_turns),
     };
     return RUN_TESTS(tests);
 }
