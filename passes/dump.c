@@ -178,6 +178,8 @@ static bool complete_signature(Signature *signature, Error *error) {
             return FAIL(error, "the state '%s' is not named after a parameter, as in exp_avg/w",
                         state->tensor.name);
     }
+    for (const InputSpec *input = signature->inputs.items; input < END_OF(signature->inputs); input++)
+        if (input->batched) signature->batch_size = input->tensor.shape.dims[0];
     signature_lay_out(signature);
     return true;
 }

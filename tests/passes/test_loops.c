@@ -106,6 +106,7 @@ static void the_text_of_a_loop_reads_back(void **state) {
         0,
         "for f in dumps/*-shard.ir dumps/*-legalize.ir; do grep -q '^loop 3 {' $f && tpcc opt $f | cmp - $f "
         "|| exit 1; done");
+    shell(0, "tpcc opt dumps/*-chunk.ir --passes shard | grep -q '^loop 3 {'");
 }
 
 static void expect_what_one_batch_gives(void) {
