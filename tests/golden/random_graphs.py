@@ -107,7 +107,9 @@ def check_interpreted_ranks(tpcc, seed, graph, case, divide):
     if "cannot be divided into micro-batches" in done.stderr:
         command[command.index("--micro-batches") + 1] = "1"
         done = subprocess.run(command, cwd=case, capture_output=True, text=True, check=False)
-    return f"{' '.join(command[1:])}: {done.stderr[-500:]}" if done.returncode else None
+    if not done.returncode:
+        return None
+    return f"{' '.join(command[1:])} exited {done.returncode}: {done.stderr[-500:]}"
 
 
 def check(tpcc, seed, graph, case, divide):
