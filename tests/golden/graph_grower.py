@@ -12,6 +12,7 @@ from mask_grower import MaskGrower
 
 SIZES = [1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 40, 67, 130]
 LARGEST = 60_000
+LARGEST_GATED_HEAD = 4096
 SMOOTH = ["neg", "sin", "cos", "tanh", "sigmoid", "erf", "silu", "softplus", "gelu", "detach", "relu", "abs"]
 
 
@@ -271,6 +272,8 @@ class Graph:
         starts = [self.ids([batch, length], 4)][: rng.randint(0, 1)]
         x = self.add("causal_conv1d", x, self.fresh([width, rng.randint(1, 5)], 0.5), *starts)
         key_heads, size = self.factors(width, 2)
+        if size > LARGEST_GATED_HEAD:
+            raise ValueError("past the op's limit")
         q = self.add("reshape", self.add("tanh", x), shape=[batch, length, key_heads, size])
         q, heads = self.add("transpose", q, dim0=1, dim1=2), key_heads * rng.randint(1, 2)
         k, v = self.fresh(self.shape(q), 0.5 * size**-0.5), self.fresh([batch, heads, length, self.size()])
