@@ -12,6 +12,7 @@ const TargetTraits target_traits[TARGET_KINDS] = {
                      .batches_launches = true,
                      .has_tf32 = true,
                      .is_accelerator = true,
+                     .joins_lose_nan = true,
                      .most_chunks = 4,
                      .most_column_blocks = 256, // two for each multiprocessor of a large GPU
                      .link_bytes_a_nanosecond = 400},

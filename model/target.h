@@ -23,6 +23,7 @@ typedef struct {
     bool multiplies_by_library; // so nothing fuses into a product but that library's epilogues
     bool batches_launches;      // which cost enough that light kernels should share one
     bool has_tf32;
+    bool joins_lose_nan;         // a maximum or minimum over ranks passes over it, as NCCL's do
     bool is_accelerator;         // it has memory and threads of its own, and its times are modelled
     int most_chunks;             // of logits
     int most_column_blocks;      // of rows, in a sum down columns

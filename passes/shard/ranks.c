@@ -342,6 +342,7 @@ Graph *split_among_ranks(const Graph *graph, const PassContext *context, const M
     Sharder s = {partitioner_new(graph, context->signature->mesh, context->error), context->signature,
                  context->memory.keeps_gathered, .stage = peers_place(context->signature->mesh, PEERS_PP)};
     Arena *scratch = &s.p.r.scratch;
+    s.joins_lose_nan = traits_of(context)->joins_lose_nan;
     s.p.among_ranks = true;
     s.p.versions = NEW_ARRAY(scratch, Version *, graph->nodes.count);
     s.p.supply = supply;

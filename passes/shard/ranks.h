@@ -19,7 +19,7 @@ typedef uint64_t Stages; // of the pipeline, a bit each
 typedef struct {
     Partitioner p; // first, so that `supply` can reach the rest
     const Signature *signature;
-    bool keeps_gathered;
+    bool keeps_gathered, joins_lose_nan;
     const Node *current;
     int section, stage;
     const Node **last_reader; // this and the next two are by old id

@@ -1,8 +1,23 @@
 // The collectives that take a value from how it is spread to how its reader wants it.
+#include <math.h>
+
 #include "passes/shard/ranks.h"
 
 static Join join_of(const Op *reduction) {
     return reduction == &op_sum ? JOIN_SUM : reduction == &op_amax ? JOIN_MAX : JOIN_MIN;
+}
+
+// Each element travels beside a mark, which wins the join if that element is NaN.
+static Node *join_keeping_nan(Builder *b, Collective c, int place, Node *x) {
+    x = ir_reshape(b, x, SHAPE(c.total, 1));
+    Node *mark = ir_keep_if(b, ir_binary(b, &op_ne, x, x), ir_like(b, x, c.join == JOIN_MAX ? 1 : -1));
+    c.total *= 2;
+    c.each *= 2;
+    Node *pairs = ir_collective(b, c, place, ir_cat(b, (Node *[]){x, mark}, 2, 1));
+    int64_t size = node_size(pairs) / 2;
+    pairs = ir_reshape(b, pairs, SHAPE(size, 2));
+    Node *joined = ir_slice(b, pairs, 1, 0, 1), *had_nan = ir_with(b, &op_ne, ir_slice(b, pairs, 1, 1, 2), 0);
+    return ir_reshape(b, ir_where(b, had_nan, ir_like(b, joined, NAN), joined), SHAPE(size));
 }
 
 Node *collective(Sharder *s, CollectiveKind kind, Peers over, const Op *pending, Node *x, int64_t total,
@@ -11,7 +26,8 @@ Node *collective(Sharder *s, CollectiveKind kind, Peers over, const Op *pending,
     if (count == 1) return ir_reshape(&s->p.r.b, x, SHAPE(total));
     Collective c = {kind,     over,  pending ? join_of(pending) : JOIN_SUM,
                     x->dtype, total, each ? each : ceil_div(total, count)};
-    return ir_collective(&s->p.r.b, c, peers_place(s->p.mesh, over), x);
+    bool would_lose_nan = s->joins_lose_nan && c.join != JOIN_SUM && dtype_is_float(x->dtype);
+    return (would_lose_nan ? join_keeping_nan : ir_collective)(&s->p.r.b, c, peers_place(s->p.mesh, over), x);
 }
 
 Node *units_first(Builder *b, Node *x, Shape around) {

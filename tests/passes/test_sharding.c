@@ -57,6 +57,19 @@ static void a_masked_mean_counts_tokens_and_not_parts(void **state) {
     }
 }
 
+static void a_nan_on_any_rank_wins_a_maximum_or_minimum(void **state) {
+    write_json("m.json",
+               "{'tpcc': 1, 'dims': {'B': 2}, 'batch': 'B', 'inputs': {'x': {'shape': ['B', 3]}}, 'nodes': ["
+               "{'out': 'top', 'op': 'amax', 'in': ['x'], 'dim': 0},"
+               "{'out': 'least', 'op': 'amin', 'in': ['x'], 'dim': 0}], 'outputs': ['top', 'least']}");
+    WRITE_TENSORS("in.safetensors", {"x", F32, SHAPE(2, 3), VALUES(NAN, 1, -2, 3, NAN, 4)});
+    run_with("--dp 2");
+    for (int i = 0; i < 2; i++) {
+        const double *got = read_tensor("out.safetensors", i ? "top" : "least").values;
+        assert_true(isnan(got[0]) && isnan(got[1]) && got[2] == (i ? 4 : -2));
+    }
+}
+
 // The gradient of w is x, and that of r is 3 if it counts.
 static void train_clipped(const char *flags, int with_replicated, const double *x) {
     write_json(
@@ -208,6 +221,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_mean_over_uneven_shards_weighs_each_row_alike),
         cmocka_unit_test(a_masked_mean_counts_tokens_and_not_parts),
+        cmocka_unit_test(a_nan_on_any_rank_wins_a_maximum_or_minimum),
         cmocka_unit_test(clipping_uses_the_norm_of_the_whole_gradient),
         cmocka_unit_test(a_bias_after_a_row_split_matmul_counts_once),
         cmocka_unit_test(a_tied_weight_sums_both_gradients),

@@ -1,5 +1,6 @@
 // The stand-in for NCCL. Ranks are processes, which meet in a temporary folder: for each call every rank
 // writes a file, and reads those of the others. Calls that disagree, or come in different orders, are fatal.
+#include <math.h>
 #include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -98,6 +99,8 @@ static void reduce(const Call *c, const char **all, int64_t first, char *to) {
             Scalar x = scalar_load(dtype, all[rank], first + i);
             if (c->terms.join == ncclSum)
                 total = dtype_is_float(dtype) ? (Scalar){.f = total.f + x.f} : (Scalar){.i = total.i + x.i};
+            else if (dtype_is_float(dtype)) // these pass over a NaN, as NCCL's do
+                total.f = (c->terms.join == ncclMax ? fmax : fmin)(total.f, x.f);
             else if ((scalar_number(x, dtype) > scalar_number(total, dtype)) == (c->terms.join == ncclMax))
                 total = x;
         }
