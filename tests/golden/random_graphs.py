@@ -22,6 +22,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -239,9 +240,9 @@ def main():
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
     failed = 0
-    with multiprocessing.get_context("fork").Pool(args.jobs) as pool:
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
         for fault in filter(
-            None, pool.imap(partial(try_seed, args), range(args.first, args.first + args.count))
+            None, pool.map(partial(try_seed, args), range(args.first, args.first + args.count))
         ):
             failed += 1
             print(fault, flush=True)
