@@ -13,6 +13,7 @@ from mask_grower import MaskGrower
 SIZES = [1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 40, 67, 130]
 LARGEST = 60_000
 LARGEST_GATED_HEAD = 4096
+MOST_SCORES = 1 << 25  # PyTorch and the interpreter hold them whole, in f64 and several times over
 SMOOTH = ["neg", "sin", "cos", "tanh", "sigmoid", "erf", "silu", "softplus", "gelu", "detach", "relu", "abs"]
 
 
@@ -215,6 +216,8 @@ class Graph:
             x = self.add("reshape", x, shape=self.factors(math.prod(self.shape(x)), 4))
             x = self.add("transpose", x, dim0=1, dim1=2)
         batch, heads, length, size = self.shape(x)
+        if batch * heads * length**2 > MOST_SCORES:
+            raise ValueError("too long")
         key_heads, keys = self.factors(heads, 2)[0], rng.choice([length, self.size()])
         scores = [rng.choice([1, n, n]) for n in [batch, heads, length, keys][rng.randint(0, 3) :]]
         mask = rng.choice(
